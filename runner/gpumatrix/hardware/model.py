@@ -1,0 +1,30 @@
+"""What this machine has, as plain records."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A card, or one MIG slice of a card."""
+
+    uuid: str
+    name: str
+    capability: tuple[int, int]
+    memory_mib: int
+    minor: int | None = None  # the N of /dev/nvidiaN
+    parent: str | None = None  # the card's UUID, for a MIG slice
+
+    @property
+    def capability_text(self) -> str:
+        return "{}.{}".format(*self.capability)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    gpus: tuple[Gpu, ...] = ()
+    driver: str | None = None
+    cuda: str | None = None  # the newest CUDA that the driver supports
+    broken: str | None = None  # what is wrong with a driver that is there but does not work
+    notes: tuple[str, ...] = ()  # why a card is left out: hidden, lost, or in MIG mode with no slice

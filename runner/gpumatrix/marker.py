@@ -1,0 +1,1 @@
+"""The needs_gpu marker under plain pytest."""

@@ -1,0 +1,128 @@
+"""A checked matrix, as frozen records. Defaults and overrides are already applied."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import Literal
+
+from gpumatrix.matrix.gpu_spec import GpuSpec
+
+RuntimeName = Literal["auto", "docker", "process"]
+Split = Literal["test", "class", "file"]
+Isolate = Literal["none", "test", "file"]
+Workers = int | Literal["auto"]
+
+
+@dataclass(frozen=True)
+class ImageSpec:
+    """How to get an image. Paths are absolute."""
+
+    cuda: str | None = None  # always three parts, as in nvidia/cuda tags
+    flavor: Literal["runtime", "devel"] = "runtime"
+    requirements: tuple[Path, ...] = ()
+    apt: tuple[str, ...] = ()
+    run: tuple[str, ...] = ()
+    base: str | None = None
+    dockerfile: Path | None = None
+    context: Path | None = None
+    args: Mapping[str, str] = field(default_factory=dict)
+    network: str | None = None
+    registry: str | None = None
+    name: str | None = None
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    gpu: GpuSpec | None  # None for `gpu: none`
+    image: ImageSpec = field(default_factory=ImageSpec)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One pytest session of a group, with the group's own args, env and workdir folded in."""
+
+    name: str | None  # None for the session that the plain paths share
+    tests: tuple[str, ...] = ()  # relative to the matrix file
+    args: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    workdir: str = "."
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    targets: tuple[str, ...]
+    images: Mapping[str, ImageSpec]  # by target: the target's image with this group's overrides
+    entries: tuple[Entry, ...] = ()  # empty exactly when there are commands
+    commands: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    secrets: tuple[str, ...] = ()
+    workdir: str = "."  # relative to the matrix file, or absolute in the container
+    user: str | None = None  # None for the caller
+    tags: tuple[str, ...] = ()
+    gpus: int = 1
+    shards: int = 1
+    split: Split = "test"
+    workers: Workers = 1
+    isolate: Isolate = "none"
+    timeout: float | None = 600.0  # None for commands with no explicit timeout
+    collect_timeout: float = 300.0
+    time_limit: float | None = None
+    memory_limit: int | None = None  # bytes of RAM for each container
+    retries: int = 2
+    retry_any: bool = False
+    optional: bool = False
+    paths: tuple[str, ...] | None = None
+    allow_empty: bool = False
+
+
+@dataclass(frozen=True)
+class Waiver:
+    test: str  # a node id, in which only * is a wildcard
+    reason: str
+    until: date | None = None  # the last day on which it holds
+    targets: tuple[str, ...] = ()  # empty for all
+    groups: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: Path
+    destination: str
+    read_only: bool = False
+
+
+@dataclass(frozen=True)
+class CausePattern:
+    """A project's own wording for a cause."""
+
+    cause: str
+    pattern: str  # a regular expression
+    advice: str | None = None
+    transient: bool | None = None  # None keeps a built-in cause's setting
+
+
+@dataclass(frozen=True)
+class Matrix:
+    path: Path
+    targets: Mapping[str, Target]
+    groups: Mapping[str, Group]
+    waivers: tuple[Waiver, ...] = ()
+    causes: tuple[CausePattern, ...] = ()
+    runtime: RuntimeName = "auto"
+    mount: str | bool = True  # a path in the container, True for the default one, False for no mount
+    mounts: tuple[Mount, ...] = ()
+    caches: tuple[str, ...] = ()  # further folders in the container that outlive it
+
+    @property
+    def root(self) -> Path:
+        return self.path.parent
+
+    @property
+    def state_dir(self) -> Path:
+        return self.root / ".gpumatrix"

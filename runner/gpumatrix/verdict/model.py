@@ -1,0 +1,127 @@
+"""What is known after a run. Every report is written from these records alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+from gpumatrix.errors import ExitCode
+from gpumatrix.events.outcome import Outcome
+
+
+class CellStatus(str, Enum):
+    PASSED = "passed"
+    FAILED = "failed"
+    INCOMPLETE = "incomplete"
+    UNAVAILABLE = "unavailable"
+    DESELECTED = "deselected"
+
+
+class RunStatus(str, Enum):
+    PASSED = "passed"
+    FAILED = "failed"
+    INCOMPLETE = "incomplete"
+
+
+class FindingKind(str, Enum):
+    NEVER_RAN = "never-ran"
+    NO_GROUP = "no-group"
+    NO_GPU_USE = "no-gpu-use"
+    HIDDEN_SKIP = "hidden-skip"
+    STALE_WAIVER = "stale-waiver"
+    LEAK = "leak"
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    outcome: Outcome  # never flaky or waived: those are judgements over all attempts
+    started: float  # seconds since the epoch
+    duration: float = 0.0
+    cause: str | None = None
+    message: str | None = None
+    traceback: str | None = None
+    output: str | None = None  # head and tail, kept for red attempts only
+    log: str | None = None  # the per-test log, relative to the report's folder
+    gpus: tuple[str, ...] = ()
+    peak_memory_mib: int | None = None
+    crowded: bool = False  # it ran out of memory or time while sharing, which is not held against it
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    target: str
+    group: str
+    entry: str | None
+    test: str
+    outcome: Outcome
+    cause: str | None = None
+    message: str | None = None
+    duration: float = 0.0
+    gpus: tuple[str, ...] = ()
+    peak_memory_mib: int | None = None
+    repro: str = ""
+    attempts: tuple[Attempt, ...] = ()  # empty if it never started
+    waiver: str | None = None  # the reason, for a waived result
+
+
+@dataclass(frozen=True)
+class GpuInfo:
+    uuid: str
+    name: str
+    capability: str
+    memory_mib: int
+    driver: str | None
+    host: str
+
+
+@dataclass(frozen=True)
+class Cell:
+    target: str
+    group: str
+    status: CellStatus
+    reason: str | None = None  # one line; None where the results say it all
+    detail: str | None = None  # what backs the reason: a traceback, or a build's last lines
+    counts: Mapping[Outcome, int] = field(default_factory=dict)  # no zeros
+    seconds: float = 0.0  # wall time, summed over shards
+    gpus: tuple[GpuInfo, ...] = ()
+    runtime: str | None = None
+    image: str | None = None
+    image_digest: str | None = None
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: FindingKind
+    test: str | None  # a node id, a file or a waiver's pattern; None if it is about a whole cell
+    detail: str  # alike for findings with one reason, so that they can be grouped
+    target: str | None = None
+    group: str | None = None
+    blocking: bool = False  # it makes a --strict run incomplete
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    id: str
+    host: str
+    started: float
+    commit: str | None
+    shard: tuple[int, int] | None
+    runtime: str
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: RunStatus
+    exit_code: ExitCode
+    targets: tuple[str, ...]  # in the matrix's order; a group that does not list a target has no cell there
+    groups: tuple[str, ...]
+    cells: tuple[Cell, ...]
+    results: tuple[Result, ...]
+    audit: tuple[Finding, ...] = ()
+    problems: tuple[str, ...] = ()  # why the run as a whole is not green, beyond its cells
+    advice: Mapping[str, str] = field(default_factory=dict)  # by cause, for those that occur
+    runs: tuple[RunInfo, ...] = ()
+    commit: str | None = None
+    interrupted: bool = False
+    repeat: int = 1  # under --repeat, each test's attempts are its repeats
