@@ -1,0 +1,80 @@
+"""Facts about NVIDIA's architectures, cards and CUDA releases."""
+
+from __future__ import annotations
+
+Capability = tuple[int, int]
+CudaRelease = tuple[int, int]
+
+FAMILIES: dict[str, tuple[Capability, ...]] = {
+    "volta": ((7, 0),),
+    "turing": ((7, 5),),
+    "ampere": ((8, 0), (8, 6), (8, 7)),
+    "ada": ((8, 9),),
+    "hopper": ((9, 0),),
+    "blackwell": ((10, 0), (10, 3)),
+    "blackwell-rtx": ((12, 0), (12, 1)),
+}
+
+CARDS: dict[str, Capability] = {
+    card: capability
+    for capability, cards in {
+        (7, 0): ("V100",),
+        (7, 5): ("T4",),
+        (8, 0): ("A30", "A100", "A800"),
+        (8, 6): ("A10", "A10G", "A40", "RTX A6000", "RTX 3080", "RTX 3090"),
+        (8, 9): ("L4", "L20", "L40", "L40S", "RTX 4070", "RTX 4080", "RTX 4090"),
+        (9, 0): ("H20", "H100", "H200", "H800", "GH200"),
+        (10, 0): ("B100", "B200", "GB200"),
+        (10, 3): ("B300", "GB300"),
+        (12, 0): ("RTX 5070", "RTX 5080", "RTX 5090", "RTX PRO 6000"),
+        (12, 1): ("GB10",),
+    }.items()
+    for card in cards
+}
+
+FIRST_CUDA: dict[Capability, CudaRelease] = {
+    (6, 0): (8, 0),
+    (6, 1): (8, 0),
+    (7, 0): (9, 0),
+    (7, 5): (10, 0),
+    (8, 0): (11, 0),
+    (8, 6): (11, 1),
+    (8, 7): (11, 4),
+    (8, 9): (11, 8),
+    (9, 0): (11, 8),
+    (10, 0): (12, 8),
+    (10, 3): (12, 9),
+    (11, 0): (13, 0),
+    (12, 0): (12, 8),
+    (12, 1): (12, 9),
+}
+
+# Retired and embedded chips, which are compiled for only when a target accepts nothing else.
+UNCOMMON = frozenset({(6, 0), (6, 1), (7, 0), (8, 7), (11, 0)})
+
+# The nvidia/cuda tag that a two-part version stands for.
+CUDA_TAGS = {
+    tag.rpartition(".")[0]: tag
+    for tag in (
+        *("11.7.1", "11.8.0"),
+        *("12.0.1", "12.1.1", "12.2.2", "12.3.2", "12.4.1", "12.5.1", "12.6.3", "12.8.1", "12.9.1"),
+        "13.0.2",
+    )
+}
+
+
+def dotted(version: tuple[int, int]) -> str:
+    return f"{version[0]}.{version[1]}"
+
+
+def first_cuda(capability: Capability) -> CudaRelease:
+    """For a capability that is not listed, that of the nearest older one, which is a lower bound."""
+    older = [known for known in FIRST_CUDA if known <= capability]
+    return FIRST_CUDA[max(older)] if older else (0, 0)
+
+
+def can_build(cuda: str, capability: Capability) -> bool:
+    major, _, rest = cuda.partition(".")
+    release = (int(major), int(rest.partition(".")[0] or 0))
+    retired = release >= (13, 0) and capability < (7, 5)
+    return release >= first_cuda(capability) and not retired
