@@ -1,0 +1,185 @@
+"""Name the cause of a failure from its exceptions and its output."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from gpumatrix.causes.capability import needed_capability
+from gpumatrix.causes.passages import Line, Passage, Weight, read_passages
+from gpumatrix.causes.patterns import built_in
+from gpumatrix.causes.pytest_log import read_pytest_log
+
+if TYPE_CHECKING:
+    from gpumatrix.matrix.model import CausePattern
+
+__all__ = ["Causes", "Explanation", "needed_capability"]
+
+# A matrix's patterns may backtrack, so they get a long line in overlapping pieces.
+_PIECE, _OVERLAP = 1000, 300
+_EVIDENCE_LIMIT = 1000
+
+
+@dataclass(frozen=True)
+class Explanation:
+    cause: str
+    evidence: str  # the line that decided it
+
+
+@dataclass(frozen=True, order=True)
+class _Finding:
+    rank: int  # the lowest is the root; a matrix's own patterns are below zero
+    line_number: int
+    cause: str
+    evidence: str
+    symptom: bool = False
+
+
+class Causes:
+    """The built-in causes, and those that a matrix adds."""
+
+    def __init__(self, extra: Sequence[CausePattern] = ()) -> None:
+        self._extra = tuple(extra)
+
+    def explain(self, errors: Sequence[str], output: str) -> Explanation | None:
+        """`errors` is the exception chain, outermost first; it is empty for a crash, a timeout or a command."""
+        finding = self._in_failure(errors, output, nested=False)
+        return Explanation(finding.cause, finding.evidence) if finding else None
+
+    def advice(self, cause: str) -> str:
+        for own in self._extra:
+            if own.cause == cause and own.advice:
+                return " ".join(own.advice.split())
+        known = built_in().causes.get(cause)
+        return known.advice if known else ""
+
+    def is_transient(self, cause: str | None) -> bool:
+        if cause is None:
+            return False
+        for own in self._extra:
+            if own.cause == cause and own.transient is not None:
+                return own.transient
+        known = built_in().causes.get(cause)
+        return known is not None and known.transient
+
+    def _in_failure(
+        self, errors: Sequence[str], output: str, *, nested: bool, elsewhere: _Finding | None = None
+    ) -> _Finding | None:
+        """`nested` is for a failure out of a pytest log, and `elsewhere` what the rest of that log shows."""
+        messages = [read_passages(error, raised=True) for error in errors]
+        chain = Passage(True, [line for passages in messages for passage in passages for line in passage.lines])
+        found = self._by_own_patterns(chain.lines) or _by_built_in_rules(chain)
+        if found and found.rank >= 0 and self.is_transient(found.cause) and _was_expected(errors):
+            return None
+        if found and not found.symptom:
+            return found
+        if errors and not found and not _reports_a_death(chain):
+            return self._by_own_patterns(_lines_of(read_passages(output))) if self._extra else None
+
+        embedded = [passage for passages in messages for passage in passages[1:]]
+        log = None if nested else read_pytest_log(output)
+        if log and log.failures:
+            outside = self._in_passages(read_passages(log.rest), None)
+            each = [self._in_failure(f.errors, f.output, nested=True, elsewhere=outside) for f in log.failures]
+            return _root([found, self._of_several(each)])
+        return self._in_passages(read_passages(log.rest if log else output), _root([found, elsewhere]), embedded)
+
+    def _in_passages(
+        self, passages: Sequence[Passage], known: _Finding | None, embedded: Sequence[Passage] = ()
+    ) -> _Finding | None:
+        """The root among what several processes printed. An ordinary exception can be that root too."""
+        if own := self._by_own_patterns(_lines_of(passages)):
+            return own
+        findings = [(passage, _by_built_in_rules(passage)) for passage in passages if passage.lines]
+        ordinary = [p.lines[0].number for p, found in findings if not found and _is_uncaught(p)]
+        last_ordinary = max(ordinary, default=-1)
+        blamed = bool(ordinary) or any(_is_uncaught(p) and not _by_built_in_rules(p) for p in embedded)
+
+        def stands(passage: Passage, found: _Finding) -> bool:
+            outlived = found.line_number < last_ordinary
+            return not outlived or (passage.raised and not self.is_transient(found.cause))
+
+        root = _root([known, *(found for passage, found in findings if found and stands(passage, found))])
+        return None if root and root.symptom and blamed and self.is_transient(root.cause) else root
+
+    def _of_several(self, findings: Sequence[_Finding | None]) -> _Finding | None:
+        """One cause for a command in which several tests failed: transient only if every failure is."""
+        lasting = [found for found in findings if not found or not self.is_transient(found.cause)]
+        return _root(lasting or findings)
+
+    @cached_property
+    def _own_patterns(self) -> list[re.Pattern[str]]:
+        return [re.compile(own.pattern) for own in self._extra]
+
+    def _by_own_patterns(self, lines: Sequence[Line]) -> _Finding | None:
+        for index, pattern in enumerate(self._own_patterns):
+            for line in lines:
+                if line.weight is Weight.COMPARED:
+                    continue
+                for start in range(0, max(len(line.text) - _OVERLAP, 1), _PIECE - _OVERLAP):
+                    if match := pattern.search(line.text, start, start + _PIECE):
+                        evidence = _excerpt(line.text, match.start())
+                        return _Finding(index - len(self._extra), line.number, self._extra[index].cause, evidence)
+        return None
+
+
+def _by_built_in_rules(passage: Passage) -> _Finding | None:
+    lines = list(_telling_lines(passage))
+    if not lines:
+        return None
+    text = "\n".join(line.searched for line in lines)
+    starts = list(accumulate((len(line.searched) + 1 for line in lines), initial=0))
+    exceptions = "\n".join(line.searched for line in lines if line.raises)
+    for rank, rule in enumerate(built_in().rules):
+        hits = {bisect_right(starts, offset) - 1: offset for offset in rule.wording.offsets(text)}
+        if not hits or rule.unless.occurs_in(exceptions):
+            continue
+        for index in sorted(hits, key=lambda index: (not lines[index].raises, index)):
+            line = lines[index]
+            if (line.weight is Weight.ERROR or rule.asserted) and not rule.unless.occurs_in(line.searched):
+                evidence = _excerpt(line.text, hits[index] - starts[index])
+                return _Finding(rank, line.number, rule.cause, evidence, rule.symptom)
+    return None
+
+
+def _telling_lines(passage: Passage) -> Iterator[Line]:
+    # `assert child.returncode == 0, child.stderr` is not the author's claim but the child's own words.
+    relayed = any(line.weight is Weight.CLAIM for line in passage.lines) and _reports_a_death(passage)
+    for line in passage.lines:
+        if line.weight is Weight.CLAIM and relayed:
+            yield replace(line, weight=Weight.ERROR, searched=line.text.lower())
+        elif line.weight in (Weight.ERROR, Weight.CLAIM):
+            yield line
+
+
+def _reports_a_death(passage: Passage) -> bool:
+    telling = (line.searched for line in passage.lines if line.weight is not Weight.HARMLESS)
+    return built_in().deaths.occurs_in("\n".join(telling))
+
+
+def _is_uncaught(passage: Passage) -> bool:
+    return passage.raised and any(line.raises for line in passage.lines) and not _reports_a_death(passage)
+
+
+def _was_expected(errors: Sequence[str]) -> bool:
+    """The test provoked the exception under `pytest.raises`, and objects only to its wording."""
+    return errors[0].startswith("AssertionError: Regex pattern did not match")
+
+
+def _root(findings: Sequence[_Finding | None]) -> _Finding | None:
+    return min((found for found in findings if found), default=None)
+
+
+def _lines_of(passages: Sequence[Passage]) -> list[Line]:
+    return [line for passage in passages for line in passage.lines]
+
+
+def _excerpt(line: str, offset: int) -> str:
+    start = max(0, min(offset - _EVIDENCE_LIMIT // 4, len(line) - _EVIDENCE_LIMIT))
+    end = start + _EVIDENCE_LIMIT
+    return ("..." if start else "") + line[start:end] + ("..." if end < len(line) else "")

@@ -1,0 +1,183 @@
+"""Cut text into tracebacks and stretches of log, drop the source code, and weigh each line that is left."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from gpumatrix.causes.patterns import built_in
+
+_ANSI = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]")
+# What launchers and loggers put before a line. A speaker names the process, which keeps interleaved tracebacks apart.
+_SPEAKER = re.compile(
+    r"\[(?:rank|default)\d{1,5}\]: ?|\([\w.:-]{1,60} pid=\d{1,8}[^()]{0,40}\) ?|\[\d{1,4},\d{1,4}\]<std\w{3}>:"
+)
+_LOG_TAG = re.compile(
+    r"(?:DEBUG|INFO|WARNING|ERROR|CRITICAL) \d\d-\d\d [\d:.]{8,15} \[?[\w./-]{1,100}:\d{1,6}\] ?"
+    r"|\[?[IWEF]\d{3,4} [\d:.]{8,18} [^\]]{1,200}\] ?"
+    r"|\[?\d{4}-\d\d-\d\d[ T][\d:.,]{8,18}Z?\]? ?"
+    r"|#\d{1,3} \d{1,5}\.\d{1,3} "
+)
+_GROUP_MARGIN = re.compile(r" {2,20}(?:\| ?|\+ (?=Exception Group))")
+_FRAME = re.compile(r' {0,40}File ".{1,500}", line \d')
+_TRACEBACK = re.compile(r"(?:Original |Exception Group )?Traceback \(most recent call last\)")
+_LINK = re.compile(r"During handling of the above exception|The above exception was the direct cause")
+_IGNORED = re.compile(r"Exception ignored|--- Logging error ---")
+_EXCEPTION = re.compile(
+    r"(?:[\w<>]{1,60}\.){0,12}"
+    r"(?P<type>\w{1,80}(?:Error|Exception|Exit|Interrupt|Expired)|Exception|Failed(?=:)|(?<=\.)\w{1,80}(?=: ))(?:: ?|$)"
+)
+_PYTHON_WARNING = re.compile(r".{1,500}:\d{1,6}: \w{0,60}Warning: ")
+_TEST_NAME = re.compile(r"(?:\[gw\d{1,4}\] .{0,10})?(?:[A-Z]{4,7} )?[^\s:]{1,300}\.py::|\+{1,4} \S")
+_COMPARISON = re.compile(r"assert |Regex pattern did not match|DID NOT RAISE")
+_RELAYED = re.compile(r"(?:(?i:failed|error|exception|raised|stderr)\b[^:'\"]{0,60}|\w(?:Error|Exception)):(?: |$)")
+_EXPECTATION = re.compile(r"(?i)\b(?:expect|should|must|wanted|not found in)| != ")
+_QUOTED = re.compile(r"'[^']{0,300}'|\"[^\"]{0,300}\"")
+_COMMAND = re.compile(r"Command '.*' (?=returned non-zero|died with|timed out after)")
+_ASSERTIONS = frozenset({"AssertionError", "Failed"})
+# Their messages quote a program's own names and values.
+_MISTAKES = frozenset({"AttributeError", "IndexError", "KeyError", "ModuleNotFoundError", "NameError", "TypeError"})
+
+
+class Weight(Enum):
+    ERROR = auto()
+    CLAIM = auto()  # a test author's own words, or a mistake that quotes a name
+    HARMLESS = auto()  # a warning, a note, a retry
+    COMPARED = auto()  # the values in a failed assertion
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    text: str
+    searched: str  # lower case, less what it merely quotes
+    weight: Weight
+    raises: bool  # it starts an exception's message
+
+
+@dataclass
+class Passage:
+    """One chain of exceptions, or else a stretch of log."""
+
+    raised: bool = False
+    lines: list[Line] = field(default_factory=list)
+
+
+def plain_lines(text: str) -> list[str]:
+    return _ANSI.sub("", text).splitlines()
+
+
+def read_passages(text: str, *, raised: bool = False) -> list[Passage]:
+    """With `raised`, the text is one exception's message: the first passage is its own, and the rest it embeds."""
+    passages = [Passage(raised)]
+    readers = {"": _Reader(passages, passages[0], in_exception=raised)}
+    for number, line in enumerate(plain_lines(text)):
+        speaker = _SPEAKER.match(line)
+        name = speaker[0].rstrip() if speaker else ""
+        if name not in readers:
+            passages.append(Passage())
+            readers[name] = _Reader(passages, passages[-1])
+        readers[name].read(number, line, line[speaker.end() :] if speaker else line)
+    return passages
+
+
+def _strip(prefix: re.Pattern[str], text: str) -> str:
+    match = prefix.match(text)
+    return text[match.end() :] if match else text
+
+
+class _Reader:
+    """Follows what one process printed."""
+
+    def __init__(self, passages: list[Passage], passage: Passage, *, in_exception: bool = False) -> None:
+        self._passages = passages
+        self._passage = passage
+        self._in_exception = in_exception  # the text is known to start with one, whatever its type is called
+        self._source_indent: int | None = None  # lines indented further are source code
+        self._linked = False  # the next traceback continues this chain
+        self._ignored = False  # Python carried on after this traceback
+        self._tagged = False  # this traceback went through a logger
+        self._weight = Weight.ERROR  # of the rest of this exception's message
+
+    def read(self, number: int, line: str, spoken: str) -> None:
+        untagged = _strip(_LOG_TAG, spoken)
+        tagged = len(untagged) < len(spoken)
+        body = _strip(_GROUP_MARGIN, untagged)
+        words = body.strip()
+        if not words or self._is_source(body):
+            return
+        if self._weight is Weight.COMPARED and body[0] == " ":
+            self._add(number, line, words, Weight.COMPARED)
+        elif _LINK.match(words):
+            self._linked = True
+        elif _IGNORED.match(words):
+            self._begin(raised=False, tagged=tagged)
+            self._ignored = self._linked = True
+        elif _TRACEBACK.match(words):
+            if not self._linked:
+                self._begin(raised=True, tagged=tagged)
+            self._linked = False
+            self._weight = Weight.ERROR
+        elif exception := _EXCEPTION.match(words):
+            if not (self._passage.raised or self._ignored):
+                self._begin(raised=True, tagged=tagged)
+            self._read_exception(number, line, spoken[: len(spoken) - len(untagged)], words, exception)
+        elif self._in_exception:
+            self._add(number, line, words, Weight.ERROR, raises=True)
+        elif not _TEST_NAME.match(words):
+            if self._passage.raised and tagged and not self._tagged:
+                self._begin(raised=False, tagged=tagged)
+            self._read_other(number, line, spoken, words)
+        self._in_exception = False
+
+    def _is_source(self, body: str) -> bool:
+        indent = len(body) - len(body.lstrip())
+        if _FRAME.match(body):
+            self._source_indent = indent
+            return True
+        if self._source_indent is not None and indent > self._source_indent:
+            return True
+        self._source_indent = indent if _PYTHON_WARNING.match(body) else None
+        return False
+
+    def _begin(self, *, raised: bool, tagged: bool) -> None:
+        self._passage = Passage(raised)
+        self._passages.append(self._passage)
+        self._ignored, self._tagged, self._weight = False, tagged, Weight.ERROR
+
+    def _read_exception(self, number: int, line: str, tag: str, words: str, exception: re.Match[str]) -> None:
+        kind, message = exception["type"], words[exception.end() :]
+        weight = Weight.ERROR
+        if not self._in_exception and (self._ignored or _is_harmless(tag) or kind.endswith("Warning")):
+            weight = Weight.HARMLESS
+            self._passage.raised = self._passage.raised and any(line.raises for line in self._passage.lines)
+            self._ignored = False
+        elif kind in _ASSERTIONS and _COMPARISON.match(message):
+            weight = Weight.COMPARED
+        elif kind in _MISTAKES or (kind in _ASSERTIONS and not _relays_an_error(message)):
+            weight = Weight.CLAIM
+        elif command := _COMMAND.match(message):
+            words = words[: exception.end()] + message[command.end() :]
+        self._weight = Weight.ERROR if weight is Weight.HARMLESS else weight
+        self._add(number, line, words, weight, raises=weight is not Weight.HARMLESS)
+
+    def _read_other(self, number: int, line: str, spoken: str, words: str) -> None:
+        if self._passage.raised and words.startswith("assert "):
+            self._weight = Weight.COMPARED
+        elif self._weight is Weight.COMPARED:
+            self._weight = Weight.CLAIM
+        self._add(number, line, words, Weight.HARMLESS if _is_harmless(spoken) else self._weight)
+
+    def _add(self, number: int, line: str, words: str, weight: Weight, *, raises: bool = False) -> None:
+        searched = _QUOTED.sub("''", words) if weight is Weight.CLAIM else words
+        self._passage.lines.append(Line(number, line.strip(), searched.lower(), weight, raises))
+
+
+def _relays_an_error(message: str) -> bool:
+    return _RELAYED.search(message) is not None and _EXPECTATION.search(message) is None
+
+
+def _is_harmless(text: str) -> bool:
+    lowered = text.lower()
+    return built_in().harmless.occurs_in(lowered) and not built_in().never_harmless.occurs_in(lowered)
