@@ -1,0 +1,25 @@
+"""Files that a reader sees whole or not at all."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def write_atomically(path: Path, pieces: Iterable[str]) -> None:
+    if path.exists() and not path.is_file():  # such as /dev/null, which must not be replaced
+        _write(path, pieces)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".gpumatrix-{os.urandom(6).hex()}.tmp")
+    try:
+        _write(draft, pieces)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write(path: Path, pieces: Iterable[str]) -> None:
+    with path.open("w", encoding="utf-8", newline="\n") as file:
+        file.writelines(pieces)

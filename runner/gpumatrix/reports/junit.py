@@ -1,0 +1,214 @@
+"""junit.xml: a suite for each cell, with retries in Surefire's form. It is streamed, since a tree would be huge."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from html import escape
+from pathlib import Path
+
+from gpumatrix.events.outcome import Outcome
+from gpumatrix.reports.atomic import write_atomically
+from gpumatrix.reports.failures import failed_attempts, telling_attempt
+from gpumatrix.reports.text import pasteable, readable, shorten, visible
+from gpumatrix.reports.wording import has_red_test, verdict_sentence
+from gpumatrix.verdict.model import Attempt, Cell, CellStatus, Result, RunStatus, Verdict
+
+_TAGS: dict[Outcome, str | None] = {
+    Outcome.PASSED: None,
+    Outcome.FLAKY: None,
+    Outcome.XFAILED: "skipped",
+    Outcome.SKIPPED: "skipped",
+    Outcome.WAIVED: "skipped",
+    Outcome.UNFIT: "skipped",
+    Outcome.FAILED: "failure",
+    Outcome.CRASHED: "error",
+    Outcome.TIMEOUT: "error",
+    Outcome.MISSING: "error",
+}
+_SCHEMA_ORDER = ("failure", "rerunFailure", "flakyFailure", "error", "rerunError", "flakyError", "system-out")
+_NODE_ID = re.compile(r"([^\s:\[]+?)(?:\.py)?((?:::\w+)*)::(.+)", re.DOTALL)
+_LONGEST_MESSAGE = 1000
+_LONGEST_QUOTE = 20_000
+_ALL_QUOTES = 10_000_000  # GitLab refuses a file of 30 MB
+
+
+@dataclass(frozen=True)
+class _Notice:
+    """A test case that stands for a cell or for the run."""
+
+    name: str
+    tag: str
+    kind: str
+    message: str
+    detail: str | None = None
+
+
+@dataclass
+class _Suite:
+    name: str
+    results: Sequence[Result] = ()
+    notices: Sequence[_Notice] = ()
+    seconds: float = 0.0
+    properties: Mapping[str, str | None] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.tags = Counter(_TAGS[result.outcome] for result in self.results)
+        self.tags.update(notice.tag for notice in self.notices)
+
+
+class _Quotes:
+    """Tracebacks and output, until the file's share for them is spent."""
+
+    def __init__(self) -> None:
+        self._left = _ALL_QUOTES
+
+    def __call__(self, text: str | None) -> str:
+        if not text:
+            return ""
+        if self._left <= 0:
+            return "(see report.json)"
+        quoted = _text(shorten(text, _LONGEST_QUOTE))
+        self._left -= len(quoted.encode())
+        return quoted
+
+
+def write_junit(verdict: Verdict, path: Path) -> None:
+    write_atomically(path, _document(verdict))
+
+
+def _document(verdict: Verdict) -> Iterator[str]:
+    suites = _suites(verdict)
+    quote = _Quotes()
+    tags: Counter[str | None] = sum((suite.tags for suite in suites), Counter())
+    yield '<?xml version="1.0" encoding="UTF-8"?>\n'
+    yield f'<testsuites name="gpumatrix" {_totals(tags, sum(suite.seconds for suite in suites))}>\n'
+    for suite in suites:
+        name = _attribute(suite.name)
+        yield f'<testsuite name="{name}" {_totals(suite.tags, suite.seconds)} skipped="{suite.tags["skipped"]}">\n'
+        properties = "".join(
+            f'<property name="{key}" value="{_message(value)}"/>' for key, value in suite.properties.items() if value
+        )
+        if properties:
+            yield f"<properties>{properties}</properties>\n"
+        for notice in suite.notices:
+            child = _element(notice.tag, notice.kind, notice.message, quote(notice.detail))
+            yield _case(suite.name, notice.name, 0.0, child)
+        for result in suite.results:
+            children = "" if result.outcome is Outcome.PASSED else _children(result, verdict.advice, quote)
+            yield _case(*_names(suite.name, result), result.duration, children)
+        yield "</testsuite>\n"
+    yield "</testsuites>\n"
+
+
+def _suites(verdict: Verdict) -> list[_Suite]:
+    results: defaultdict[tuple[str, str], list[Result]] = defaultdict(list)
+    for result in verdict.results:
+        results[result.target, result.group].append(result)
+    suites = [
+        _Suite(
+            f"{cell.target}.{cell.group}",
+            results[cell.target, cell.group],
+            _cell_notices(cell),
+            cell.seconds,
+            {
+                "status": cell.status.value,
+                "reason": cell.reason,
+                "gpu": ", ".join(sorted({gpu.name for gpu in cell.gpus})),
+                "runtime": cell.runtime,
+                "image": cell.image,
+                "image_digest": cell.image_digest,
+                "commit": verdict.commit,
+            },
+        )
+        for cell in verdict.cells
+        if cell.status is not CellStatus.DESELECTED
+    ]
+    problems = list(verdict.problems)
+    looks_green = not problems and not any(suite.tags["failure"] or suite.tags["error"] for suite in suites)
+    if looks_green and (verdict.status is not RunStatus.PASSED or verdict.interrupted):
+        problems.append(verdict_sentence(verdict))
+    if problems:
+        notices = [
+            _Notice(f"problem {number}", "error", "problem", problem, problem)
+            for number, problem in enumerate(problems, 1)
+        ]
+        suites.append(_Suite("gpumatrix", notices=notices))
+    return suites
+
+
+def _cell_notices(cell: Cell) -> list[_Notice]:
+    if cell.status is CellStatus.PASSED or has_red_test(cell):
+        return []
+    tag = "skipped" if cell.status is CellStatus.UNAVAILABLE else "error"
+    message = ": ".join(filter(None, (cell.status.value, cell.reason)))
+    return [_Notice("(cell)", tag, cell.status.value, message, cell.detail or cell.reason)]
+
+
+def _names(suite: str, result: Result) -> tuple[str, str]:
+    """The class name and the name. Readers drop cases that are alike in both."""
+    prefix = f"{suite}.{result.entry}" if result.entry else suite
+    if node := _NODE_ID.fullmatch(result.test):
+        return f"{prefix}.{node[1].replace('/', '.')}{node[2].replace('::', '.')}", node[3]
+    return prefix, result.test
+
+
+def _children(result: Result, advice: Mapping[str, str], quote: _Quotes) -> str:
+    tag = _TAGS[result.outcome]
+    if tag == "skipped":
+        prefix = None if result.outcome is Outcome.SKIPPED else result.outcome.value
+        return _element(tag, "", ": ".join(filter(None, (prefix, result.waiver, result.message))), "")
+    children = []
+    telling = telling_attempt(result) if tag else None
+    if tag:
+        notes = [
+            quote((telling and telling.traceback) or result.message),
+            quote(f"Advice: {advice[result.cause]}") if result.cause in advice else None,
+            telling and telling.log and _text(f"Log: {telling.log}"),
+            result.repro and _text(f"Repro: {pasteable(result.repro)}"),
+        ]
+        kind = result.cause or result.outcome.value
+        body = "\n\n".join(filter(None, notes))
+        children.append((tag, _element(tag, kind, result.message or result.outcome.value, body)))
+        if telling and telling.output:
+            children.append(("system-out", f"<system-out>{quote(telling.output)}</system-out>"))
+    for attempt in failed_attempts(result):
+        if attempt is not telling:
+            children.append(_retry("rerun" if tag else "flaky", attempt, quote))
+    return "".join(text for _, text in sorted(children, key=lambda child: _SCHEMA_ORDER.index(child[0])))
+
+
+def _retry(prefix: str, attempt: Attempt, quote: _Quotes) -> tuple[str, str]:
+    tag = prefix + ("Failure" if attempt.outcome is Outcome.FAILED else "Error")
+    body = f"<stackTrace>{quote(attempt.traceback or attempt.message)}</stackTrace>"
+    if attempt.output:
+        body += f"<system-out>{quote(attempt.output)}</system-out>"
+    return tag, _element(tag, attempt.cause or attempt.outcome.value, attempt.message or "", body)
+
+
+def _case(class_name: str, name: str, seconds: float, children: str) -> str:
+    start = f'<testcase classname="{_attribute(class_name)}" name="{_attribute(name)}" time="{seconds:.3f}"'
+    return f"{start}>{children}</testcase>\n" if children else f"{start}/>\n"
+
+
+def _element(tag: str, kind: str, message: str, body: str) -> str:
+    typed = "" if tag == "skipped" else f' type="{_attribute(kind)}"'
+    return f'<{tag}{typed} message="{_message(message)}">{body}</{tag}>'
+
+
+def _totals(tags: Counter[str | None], seconds: float) -> str:
+    return f'tests="{tags.total()}" failures="{tags["failure"]}" errors="{tags["error"]}" time="{seconds:.3f}"'
+
+
+def _message(text: str) -> str:
+    return _attribute(readable(shorten(text, _LONGEST_MESSAGE)))
+
+
+def _attribute(text: str) -> str:
+    return escape(visible(text)).replace("\n", "&#10;").replace("\t", "&#9;")
+
+
+def _text(text: str) -> str:
+    return escape(readable(text), quote=False)

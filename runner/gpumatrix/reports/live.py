@@ -1,0 +1,85 @@
+"""Progress on a terminal: a bar for each running cell, under the lines that stay."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TextIO, cast
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from gpumatrix.events.outcome import RED
+from gpumatrix.reports.stream import SafeStream
+from gpumatrix.reports.tally import Tally
+from gpumatrix.reports.text import one_line, plain
+from gpumatrix.reports.wording import Tone, duration
+
+_STYLES = {
+    None: "",
+    Tone.GOOD: "green",
+    Tone.BAD: "red",
+    Tone.WARNING: "yellow",
+    Tone.QUIET: "dim",
+    Tone.STRONG: "bold",
+}
+_TESTS_PER_CELL = 4
+
+
+class LiveDisplay:
+    interval: float = 0.1
+
+    def __init__(self, stream: SafeStream, colour: bool) -> None:
+        self._stream = stream
+        self._console = Console(
+            file=cast(TextIO, stream),
+            force_terminal=True,
+            force_interactive=True,
+            color_system="standard" if colour else None,
+            no_color=not colour,
+            _environ={},  # the caller has read the environment
+        )
+        self._live = Live(
+            console=self._console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+        )
+
+    def print(self, text: str, tone: Tone | None = None) -> None:
+        self._console.print(Text(plain(text), _STYLES[tone]), soft_wrap=True)
+
+    def announce(self, text: str) -> None:
+        """The bars say it."""
+
+    def show(self, cells: Sequence[Tally], now: float) -> None:
+        if cells:
+            self._console.size = self._stream.size()
+            self._live.update(Group(*self._rows(cells, now)))
+            self._live.start()
+            self._live.refresh()
+        else:
+            self.close()
+
+    def close(self) -> None:
+        self._live.stop()
+
+    def _rows(self, cells: Sequence[Tally], now: float) -> Iterator[RenderableType]:
+        width, height = self._console.size
+        label_width = min(max(len(cell.label) for cell in cells), max(width // 3, 8))
+        tests_each = max(0, min(_TESTS_PER_CELL, (height - 2) // len(cells) - 1))
+        for cell in cells:
+            yield _row(
+                (one_line(cell.label, label_width).ljust(label_width) + " ", "bold"),
+                *self._bar(cell, min(20, width // 6)),
+                (f" {cell.fraction()}  {duration(now - cell.started)}  {cell.summary()}", ""),
+            )
+            for started, test in cell.longest_running(tests_each):
+                yield _row((f"  {duration(now - started):>6}  {one_line(test, max(width - 10, 8))}", "dim"))
+
+    def _bar(self, cell: Tally, width: int) -> list[tuple[str, str]]:
+        # rich's own bar draws no track without colour.
+        full, empty = "#." if self._console.options.ascii_only else "\N{FULL BLOCK}\N{LIGHT SHADE}"
+        filled = min(width, width * cell.done() // cell.total) if cell.total else 0
+        return [(full * filled, "green" if RED.isdisjoint(cell.counts) else "red"), (empty * (width - filled), "dim")]
+
+
+def _row(*parts: tuple[str, str]) -> Text:
+    return Text.assemble(*parts, no_wrap=True, overflow="crop")

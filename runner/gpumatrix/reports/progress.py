@@ -1,0 +1,139 @@
+"""What is shown while a run goes on."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol, TextIO
+
+from gpumatrix.events.outcome import RED, Outcome
+from gpumatrix.reports.stream import SafeStream, wants_colour, wants_live_display
+from gpumatrix.reports.tally import Tally
+from gpumatrix.reports.text import one_line, plain, readable
+from gpumatrix.reports.wording import Tone, duration, plural
+
+HEARTBEAT_SECONDS = 30
+RED_LINES_PER_CELL = 20
+
+
+class Display(Protocol):
+    interval: float  # seconds between calls of `show`
+
+    def print(self, text: str, tone: Tone | None = None) -> None: ...
+
+    def announce(self, text: str) -> None:
+        """Print what `show` would not make plain soon enough."""
+
+    def show(self, cells: Sequence[Tally], now: float) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class LineDisplay:
+    """For CI and pipes. Its heartbeat names a hung test, and keeps a quiet job from being killed."""
+
+    interval: float = HEARTBEAT_SECONDS
+
+    def __init__(self, stream: SafeStream) -> None:
+        self._stream = stream
+
+    def print(self, text: str, tone: Tone | None = None) -> None:
+        self._stream.write(plain(text) + "\n")
+
+    def announce(self, text: str) -> None:
+        self.print(text)
+
+    def show(self, cells: Sequence[Tally], now: float) -> None:
+        for cell in cells:
+            line = f"[{cell.label}] {cell.fraction()} after {duration(now - cell.started)}"
+            if cell.counts:
+                line += f": {cell.summary()}"
+            for started, test in cell.longest_running(1):
+                line += f"; running for {duration(now - started)}: {one_line(test)}"
+            self.print(line)
+
+    def close(self) -> None:
+        """Lines need no clearing."""
+
+
+class Progress:
+    """Any thread may call any method."""
+
+    def __init__(self, display: Display, clock: Callable[[], float] = time.monotonic) -> None:
+        self._display = display
+        self._clock = clock
+        self._lock = threading.RLock()  # a signal handler may call `say`
+        self._cells: dict[str, Tally] = {}
+        self._shown = clock()
+
+    def __enter__(self) -> Progress:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._cells.clear()
+            self._display.close()
+
+    def say(self, text: str) -> None:
+        with self._lock:
+            self._display.print(text)
+
+    def build_line(self, label: str, line: str) -> None:
+        parts = [part.rstrip() for part in readable(line).split("\n")]
+        if text := "\n".join(f"[{one_line(label)}] {part}" for part in parts if part):
+            with self._lock:
+                self._display.print(text, Tone.QUIET)
+
+    def cell_started(self, label: str, total: int | None) -> None:
+        with self._lock:
+            if not self._cells:
+                self._shown = self._clock()
+            cell = self._cells.setdefault(label, Tally(one_line(label), self._clock()))
+            cell.total = total
+            doing = "collecting" if total is None else f"running {plural(total, 'test')}"
+            self._display.announce(f"[{cell.label}] {doing}")
+
+    def test_started(self, label: str, worker: int, test: str) -> None:
+        with self._lock:
+            if cell := self._cells.get(label):
+                cell.running[worker] = (self._clock(), test)
+
+    def test_finished(self, label: str, worker: int, test: str, outcome: Outcome, final: bool) -> None:
+        with self._lock:
+            if cell := self._cells.get(label):
+                cell.running.pop(worker, None)
+                if final:
+                    cell.counts[outcome] += 1
+                if outcome in RED:
+                    self._print_red(cell, test, outcome, final)
+
+    def cell_finished(self, label: str, seconds: float) -> None:
+        with self._lock:
+            cell = self._cells.pop(label, None)
+            summary = cell.summary() if cell and cell.counts else "no results"
+            self._display.print(f"[{one_line(label)}] finished in {duration(seconds)}: {summary}")
+
+    def tick(self) -> None:
+        with self._lock:
+            now = self._clock()
+            if now - self._shown >= self._display.interval:
+                self._shown = now
+                self._display.show(list(self._cells.values()), now)
+
+    def _print_red(self, cell: Tally, test: str, outcome: Outcome, final: bool) -> None:
+        # Retries have a cap of their own, so that they cannot crowd out real failures.
+        cell.red_lines[final] += 1
+        if cell.red_lines[final] <= RED_LINES_PER_CELL:
+            word, tone = (outcome.value.upper(), Tone.BAD) if final else (f"{outcome.value}, will retry:", Tone.WARNING)
+            self._display.print(f"[{cell.label}] {word} {one_line(test)}", tone)
+        elif cell.red_lines[final] == RED_LINES_PER_CELL + 1:
+            self._display.print(f"[{cell.label}] further {'failures' if final else 'retries'} are left to the report")
+
+
+def open_progress(stream: TextIO, environ: Mapping[str, str]) -> Progress:
+    if wants_live_display(stream, environ):
+        from gpumatrix.reports.live import LiveDisplay
+
+        return Progress(LiveDisplay(SafeStream(stream), wants_colour(stream, environ)))
+    return Progress(LineDisplay(SafeStream(stream)))

@@ -1,0 +1,60 @@
+"""What an output stream can show, and a way to write to it that cannot break a run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TextIO
+
+_CI_VARIABLES = ("CI", "GITHUB_ACTIONS", "GITLAB_CI", "BUILDKITE", "JENKINS_URL", "TEAMCITY_VERSION", "TF_BUILD")
+
+
+def wants_colour(stream: TextIO, environ: Mapping[str, str]) -> bool:
+    return _is_terminal(stream, environ) and not environ.get("NO_COLOR")
+
+
+def wants_live_display(stream: TextIO, environ: Mapping[str, str]) -> bool:
+    """Some CI systems give a job a terminal, and keep every frame in its log."""
+    in_ci = any(environ.get(name, "").lower() not in ("", "0", "false") for name in _CI_VARIABLES)
+    return _is_terminal(stream, environ) and not in_ci
+
+
+def _is_terminal(stream: TextIO, environ: Mapping[str, str]) -> bool:
+    try:
+        return stream.isatty() and environ.get("TERM") not in ("dumb", "unknown")
+    except ValueError:  # closed
+        return False
+
+
+class SafeStream:
+    """Flushes each write, spells out what the encoding lacks, and outlives its reader."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self.encoding: str = getattr(stream, "encoding", None) or "utf-8"
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text.encode(self.encoding, "backslashreplace").decode(self.encoding))
+            self._stream.flush()
+        except (BlockingIOError, ValueError):  # full for now, or closed
+            pass
+        except OSError:
+            self._discard_the_rest()
+
+    def flush(self) -> None:
+        """Each write has done so."""
+
+    def size(self) -> tuple[int, int]:
+        """The terminal's columns and lines."""
+        try:
+            columns, lines = os.get_terminal_size(self._stream.fileno())
+        except (OSError, ValueError):
+            columns = lines = 0
+        return columns or 80, lines or 24
+
+    def _discard_the_rest(self) -> None:
+        # Python flushes the standard streams again at exit, and would exit 120 on a closed pipe.
+        with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), self._stream.fileno())

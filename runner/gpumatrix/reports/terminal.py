@@ -1,0 +1,103 @@
+"""The summary that ends a run."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpumatrix.reports.grid import render_grid
+from gpumatrix.reports.outline import Item, Limits, Mention, Section, outline
+from gpumatrix.reports.text import one_line, pasteable, plain, visible
+from gpumatrix.reports.wording import Tone, paint, plural, verdict_sentence
+from gpumatrix.verdict.model import RunStatus, Verdict
+
+_LIMITS = Limits(items=8, tests=20, examples=2, tracebacks=3, excerpt_lines=8)
+_NARROWEST = 40
+_VERDICT_TONES = {RunStatus.PASSED: Tone.GOOD, RunStatus.FAILED: Tone.BAD, RunStatus.INCOMPLETE: Tone.WARNING}
+
+
+def render_summary(verdict: Verdict, *, width: int, colour: bool, out: Path | None = None) -> str:
+    """Inert text with no final newline. `out` is the report folder, in which logs lie."""
+    page = _Page(max(width, _NARROWEST), colour, out)
+    blocks = [render_grid(verdict, width=page.width, colour=colour)]
+    blocks += ["\n".join(page.section(section)) for section in outline(verdict, _LIMITS)]
+    sentence = page.line(verdict_sentence(verdict), _VERDICT_TONES[verdict.status])
+    blocks.append(sentence if out is None else f"{page.line(f'Reports: {_openable(out)}')}\n{sentence}")
+    return "\n\n".join(filter(None, blocks))
+
+
+@dataclass(frozen=True)
+class _Page:
+    width: int
+    colour: bool
+    out: Path | None
+
+    def line(self, text: str, tone: Tone | None = None) -> str:
+        return paint(plain(text), tone, self.colour)
+
+    def wrapped(self, text: str, indent: str, hanging: str | None = None) -> list[str]:
+        lines = textwrap.wrap(
+            text, self.width, initial_indent=indent, subsequent_indent=hanging or indent, break_on_hyphens=False
+        )
+        return [plain(line) for line in lines]
+
+    def section(self, section: Section) -> Iterator[str]:
+        yield self.line(section.title, Tone.STRONG)
+        roomy = any(item.excerpt or any(test.repro for test in item.tests) for item in section.items)
+        for index, item in enumerate(section.items):
+            if roomy and index:
+                yield ""
+            yield from self.item(item)
+        if section.more_items:
+            if roomy:
+                yield ""
+            yield f"  ... and {plural(section.more_items, 'more kind')}, in report.json"
+
+    def item(self, item: Item) -> Iterator[str]:
+        head = " ".join(filter(None, (item.label, one_line(item.where))))
+        message = list(item.message)
+        if head and len(message) == 1 and len(f"  {head}: {message[0]}") <= self.width:
+            head += f": {message.pop()}"
+        for line in self.wrapped(head, "  ", "      "):
+            yield line.replace(item.label, paint(item.label, item.tone, self.colour), 1)
+        indent = "    " if head else "  "
+        for line in message:
+            yield from self.wrapped(line, indent, None if head else "    ")
+        for line in item.excerpt:
+            quoted = f"{indent}| {line}"
+            yield self.line(quoted if len(quoted) <= self.width else quoted[: self.width - 3] + "...", Tone.QUIET)
+        if item.advice:
+            yield from self.wrapped(f"Advice: {one_line(item.advice, 1000)}", indent)
+        for mention in item.tests:
+            yield from self.mention(mention, indent)
+        if item.more_tests:
+            yield f"{indent}... and {item.more_tests:,} more"
+
+    def mention(self, mention: Mention, indent: str) -> Iterator[str]:
+        """Ids, paths and commands are never wrapped, so that they can be searched for and copied."""
+        test = one_line(mention.test)
+        aside = ", ".join(filter(None, (one_line(mention.where), mention.note)))
+        if not aside:
+            yield self.line(indent + test)
+        elif len(together := f"{indent}{test}  ({aside})") <= self.width:
+            yield self.line(together)
+        else:
+            yield self.line(indent + test)
+            yield from self.wrapped(f"({aside})", indent + "  ")
+        if mention.log:
+            yield self.line(f"{indent}  log: {_openable(self.out / mention.log if self.out else Path(mention.log))}")
+        if mention.repro:
+            yield self.line(f"{indent}  {pasteable(mention.repro)}", Tone.STRONG)
+
+
+def _openable(path: Path) -> str:
+    """Relative if it lies under the working directory."""
+    try:
+        if path.is_absolute():
+            path = path.relative_to(os.getcwd())
+    except (ValueError, OSError):
+        pass
+    return visible(str(path)).replace("\n", "\\n")

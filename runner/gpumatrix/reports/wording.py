@@ -1,0 +1,98 @@
+"""The words that every format uses for counts, times and the verdict."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from enum import Enum
+
+from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
+from gpumatrix.verdict.model import Cell, CellStatus, RunStatus, Verdict
+
+_WORST_FIRST = sorted(Outcome, key=lambda outcome: (outcome not in RED, outcome is not Outcome.MISSING))
+
+
+class Tone(Enum):
+    """Each value is the ANSI code that shows it."""
+
+    GOOD = "32"
+    BAD = "31"
+    WARNING = "33"
+    QUIET = "2"
+    STRONG = "1"
+
+
+STATUS_TONES = {
+    CellStatus.PASSED: Tone.GOOD,
+    CellStatus.FAILED: Tone.BAD,
+    CellStatus.INCOMPLETE: Tone.WARNING,
+    CellStatus.UNAVAILABLE: Tone.QUIET,
+    CellStatus.DESELECTED: Tone.QUIET,
+}
+
+
+def paint(text: str, tone: Tone | None, colour: bool) -> str:
+    return f"\x1b[{tone.value}m{text}\x1b[0m" if colour and tone else text
+
+
+def duration(seconds: float) -> str:
+    if seconds < 9.95:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60}h{minutes % 60:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def count_phrases(counts: Mapping[Outcome, int]) -> list[str]:
+    return [f"{counts[outcome]:,} {outcome.value}" for outcome in _WORST_FIRST if counts.get(outcome)]
+
+
+def listing(names: Iterable[str], limit: int = 8) -> str:
+    distinct = list(dict.fromkeys(names))
+    rest = f" and {len(distinct) - limit:,} more" if len(distinct) > limit else ""
+    return ", ".join(distinct[:limit]) + rest
+
+
+def gpu_names(cells: Iterable[Cell]) -> list[str]:
+    """The models that these cells ran on, without the maker's name."""
+    return sorted({gpu.name.removeprefix("NVIDIA ") for cell in cells for gpu in cell.gpus})
+
+
+def verdict_sentence(verdict: Verdict) -> str:
+    counts: Counter[Outcome] = Counter()
+    for cell in verdict.cells:
+        counts.update(cell.counts)
+    ran = sum(count for outcome, count in counts.items() if outcome not in NOT_RUN)
+    red = sum(counts[outcome] for outcome in RED)
+    if red:
+        clauses = [f"{red:,} of {plural(ran, 'test')} failed"]
+    elif ran:
+        excused = count_phrases({outcome: counts[outcome] for outcome in (Outcome.FLAKY, Outcome.WAIVED)})
+        clauses = [f"{plural(ran, 'test')} ran" + (f" ({', '.join(excused)})" if excused else " and none failed")]
+    else:
+        clauses = ["no test ran"]
+    if counts[Outcome.MISSING]:
+        clauses.append(f"{counts[Outcome.MISSING]:,} missing")
+
+    # A failed cell is news only where no failed test accounts for it.
+    statuses = Counter(cell.status for cell in verdict.cells if not has_red_test(cell))
+    noted = [CellStatus.FAILED, CellStatus.INCOMPLETE, CellStatus.UNAVAILABLE]
+    noted += [] if ran else [CellStatus.DESELECTED]
+    if cells := [f"{plural(statuses[status], 'cell')} {status.value}" for status in noted if statuses[status]]:
+        clauses.append(", ".join(cells))
+    if verdict.status is not RunStatus.PASSED and not (red or verdict.interrupted):
+        if verdict.problems:
+            clauses.append(plural(len(verdict.problems), "problem"))
+        elif blocking := sum(finding.blocking for finding in verdict.audit):
+            clauses.append(plural(blocking, "audit finding"))
+    word = "interrupted" if verdict.interrupted else verdict.status.value
+    return f"{word.capitalize()}: {'; '.join(clauses)}."
+
+
+def has_red_test(cell: Cell) -> bool:
+    return any(cell.counts.get(outcome) for outcome in RED)
