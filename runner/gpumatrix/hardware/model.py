@@ -28,3 +28,20 @@ class Inventory:
     cuda: str | None = None  # the newest CUDA that the driver supports
     broken: str | None = None  # what is wrong with a driver that is there but does not work
     notes: tuple[str, ...] = ()  # why a card is left out: hidden, lost, or in MIG mode with no slice
+
+
+@dataclass(frozen=True)
+class GpuProcess:
+    pid: int  # as the host numbers it
+    memory_mib: int
+    # (host pid, pid in its innermost namespace) of the process and then of each ancestor; empty where it cannot be seen
+    lineage: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One look at a GPU."""
+
+    lost: str | None = None  # why the GPU no longer answers
+    free_mib: int | None = None  # None where it is not known
+    processes: tuple[GpuProcess, ...] = ()
