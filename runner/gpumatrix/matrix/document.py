@@ -1,0 +1,146 @@
+"""From a file, however it was saved, to YAML nodes: these keep scalars as text, and know their lines."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+MAX_CHARACTERS = 4 * 2**20
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")}
+
+
+class Unreadable(Exception):
+    """The file is not one YAML document within the limits."""
+
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
+def read_document(path: Path) -> yaml.Node:
+    with path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise Unreadable(1, f"the file is over {MAX_BYTES // 2**20} MiB, the limit for a matrix")
+    text = _decode(data)
+    try:
+        # Composing recurses, in C, so it is safe only once the depth is known.
+        _check_events(text)
+        documents = [node for node in yaml.compose_all(text, Loader=_LOADER) if node.value != ""]
+    except yaml.MarkedYAMLError as error:
+        raise _explain(error, text) from None
+    if not documents:
+        raise Unreadable(1, "the file is empty; a matrix needs version, targets and groups")
+    if len(documents) > 1:
+        raise Unreadable(line_of(documents[1]), 'a second YAML document starts here; remove the "---" above it')
+    root: yaml.Node = documents[0]
+    return root
+
+
+def line_of(item: yaml.Node | yaml.Event) -> int:
+    return item.start_mark.line + 1 if item.start_mark else 1
+
+
+def _decode(data: bytes) -> str:
+    # YAML and JSON tell their Unicode encodings apart by the same rules.
+    encoding = json.detect_encoding(data)
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError:
+        if not encoding.startswith("utf-8"):
+            raise Unreadable(1, f"the file is not valid {encoding.upper()} text; save it as UTF-8") from None
+        # Line by line, so that one pasted line does not garble the UTF-8 in the others.
+        text = "".join(map(_decode_line, data.splitlines(keepends=True)))
+    text = re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
+    if odd := yaml.reader.Reader.NON_PRINTABLE.search(text):
+        line = text.count("\n", 0, odd.start()) + 1
+        raise Unreadable(line, f"control character U+{ord(odd[0]):04X} is not allowed in YAML; remove it")
+    return text
+
+
+def _decode_line(line: bytes) -> str:
+    try:
+        return line.decode()
+    except UnicodeDecodeError:
+        return line.decode("cp1252", errors="replace")
+
+
+@dataclass
+class _Extent:
+    """How large a value is once its aliases are expanded."""
+
+    anchor: str | None = None
+    values: int = 1
+    characters: int = 0
+    depth: int = 0
+
+
+def _check_events(text: str) -> None:
+    anchors: dict[str, _Extent] = {}
+    enclosing = [_Extent()]
+    for event in yaml.parse(text, Loader=_LOADER):
+        tag = getattr(event, "tag", None)
+        if tag is not None and tag not in _STANDARD_TAGS:
+            raise Unreadable(line_of(event), f'YAML reads "{tag}" as a tag; put a value that starts with ! in quotes')
+        if isinstance(event, yaml.CollectionStartEvent):
+            enclosing.append(_Extent(event.anchor))
+            _check_limits(enclosing, line_of(event))
+            continue
+        if isinstance(event, yaml.CollectionEndEvent):
+            value = enclosing.pop()
+        elif isinstance(event, yaml.ScalarEvent):
+            value = _Extent(event.anchor, characters=len(event.value))
+        elif isinstance(event, yaml.AliasEvent):
+            if event.anchor not in anchors:
+                raise Unreadable(
+                    line_of(event),
+                    f'no anchor "&{event.anchor}" ends before this alias; if it is meant as text, put it in quotes',
+                )
+            value = anchors[event.anchor]
+        else:
+            continue
+        if value.anchor:
+            anchors[value.anchor] = value
+        parent = enclosing[-1]
+        parent.values += value.values
+        parent.characters += value.characters
+        parent.depth = max(parent.depth, value.depth + 1)
+        _check_limits(enclosing, line_of(event))
+
+
+def _check_limits(enclosing: list[_Extent], line: int) -> None:
+    inner = enclosing[-1]
+    if len(enclosing) - 1 + inner.depth > MAX_DEPTH:
+        raise Unreadable(line, f"values are nested over {MAX_DEPTH} deep, the limit for a matrix")
+    if inner.values > MAX_VALUES or inner.characters > MAX_CHARACTERS:
+        raise Unreadable(
+            line,
+            f"with its aliases expanded, the file is past the limit for a matrix: "
+            f"{MAX_VALUES:,} values and {MAX_CHARACTERS // 2**20} MiB of text",
+        )
+
+
+def _explain(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
+    lines = text.split("\n")
+    found, opened = (mark.line + 1 if mark else None for mark in (error.problem_mark, error.context_mark))
+    number = min(found or opened or 1, len(text.rstrip("\n").split("\n")))
+    line = lines[number - 1]
+    if re.match(r"[ -]*\t", line):
+        return Unreadable(number, "this line is indented with a tab, which YAML forbids; indent with spaces")
+    problem = error.problem or "cannot be parsed"
+    if error.context:
+        problem = f"{error.context}{f' from line {opened}' if opened not in (None, number) else ''}, {problem}"
+    if "\\" in line and "escape" in problem:
+        fix = "Put text with backslashes in single quotes."
+    else:
+        fix = 'Check indentation and brackets, and quote values that hold ": " or brackets, or start with * > @ or %.'
+    return Unreadable(number, f"not valid YAML: {problem}. {fix}")

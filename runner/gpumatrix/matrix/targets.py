@@ -1,0 +1,63 @@
+"""One entry of the `targets` key."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gpumatrix.matrix import values
+from gpumatrix.matrix.fields import Field, Section
+from gpumatrix.matrix.gpu_spec import CAPABILITY_FORM, MEMORY_FORM, GpuSpec, parse_capability, parse_memory
+from gpumatrix.matrix.image import image_reader, resolve_image
+from gpumatrix.matrix.model import Target
+from gpumatrix.matrix.nvidia import CARDS, FAMILIES
+
+_GPU_FORM = f"none, any, a mapping of capability, memory, name and mig, {CAPABILITY_FORM}"
+
+
+@dataclass(frozen=True)
+class TargetDraft:
+    """A target with the `image` mappings that made its image, for groups to override further."""
+
+    target: Target
+    image_layers: tuple[Section, ...]
+
+
+def read_target(name: str, field: Field, root: Path, top_image: Section | None) -> TargetDraft:
+    def read_keys(field: Field) -> Section:
+        if not field.is_mapping:
+            raise field.expected("a mapping such as {gpu: hopper} or {gpu: none}")
+        return field.section({"gpu": _gpu, "image": image_reader(root)}, required=["gpu"])
+
+    keys = (field.read(read_keys) or Section()).values
+    layers = tuple(layer for layer in (top_image, keys.get("image")) if layer is not None)
+    return TargetDraft(Target(name, keys.get("gpu"), resolve_image(layers, name, keys.get("gpu"))), layers)
+
+
+def _gpu(field: Field) -> GpuSpec | None:
+    if field.is_mapping:
+        return _gpu_mapping(field)
+    word = field.text(_GPU_FORM)
+    if word.lower() == "none":
+        return None
+    if word.lower() == "any":
+        return GpuSpec()
+    try:
+        return parse_capability(word)
+    except ValueError:
+        if word[0].isalpha():
+            raise field.expected(_GPU_FORM, ["none", "any", *FAMILIES, *CARDS]) from None
+        raise
+
+
+def _gpu_mapping(field: Field) -> GpuSpec:
+    keys = field.section(
+        {
+            "capability": lambda child: parse_capability(child.text(CAPABILITY_FORM)),
+            "memory": lambda child: parse_memory(child.text(MEMORY_FORM)),
+            "name": values.one_line('a pattern such as "*H200*"'),
+            "mig": values.boolean,
+        }
+    ).values
+    spec: GpuSpec = keys.get("capability", GpuSpec())
+    return replace(spec, memory_bounds=keys.get("memory", ()), name=keys.get("name", spec.name), mig=keys.get("mig"))
