@@ -7,6 +7,7 @@ only once a marked test is set up.
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from typing import TYPE_CHECKING
 
@@ -32,26 +33,25 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         return
     from gpumatrix.hardware.matching import largest_set, matching, why_unavailable
 
-    needs = [_read(mark) for mark in marks]
-    count = max(count for count, _ in needs)
+    count, spec = _read(marks)
     inventory = _inventory(os.environ.get("CUDA_VISIBLE_DEVICES"))
-    suitable = inventory.gpus
-    for _, spec in needs:
-        suitable = matching(spec, suitable)
-        if largest_set(suitable) < count:
-            item.add_marker(pytest.mark.skip(reason=why_unavailable(spec, count, inventory)))
-            return
+    if largest_set(matching(spec, inventory.gpus)) < count:
+        item.add_marker(pytest.mark.skip(reason=why_unavailable(spec, count, inventory)))
 
 
-def _read(mark: pytest.Mark) -> tuple[int, GpuSpec]:
+def _read(marks: list[pytest.Mark]) -> tuple[int, GpuSpec]:
+    """Each argument comes from the closest marker that gives it."""
+    given: dict[str, object] = {}
     try:
-        return needs_gpu(*mark.args, **mark.kwargs)
+        for mark in reversed(marks):
+            given |= inspect.signature(_check).bind(*mark.args, **mark.kwargs).arguments
+        return _check(**given)
     except (TypeError, ValueError) as error:
         mistake = f"bad needs_gpu marker: {error}\nIts form is {SIGNATURE}."
     pytest.fail(mistake, pytrace=False)
 
 
-def needs_gpu(
+def _check(
     count: object = 1, memory: object = None, capability: object = None, exclusive: object = False
 ) -> tuple[int, GpuSpec]:
     from gpumatrix.matrix.gpu_spec import marker_spec

@@ -62,5 +62,5 @@ def _need(spec: GpuSpec, count: int) -> str:
 
 def _describe(gpu: Gpu, spec: GpuSpec) -> str:
     # Rounded down, so that a card that falls just short does not read as enough.
-    memory = f", {gpu.memory_mib * 2**20 // 10**8 / 10:g}GB" if spec.memory_bounds else ""
+    memory = f", {gpu.memory_mib * 2**20 // 10**8 / 10:g} GB" if spec.memory_bounds else ""
     return f"{gpu.capability_text} ({gpu.name}{memory})"

@@ -79,7 +79,7 @@ class Monitor:
 def _lineage(pid: int) -> Lineage:
     line: dict[int, int] = {}
     while pid not in line and (status := _fields(f"/proc/{pid}/status")).get("PPid"):
-        line[pid] = int((status.get("NSpid") or [pid])[-1])
+        line[pid] = int(status["NSpid"][-1]) if status.get("NSpid") else pid
         pid = int(status["PPid"][0])
     return tuple(line.items())
 
