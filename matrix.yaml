@@ -1,0 +1,29 @@
+version: 1
+
+# One image is built for each target; they share the heavy layers.
+image:
+  cuda: "13.0.2"
+  requirements: tests/requirements.txt
+
+# A target is a kind of machine. GPUs are matched by compute capability.
+targets:
+  ada: {gpu: ada}              # 8.9
+  hopper: {gpu: hopper}        # 9.0
+  blackwell: {gpu: blackwell}  # 10.0 and 10.3
+  cpu: {gpu: none}
+
+# Each group runs on every target unless it says otherwise, and passes or fails on its own.
+groups:
+  language:
+    tests: tests/models/language
+    shards: 2                  # in CI, two jobs for each target
+  multimodal:
+    tests: tests/models/multimodal
+  quantised:
+    tests: tests/models/quantised
+  pretrained:
+    tests: tests/models/pretrained
+    optional: true             # downloads weights: runs only when named, or with --optional
+  dcp:
+    tests: tests/dcp
+    targets: [hopper, blackwell, cpu]
