@@ -14,7 +14,9 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000
 MAX_CHARACTERS = 4 * 2**20
 
+_TOO_DEEP = f"values are nested over {MAX_DEPTH} deep, the limit for a matrix"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_LINE_START = re.compile(r"^[ \xa0-]*(?:\w[\w.-]*:[ \xa0]+)?", re.MULTILINE)
 _STANDARD_TAGS = {f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "null", "map", "seq")}
 
 
@@ -61,6 +63,8 @@ def _decode(data: bytes) -> str:
         # Line by line, so that one pasted line does not garble the UTF-8 in the others.
         text = "".join(map(_decode_line, data.splitlines(keepends=True)))
     text = re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
+    # Web pages and chat programs put no-break spaces where YAML needs plain ones.
+    text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), text)
     if odd := yaml.reader.Reader.NON_PRINTABLE.search(text):
         line = text.count("\n", 0, odd.start()) + 1
         raise Unreadable(line, f"control character U+{ord(odd[0]):04X} is not allowed in YAML; remove it")
@@ -120,7 +124,7 @@ def _check_events(text: str) -> None:
 def _check_limits(enclosing: list[_Extent], line: int) -> None:
     inner = enclosing[-1]
     if len(enclosing) - 1 + inner.depth > MAX_DEPTH:
-        raise Unreadable(line, f"values are nested over {MAX_DEPTH} deep, the limit for a matrix")
+        raise Unreadable(line, _TOO_DEEP)
     if inner.values > MAX_VALUES or inner.characters > MAX_CHARACTERS:
         raise Unreadable(
             line,
@@ -136,7 +140,11 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
     line = lines[number - 1]
     if re.match(r"[ -]*\t", line):
         return Unreadable(number, "this line is indented with a tab, which YAML forbids; indent with spaces")
+    if line.startswith("```"):
+        return Unreadable(number, "this line is a Markdown code fence, not YAML; remove it")
     problem = error.problem or "cannot be parsed"
+    if "nesting depth" in problem:  # libyaml scans ahead, and may meet its own limit first
+        return Unreadable(number, _TOO_DEEP)
     if error.context:
         problem = f"{error.context}{f' from line {opened}' if opened not in (None, number) else ''}, {problem}"
     if "\\" in line and "escape" in problem:

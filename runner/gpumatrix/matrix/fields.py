@@ -19,6 +19,7 @@ T = TypeVar("T")
 Reader = Callable[["Field"], T]
 
 MAX_MISTAKES = 200
+_CURLY_QUOTES = ("\u201c\u201d", "\u2018\u2019")
 _NULL = "tag:yaml.org,2002:null"
 _MERGE = "tag:yaml.org,2002:merge"
 
@@ -106,6 +107,8 @@ class Field:
         value = self.verbatim(form).strip()
         if self.is_null or not value:
             raise self.expected(form)
+        if value[0] + value[-1] in _CURLY_QUOTES and not getattr(self.node, "style", None):
+            raise ValueError(f"YAML reads the curly quotes in {value} as text; use straight ones")
         return value
 
     def items(self) -> list[Field]:

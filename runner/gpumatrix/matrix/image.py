@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -24,6 +23,7 @@ _EXCLUDES = {
     "dockerfile": (("name", "base", "flavor", "apt", "run"), "that file decides what is in the image"),
     "base": (("name", "dockerfile", "context", "flavor"), "that image replaces the nvidia/cuda one"),
 }
+_REFERENCE = r"\w[\w./:@-]*"
 _INSTALLS = {"requirements", "apt", "run"}
 
 
@@ -34,13 +34,13 @@ def image_reader(root: Path) -> Reader[Section]:
         "requirements": values.set_of(_existing(root, "file")),
         "apt": _packages,
         "run": values.commands,
-        "base": values.matching(r"\w[\w./:@-]*", "an image such as ubuntu:24.04"),
+        "base": values.matching(_REFERENCE, "an image such as ubuntu:24.04"),
         "dockerfile": _existing(root, "file"),
         "context": _existing(root, "folder"),
         "args": values.variables,
         "network": values.matching(r"\w[\w.:-]*", "a network such as host or none"),
         "registry": values.matching(r"\w[\w.-]*(:[0-9]+)?(/[a-z0-9._-]+)*/?", "a repository such as ghcr.io/team/ci"),
-        "name": lambda field: _prebuilt(field, root),
+        "name": _prebuilt,
     }
     clearable = {key: _or_null(reader) for key, reader in readers.items()}
 
@@ -82,11 +82,13 @@ def _override(keys: dict[str, Any], layer: Section) -> None:
     # Keys that are cleared, and keys with a mistake, whose inherited value would only cause further mistakes.
     for key in layer.fields.keys() - given.keys():
         keys.pop(key, None)
+        if key == "dockerfile":
+            keys.pop("context", None)
     if source := next((source for source in _EXCLUDES if source in given), None):
         _drop_for(source, keys)
     elif "name" in keys and given.keys() & {"cuda", "flavor"}:
         del keys["name"]
-    elif "name" in keys and given.keys() & _INSTALLS and not keys["name"].endswith(".sif"):
+    elif "name" in keys and given.keys() & _INSTALLS:
         keys["base"] = keys.pop("name")
     for source, (excluded, why) in _EXCLUDES.items():
         for key in given.keys() & excluded if source in keys else ():
@@ -139,14 +141,11 @@ def _packages(field: Field) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for line in lines(field) for name in line.split()))
 
 
-def _prebuilt(field: Field, root: Path) -> str:
-    form = "an image such as ghcr.io/team/ci:1.2, or a .sif file"
-    name = field.text(form)
-    if name.endswith(".sif"):
-        return str(values.host_path(root, name))
-    if not re.fullmatch(r"\w[\w./:@-]*", name):
-        raise field.expected(form)
-    return name
+def _prebuilt(field: Field) -> str:
+    form = "an image such as ghcr.io/team/ci:1.2"
+    if field.text(form).endswith(".sif"):
+        raise ValueError(f"a .sif file needs the apptainer runtime, which is not built yet; expected {form}")
+    return values.matching(_REFERENCE, form)(field)
 
 
 def _existing(root: Path, kind: str) -> Reader[Path]:

@@ -85,7 +85,7 @@ def or_none(reader: Reader[T]) -> Reader[T | None]:
     return lambda field: None if field.is_null or str(field.node.value).lower() == "none" else reader(field)
 
 
-def list_of(reader: Reader[T]) -> Reader[tuple[T, ...]]:
+def list_of(reader: Reader[T | None]) -> Reader[tuple[T, ...]]:
     return lambda field: tuple(value for item in field.items() if (value := item.read(reader)) is not None)
 
 
