@@ -11,6 +11,7 @@ from gpumatrix.reports.wording import STATUS_TONES, Tone, count_phrases, duratio
 from gpumatrix.verdict.model import Cell, CellStatus, Verdict
 
 _NARROWEST = len("unavailable")
+_COLUMN_WIDTHS = (40, 30, 22, 16, 13, _NARROWEST)
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def render_grid(verdict: Verdict, *, width: int, colour: bool) -> str:
         count = -(-len(every) // across)
         size = -(-len(every) // count)  # evenly, so that no table has one lonely column
         parts = [every[start : start + size] for start in range(0, len(every), size)]
-        for column_width in sorted({room, room // 2 - 2, room // size - 2, 15, _NARROWEST}, reverse=True):
+        for column_width in (room, *(cap for cap in _COLUMN_WIDTHS if cap < room)):
             tables = [_table(groups, part, max(column_width, _NARROWEST), colour) for part in parts]
             if all(_width(table) <= width for table in tables):
                 return "\n\n".join(tables)

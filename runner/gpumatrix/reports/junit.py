@@ -164,9 +164,9 @@ def _children(result: Result, advice: Mapping[str, str], quote: _Quotes) -> str:
     telling = telling_attempt(result) if tag else None
     if tag:
         notes = [
-            quote((telling and telling.traceback) or result.message),
-            quote(f"Advice: {advice[result.cause]}") if result.cause in advice else None,
-            telling and telling.log and _text(f"Log: {telling.log}"),
+            quote((telling.traceback if telling else None) or result.message),
+            quote(f"Advice: {advice[result.cause]}") if result.cause and result.cause in advice else None,
+            _text(f"Log: {telling.log}") if telling and telling.log else None,
             result.repro and _text(f"Repro: {pasteable(result.repro)}"),
         ]
         kind = result.cause or result.outcome.value

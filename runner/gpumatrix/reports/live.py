@@ -39,9 +39,7 @@ class LiveDisplay:
             no_color=not colour,
             _environ={},  # the caller has read the environment
         )
-        self._live = Live(
-            console=self._console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
-        )
+        self._live: Live | None = None
 
     def print(self, text: str, tone: Tone | None = None) -> None:
         self._console.print(Text(plain(text), _STYLES[tone]), soft_wrap=True)
@@ -50,16 +48,21 @@ class LiveDisplay:
         """The bars say it."""
 
     def show(self, cells: Sequence[Tally], now: float) -> None:
-        if cells:
-            self._console.size = self._stream.size()
-            self._live.update(Group(*self._rows(cells, now)))
-            self._live.start()
-            self._live.refresh()
-        else:
+        if not cells:
             self.close()
+            return
+        self._console.size = self._stream.size()
+        if self._live is None:  # a new one each time: a restarted Live erases lines that are no longer its own
+            self._live = Live(
+                console=self._console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+            )
+            self._live.start()
+        self._live.update(Group(*self._rows(cells, now)), refresh=True)
 
     def close(self) -> None:
-        self._live.stop()
+        if self._live is not None:
+            self._live.stop()
+            self._live = None
 
     def _rows(self, cells: Sequence[Tally], now: float) -> Iterator[RenderableType]:
         width, height = self._console.size

@@ -127,7 +127,7 @@ def _flaky(results: Sequence[Result], limits: Limits) -> Section:
         tests = [_mention(result) for result in named]
         return Item(_label(group, cause), Tone.WARNING, message=_message(message), tests=tests)
 
-    return _section("Flaky: failed, and passed too", _largest_first(results, signature), item, limits)
+    return _section("Flaky", _largest_first(results, signature), item, limits)
 
 
 def _waived(results: Sequence[Result], limits: Limits) -> Section:
@@ -135,7 +135,7 @@ def _waived(results: Sequence[Result], limits: Limits) -> Section:
         tests = [Mention(result.test, _where(result)) for result in named]
         return Item(_label(group), Tone.WARNING, message=_message(group[0].waiver), tests=tests)
 
-    return _section("Waived failures", _largest_first(results, lambda result: result.waiver), item, limits)
+    return _section("Waived", _largest_first(results, lambda result: result.waiver), item, limits)
 
 
 def _missing(results: Sequence[Result], limits: Limits) -> Section:
@@ -144,14 +144,14 @@ def _missing(results: Sequence[Result], limits: Limits) -> Section:
         return Item(_label(group), Tone.WARNING, message=_message(group[0].message), tests=tests)
 
     groups = _largest_first(results, lambda result: result.message)
-    return _section("Planned, but without a result", groups, item, replace(limits, tests=limits.tests // 2))
+    return _section("Missing", groups, item, replace(limits, tests=limits.tests // 2))
 
 
 def _cells(verdict: Verdict, limits: Limits) -> list[Section]:
     noted = [
         cell
         for cell in verdict.cells
-        if cell.reason or cell.detail or cell.status not in (CellStatus.PASSED, CellStatus.FAILED)
+        if cell.reason or cell.detail or not (cell.counts or cell.status is CellStatus.PASSED)
     ]
     noted.sort(key=lambda cell: _CELL_ORDER.index(cell.status))
     groups = _grouped(noted, lambda cell: (cell.status, cell.reason, cell.detail))
@@ -171,7 +171,7 @@ def _cells(verdict: Verdict, limits: Limits) -> list[Section]:
 
     left_out = (CellStatus.UNAVAILABLE, CellStatus.DESELECTED)
     return [
-        section("Cells", [cells for cells in groups if cells[0].status not in left_out]),
+        section("Cell details", [cells for cells in groups if cells[0].status not in left_out]),
         section("Not run", [cells for cells in groups if cells[0].status in left_out]),
     ]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpumatrix.reports.grid import render_grid
 from gpumatrix.reports.outline import Item, Limits, Mention, Section, outline
 from gpumatrix.reports.text import one_line, pasteable, plain, visible
-from gpumatrix.reports.wording import Tone, paint, plural, verdict_sentence
+from gpumatrix.reports.wording import Tone, paint, verdict_sentence
 from gpumatrix.verdict.model import RunStatus, Verdict
 
 _LIMITS = Limits(items=8, tests=20, examples=2, tracebacks=3, excerpt_lines=8)
@@ -54,7 +54,7 @@ class _Page:
         if section.more_items:
             if roomy:
                 yield ""
-            yield f"  ... and {plural(section.more_items, 'more kind')}, in report.json"
+            yield f"  ... and {section.more_items:,} more like these, in report.json"
 
     def item(self, item: Item) -> Iterator[str]:
         head = " ".join(filter(None, (item.label, one_line(item.where))))

@@ -61,8 +61,9 @@ def _requote(piece: str) -> str:
 
 
 def _byte_escapes(text: str) -> str:
-    try:
-        encoded = text.encode(errors="surrogateescape")  # the bytes of a file name that is not UTF-8
-    except UnicodeEncodeError:
-        encoded = text.encode(errors="surrogatepass")
+    # U+DC80 to U+DCFF stand for the bytes of a file name that is not UTF-8.
+    encoded = b"".join(
+        character.encode(errors="surrogateescape" if "\udc80" <= character <= "\udcff" else "surrogatepass")
+        for character in text
+    )
     return "".join(f"\\x{byte:02x}" for byte in encoded)

@@ -69,11 +69,13 @@ def verdict_sentence(verdict: Verdict) -> str:
         counts.update(cell.counts)
     ran = sum(count for outcome, count in counts.items() if outcome not in NOT_RUN)
     red = sum(counts[outcome] for outcome in RED)
+    passed = verdict.status is RunStatus.PASSED
     if red:
         clauses = [f"{red:,} of {plural(ran, 'test')} failed"]
     elif ran:
         excused = count_phrases({outcome: counts[outcome] for outcome in (Outcome.FLAKY, Outcome.WAIVED)})
-        clauses = [f"{plural(ran, 'test')} ran" + (f" ({', '.join(excused)})" if excused else " and none failed")]
+        remark = f" ({', '.join(excused)})" if excused else " and none failed"
+        clauses = [f"{plural(ran, 'test')} ran{remark if passed else ''}"]
     else:
         clauses = ["no test ran"]
     if counts[Outcome.MISSING]:
@@ -81,11 +83,14 @@ def verdict_sentence(verdict: Verdict) -> str:
 
     # A failed cell is news only where no failed test accounts for it.
     statuses = Counter(cell.status for cell in verdict.cells if not has_red_test(cell))
-    noted = [CellStatus.FAILED, CellStatus.INCOMPLETE, CellStatus.UNAVAILABLE]
-    noted += [] if ran else [CellStatus.DESELECTED]
+    noted = [CellStatus.FAILED, CellStatus.INCOMPLETE]
+    if passed or not ran:
+        noted.append(CellStatus.UNAVAILABLE)
+    if passed and not ran:
+        noted.append(CellStatus.DESELECTED)
     if cells := [f"{plural(statuses[status], 'cell')} {status.value}" for status in noted if statuses[status]]:
         clauses.append(", ".join(cells))
-    if verdict.status is not RunStatus.PASSED and not (red or verdict.interrupted):
+    if not (passed or red or verdict.interrupted):
         if verdict.problems:
             clauses.append(plural(len(verdict.problems), "problem"))
         elif blocking := sum(finding.blocking for finding in verdict.audit):

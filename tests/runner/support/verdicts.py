@@ -1,5 +1,6 @@
 """Verdicts built by hand, for the tests of the reports."""
 
+import re
 import shlex
 from collections import Counter
 
@@ -177,3 +178,12 @@ def many_failures(count=1000, targets=8):
 
 def word(number):
     return "".join(chr(ord("a") + int(digit)) for digit in str(number))
+
+
+def assert_inert(text):
+    """No terminal and no CI system would obey any of it."""
+    text.encode()
+    assert not re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202e]|##(vso)?\[", text)
+    for line in text.splitlines():
+        assert not line.lstrip().startswith("::")
+        assert not line.startswith(("--- ", "+++ ", "~~~ "))

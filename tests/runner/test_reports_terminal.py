@@ -1,0 +1,162 @@
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from gpumatrix.events.outcome import Outcome
+from gpumatrix.reports.terminal import render_summary
+from gpumatrix.verdict.model import Finding, FindingKind, RunStatus
+from support import verdicts
+from support.verdicts import H100, L4, assert_inert, attempt, cell, passes, result, verdict
+
+
+def summary(judged, width=80, colour=False, out=Path("out")):
+    return render_summary(judged, width=width, colour=colour, out=out)
+
+
+GREEN = """\
+group       ada          hopper                 blackwell    cpu
+                         H100 80GB HBM3
+----------  -----------  ---------------------  -----------  ------------
+dcp         -            passed 1m02s           unavailable  passed 1m02s
+                         24 passed                           20 passed
+language    unavailable  passed 1m02s           unavailable  passed 1m02s
+                         118 passed, 1 skipped               40 passed
+pretrained  deselected   deselected             -            deselected
+
+Not run
+  unavailable ada/language: needs compute capability 8.9; this host has 9.0
+  unavailable blackwell/*: needs compute capability 10.0; this host has 9.0
+  deselected */pretrained: optional
+
+Audit
+  never-ran: skipped: needs capability 10.0
+    tests/test_moe.py::test_fp4
+
+Reports: out
+Passed: 202 tests ran and none failed; 3 cells unavailable."""
+
+
+def test_a_green_run():
+    assert summary(verdicts.green()) == GREEN
+
+
+def test_a_red_run_says_why_and_how_to_repeat_it():
+    judged = verdicts.red()
+    text = summary(judged)
+    lines = [line.strip() for line in text.splitlines()]
+    for failure in (each for each in judged.results if each.outcome in ("failed", "crashed")):
+        assert failure.repro in lines
+    assert "2 failed: assert 0.25 < 0.01" in lines
+    assert lines.count("| >       assert error(merged) < 0.01") == 1
+    assert "log: out/logs/merge-4.log" in lines
+    assert "1 crashed (cuda-fault): killed by SIGSEGV" in lines
+    assert "Advice: Run it again with `CUDA_LAUNCH_BLOCKING=1`" in text
+    assert "1 flaky (network): ConnectionResetError" in text
+    assert "1 waived: needs capability 9.0" in lines
+    assert lines[-1] == "Failed: 3 of 65 tests failed."
+
+
+def test_an_incomplete_run_folds_alike_cells():
+    text = summary(verdicts.incomplete())
+    assert "incomplete ada/*: the image did not build" in text
+    assert text.count("No matching distribution") == 1
+    assert "12 missing: shard 2/2 is absent" in text
+    assert "different commits" in text
+    assert text.endswith("Incomplete: 12 tests ran; 12 missing; 3 cells incomplete; 1 problem.")
+
+
+@pytest.mark.parametrize("width", [40, 60, 80, 120, 200])
+def test_eight_targets_and_a_thousand_failures_fit(width):
+    judged = verdicts.many_failures()
+    text = summary(judged, width)
+    lines = text.splitlines()
+    assert [line for line in lines if len(line) > width and "test_big" not in line and "report.json" not in line] == []
+    assert len(lines) < (90 if width >= 80 else 130)
+    assert {name for line in lines if line.startswith("group") for name in line.split()[1:]} == set(judged.targets)
+    assert "500 failed (cuda-oom)" in text
+    assert "and 493 more" in text
+
+
+def test_assertions_in_different_places_are_different_failures():
+    results = [
+        result(f"t.py::test_{line}", "failed", message="assert 1 == 2", traceback=f"t.py:{line}: AssertionError")
+        for line in (3, 9)
+    ]
+    assert summary(verdict(results)).count("1 failed: assert 1 == 2") == 2
+
+
+@pytest.mark.parametrize(
+    ("traceback", "wanted"),
+    [
+        ("Current thread 0x1 (most recent call first):\n  File mine.py\n" + "  File runner.py\n" * 50, "File mine.py"),
+        (">       compare(a, b)\n" + "E       difference\n" * 50 + "t.py:3: Error", "compare(a, b)"),
+        ("noise\n" * 50 + "ValueError: last", "ValueError: last"),
+    ],
+)
+def test_the_excerpt_holds_the_line_at_fault(traceback, wanted):
+    text = summary(verdict([result("t.py::test", "failed", message="m", traceback=traceback)]))
+    assert wanted in text
+    assert text.count("    | ") <= 8
+
+
+def test_repeats_are_counted_without_crowded_attempts():
+    attempts = (attempt(), attempt(crowded=True), *[attempt("passed")] * 3, attempt())
+    text = summary(verdict([*passes(2), result("t.py::test_race", "flaky", attempts=attempts)], repeat=5))
+    assert "t.py::test_race  (hopper/dcp, 2 of 5 runs failed)" in text
+    assert "test_ok" not in text
+
+
+def test_log_paths_open_from_the_working_directory(tmp_path, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    assert "log: out/logs/merge-2.log" in summary(verdicts.red(), out=Path.cwd() / "out")
+    assert f"log: {tmp_path}/logs/merge-2.log" in summary(verdicts.red(), out=tmp_path)
+
+
+def test_a_cell_names_its_gpu_where_a_column_has_several():
+    cells = [
+        cell("any", group, "passed", counts={Outcome.PASSED: 1}, gpus=(gpu,))
+        for group, gpu in [("a", H100), ("12.0", L4)]
+    ]
+    lines = [line.split() for line in summary(verdict(cells=cells)).splitlines()]
+    assert lines[1] == ["H100", "80GB", "HBM3,", "L4"]
+    assert lines[3:5] == [["12.0", "passed", "1", "passed"], ["L4"]]
+
+
+@pytest.mark.parametrize(
+    ("judged", "sentence"),
+    [
+        (verdict(), "Passed: no test ran."),
+        (verdict(cells=[cell("a", "b", "deselected")]), "Passed: no test ran; 1 cell deselected."),
+        (verdict(cells=[cell("a", "b", "failed", "setup failed")]), "Failed: no test ran; 1 cell failed."),
+        (verdict([result("t", "waived")]), "Passed: 1 test ran (1 waived)."),
+        (
+            verdict([result("t", "missing")], interrupted=True),
+            "Interrupted: no test ran; 1 missing; 1 cell incomplete.",
+        ),
+        (
+            replace(
+                verdict(passes(2), audit=(Finding(FindingKind.LEAK, "t", "a daemon", blocking=True),)),
+                status=RunStatus.INCOMPLETE,
+            ),
+            "Incomplete: 2 tests ran; 1 audit finding.",
+        ),
+    ],
+)
+def test_the_last_line(judged, sentence):
+    assert summary(judged).splitlines()[-1] == sentence
+
+
+@pytest.mark.parametrize("make", [verdicts.green, verdicts.red, verdicts.incomplete, verdicts.hostile])
+def test_colour_changes_nothing_else(make):
+    coloured = summary(make(), colour=True)
+    assert "\x1b[" in coloured
+    assert re.sub(r"\x1b\[\d+m", "", coloured) == summary(make())
+
+
+@pytest.mark.parametrize("text", [verdicts.HOSTILE, "::error::x", "---", "+++ x", "x ::error::y " * 30, "##[a]", " "])
+def test_users_text_stays_text(text):
+    for width in (40, 61, 80):
+        assert_inert(summary(verdicts.hostile(text), width))
