@@ -1,0 +1,49 @@
+"""The files that go into a build, and their content address."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import shutil
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+
+from gpumatrix.errors import UsageError
+
+Files = Mapping[str, bytes | Path]  # by their name in the build: the content, or where it lies
+
+
+def content_address(settings: object, files: Files) -> str:
+    """Depends on names, bytes and the executable bit: not on times, owners or where the checkout lies."""
+    described = {name: _describe(source) for name, source in files.items()}
+    return hashlib.sha256(json.dumps([settings, described], sort_keys=True).encode()).hexdigest()[:24]
+
+
+def write_files(files: Files, folder: Path) -> None:
+    for name, source in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(source, bytes):
+            path.write_bytes(source)
+        else:
+            shutil.copy(source, path)
+
+
+def _describe(source: bytes | Path) -> str:
+    if isinstance(source, bytes):
+        return hashlib.sha256(source).hexdigest()
+    try:
+        mode = source.lstat().st_mode
+        if stat.S_ISLNK(mode):
+            return f"link to {os.readlink(source)}"
+        if not stat.S_ISREG(mode):
+            return "folder" if stat.S_ISDIR(mode) else "special"
+        digest = hashlib.sha256()
+        with source.open("rb") as stream:
+            while block := stream.read(1 << 20):
+                digest.update(block)
+    except OSError as error:
+        raise UsageError(f"cannot read {source}, which the image is built from: {error.strerror}.") from error
+    return digest.hexdigest() + (" executable" if mode & stat.S_IXUSR else "")

@@ -1,0 +1,106 @@
+"""Streams a build's output, keeps its last lines for the error, and lets another thread cancel it."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import subprocess
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gpumatrix.errors import InfrastructureError
+
+_KEPT_LINES = 30
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_COMPLAINT = re.compile(r"\b(error|fatal|E):|: (command )?not found$", re.IGNORECASE)
+
+
+class Cancellation:
+    """Once cancelled, it stays so: a step that was just about to begin must not slip through."""
+
+    def __init__(self) -> None:
+        self._cancelled = False
+        self._interrupts: list[Callable[[], None]] = []
+
+    def cancel(self) -> None:
+        self._cancelled = True
+        for interrupt in list(self._interrupts):
+            interrupt()
+
+    def check(self) -> None:
+        if self._cancelled:
+            raise InfrastructureError("the build was cancelled")
+
+    @contextmanager
+    def by(self, interrupt: Callable[[], None]) -> Iterator[None]:
+        self._interrupts.append(interrupt)
+        try:
+            if self._cancelled:
+                interrupt()
+            yield
+        finally:
+            self._interrupts.remove(interrupt)
+            self.check()
+
+
+class Progress:
+    def __init__(self, log: Callable[[str], None], cancellation: Cancellation) -> None:
+        self.cancellation = cancellation
+        self._log = log
+        self._last: deque[str] = deque(maxlen=_KEPT_LINES)
+        self._unfinished = ""
+
+    def say(self, line: str) -> None:
+        self.flush()
+        self._log(line)
+
+    def feed(self, text: str) -> None:
+        """Take output that may be cut anywhere."""
+        *lines, self._unfinished = re.split(r"[\r\n]", self._unfinished + text)
+        for line in lines:
+            if line := _COLOUR.sub("", line).rstrip():
+                self._last.append(line)
+                self._log(line)
+
+    def flush(self) -> None:
+        self.feed("\n")
+
+    def failure(self, what: str, fallback: str) -> InfrastructureError:
+        """One line of reason, which quotes the last complaint in the output, and then the last lines."""
+        self.flush()
+        complaint = next((line for line in reversed(self._last) if _COMPLAINT.search(line)), fallback)
+        return InfrastructureError("\n".join([f"{what}: {' '.join(complaint.split())[:300]}", *self._last]))
+
+    def run(
+        self, command: Sequence[str | Path], what: str, cwd: Path | None = None, env: Mapping[str, str] | None = None
+    ) -> None:
+        """Run a command, and raise `failure(what)` if it fails."""
+        self.cancellation.check()
+        with subprocess.Popen(
+            command,
+            cwd=cwd,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,
+        ) as process:
+
+            def kill() -> None:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+            with self.cancellation.by(kill):
+                try:
+                    for line in process.stdout or ():
+                        self.feed(line)
+                except BaseException:
+                    kill()
+                    raise
+        if process.returncode:
+            raise self.failure(what, f"exit code {process.returncode}")

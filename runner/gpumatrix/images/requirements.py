@@ -1,0 +1,155 @@
+"""Gathers requirements files, and all that they name on disk, into one folder that pip can install from anywhere."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatch
+from pathlib import Path
+from urllib.parse import unquote
+
+from gpumatrix.errors import UsageError
+from gpumatrix.images.files import Files
+from gpumatrix.images.text import read_text
+
+# pip runs in the gathered folder: on the first file, and then on the second if pytest is still missing.
+ALL_REQUIREMENTS = "requirements.txt"
+PYTEST_REQUIREMENT = "pytest.txt"
+
+_COMMENT = re.compile(r"(^|\s)#.*")
+_CODING = re.compile(r"\A((?:.*\n)?#.*?)coding(?=[:=])")
+_OPTION = re.compile(r"(?:(-[rcfe])\s*|(--(?:requirement|constraint|find-links|editable))(?:\s+|=))(.+)")
+_PACKAGE = re.compile(
+    r"(?:[\w.-]+\s*(?P<named_extras>\[[^\]]*\])?\s*@\s*(?=file:|[./]))?"
+    r"(?P<place>.+?)(?:#[^\s\[]*)?(?P<extras>\[[^\]]*\])?(?P<rest>\s*;.*|\s+--.*)?"
+)
+_URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]*://|.*\$\{\w+\}", re.IGNORECASE)
+_ARCHIVES = (".whl", ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_LITTER = (".git", ".gpumatrix", ".nox", ".tox", ".*_cache", "__pycache__", "*.egg-info")
+
+
+def gather_requirements(paths: Sequence[Path], root: Path) -> Files:
+    gatherer = _Gatherer(root.resolve())
+    names = [gatherer.include(path, "image.requirements", ()) for path in paths]
+    return {
+        **gatherer.files,
+        ALL_REQUIREMENTS: "".join(f"-r {name}\n" for name in names).encode(),
+        PYTEST_REQUIREMENT: "".join([*(f"-c {name}\n" for name in gatherer.constraints), "pytest\n"]).encode(),
+    }
+
+
+class _Gatherer:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.files: dict[str, bytes | Path] = {}
+        self.constraints: list[str] = []
+        self._names: dict[Path, str] = {}
+
+    def include(self, path: Path, named_by: str, parents: tuple[Path, ...]) -> str:
+        if path.resolve() in parents:
+            raise UsageError(f"{named_by} includes {path.name} in a circle. Remove that line.")
+        parents = (*parents, path.resolve())
+        # The copy is UTF-8, whatever the original declared.
+        text = _CODING.sub(r"\1charset", read_text(path, f"named by {named_by}"))
+        lines = [
+            self._rewrite(statement, path.parent, f"{path}:{number}", parents) or original
+            for number, statement, original in _statements(text)
+        ]
+        name = self._name(path)
+        self.files[name] = "\n".join(lines).encode()
+        return name
+
+    def _name(self, path: Path) -> str:
+        label = re.sub(r"[^\w.-]", "_", path.name, flags=re.ASCII) if path.is_file() else "folder"
+        return self._names.setdefault(path.resolve(), f"{len(self._names) + 1}-{label}")
+
+    def _rewrite(self, statement: str, folder: Path, where: str, parents: tuple[Path, ...]) -> str | None:
+        """The statement with its path pointing at the gathered copy, or None if it names nothing on disk."""
+        if not statement.startswith("-"):
+            return self._package(statement, folder, where)
+        if links := re.fullmatch(r"(--.+?)\s+((?:-f|--find-links)\b.+)", statement):
+            rewritten = self._rewrite(links[2], folder, where, parents)
+            return rewritten and f"{links[1]} {rewritten}"
+        option = _OPTION.fullmatch(statement)
+        if not option or _URL.match(option[3]):
+            return None
+        kind = (option[1] or option[2]).lstrip("-")[0]
+        try:
+            value, *rest = shlex.split(option[3])
+        except ValueError as error:
+            raise UsageError(f"{where}: cannot read {statement!r}: {error}. Close the quote.") from error
+        if kind == "e":
+            return self._package(" ".join([value, *rest]), folder, where, editable=True)
+        if kind == "f":
+            links_folder = self._find_links(_path_of(value), folder)
+            return links_folder and shlex.join(["--find-links", links_folder, *rest])
+        name = self.include(folder / _path_of(value), where, parents)
+        if kind == "c":
+            self.constraints.append(name)
+        return f"-{kind} {name}"
+
+    def _find_links(self, path: Path, folder: Path) -> str | None:
+        found = next((base / path for base in (folder, self.root) if (base / path).is_dir()), None)
+        if path.is_absolute() or found is None:
+            return None
+        name = self._name(found)
+        self.files.update({f"{name}/{f.name}": f.resolve() for f in found.iterdir() if f.name.endswith(_ARCHIVES)})
+        return name
+
+    def _package(self, statement: str, folder: Path, where: str, *, editable: bool = False) -> str | None:
+        package = _PACKAGE.fullmatch(statement)
+        if not package or re.search(r"(?<!file)://|\$\{", package["place"]):
+            return None
+        place = package["place"]
+        if not (editable or "/" in place or place.startswith((".", "file:")) or place.endswith(_ARCHIVES)):
+            return None
+        path = _path_of(place)
+        found = next((base / path for base in (self.root, folder) if (base / path).exists()), None)
+        if found is None:
+            if path.is_absolute() or ";" in (package["rest"] or ""):
+                return None  # it may lie in the base image, or be meant for another platform
+            raise UsageError(f"{where}: {place} does not exist. Give its path from {self.root}.")
+        if self.root.is_relative_to(found.resolve()):
+            raise UsageError(
+                f"{where}: {statement!r} is the project itself, which no image holds: each edit would rebuild it.\n"
+                "List its dependencies there instead. If the tests need it installed, give the group "
+                "`setup: pip install --no-deps -e .` and `user: root`."
+            )
+        name = self._name(found)
+        if found.is_dir():
+            self.files.update({f"{name}/{file.relative_to(found)}": file.resolve() for file in _sources(found)})
+        else:
+            name = f"{name}/{found.name}"
+            self.files[name] = found.resolve()
+        return f"./{name}{package['extras'] or package['named_extras'] or ''}{package['rest'] or ''}"
+
+
+def _statements(text: str) -> Iterator[tuple[int, str, str]]:
+    """Each logical line: its number, its words without comments, and its text as written."""
+    pending: list[str] = []
+    for number, line in enumerate([*text.split("\n"), ""], 1):
+        pending.append(line)
+        if line.endswith("\\") and not line.lstrip().startswith("#"):
+            continue
+        joined = "".join(part.removesuffix("\\") for part in pending)
+        yield number - len(pending) + 1, _COMMENT.sub("", joined).strip(), "\n".join(pending)
+        pending = []
+
+
+def _path_of(value: str) -> Path:
+    return Path(unquote(re.sub(r"^file:(//(localhost)?)?", "", value)) if value.startswith("file:") else value)
+
+
+def _sources(package: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(package):
+        here = Path(parent)
+        folders[:] = [
+            name
+            for name in folders
+            if not any(fnmatch(name, pattern) for pattern in _LITTER)
+            and not (here / name / "pyvenv.cfg").exists()
+            and not (here == package and name in ("build", "dist"))
+        ]
+        yield from (here / name for name in names if name != ".git" and (here / name).is_file())

@@ -1,0 +1,154 @@
+"""The runtime that needs nothing: the agent is a process on this machine."""
+
+from __future__ import annotations
+
+import os
+import pwd
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+
+from gpumatrix.errors import InfrastructureError, UsageError
+from gpumatrix.images.architectures import architecture_flags
+from gpumatrix.images.environment import prepare_environment
+from gpumatrix.images.model import Image
+from gpumatrix.images.progress import Cancellation, Progress
+from gpumatrix.matrix.model import ImageSpec, Matrix, Target
+from gpumatrix.runtimes.overlay import Overlay
+from gpumatrix.runtimes.process_container import ProcessContainer
+from gpumatrix.runtimes.protocol import Container, Launch
+from gpumatrix.runtimes.streams import BOOT_SCRIPT
+from gpumatrix.runtimes.terminal import run_on_terminal
+
+_CONTAINER_KEYS = ("name", "dockerfile", "context", "base", "apt", "run", "args", "network")
+_PROBE = """
+import sys
+if sys.version_info < (3, 9):
+    sys.exit("it is Python %d.%d. Name Python 3.9 or newer." % sys.version_info[:2])
+import importlib.util
+if not importlib.util.find_spec("pytest"):
+    sys.exit("it has no pytest. Run `%s -m pip install pytest`." % sys.executable)
+print(sys.executable)
+"""
+
+
+class ProcessRuntime:
+    name = "process"
+
+    def __init__(
+        self, matrix: Matrix, python: str | None, say: Callable[[str], None], boot: Path = BOOT_SCRIPT
+    ) -> None:
+        self._matrix = matrix
+        self._python = python and _check_interpreter(python)
+        self._say = say
+        self._boot = boot
+        self._cancellation = Cancellation()
+        self._said: set[str] = set()
+
+    def prepare(self, target: Target, spec: ImageSpec, log: Callable[[str], None], *, push: bool = False) -> Image:
+        if push:
+            raise UsageError("the process runtime makes no image to push. Use `--runtime docker`.")
+        matrix = self._matrix
+        placed = {"mount": matrix.mount is not True, "mounts": matrix.mounts, "caches": matrix.caches}
+        if keys := [f"`{key}`" for key, given in placed.items() if given]:
+            self._say_once(f"the process runtime leaves out {', '.join(keys)}: tests see this machine's own files")
+        if keys := [f"image.{key}" for key in _CONTAINER_KEYS if getattr(spec, key)]:
+            log(f"the process runtime leaves out {', '.join(keys)}: only `--runtime docker` applies them")
+        if spec.requirements and not self._python:
+            progress = Progress(log, self._cancellation)
+            image = prepare_environment(spec.requirements, matrix.root, matrix.state_dir / "environments", progress)
+        else:
+            image = Image(self._python or sys.executable, None, "present")
+        return replace(image, env=architecture_flags(target, spec.cuda))
+
+    def cancel(self) -> None:
+        self._cancellation.cancel()
+
+    def start(self, launch: Launch) -> Container:
+        try:
+            with ExitStack() as stack:
+                python = self._interpreter(launch, stack)
+                env = _environment(launch, python)
+                clean_up = ExitStack()
+                container = ProcessContainer([python, str(self._boot)], self._matrix.root, env, clean_up.close)
+                clean_up.push(stack.pop_all())
+                return container
+        except OSError as error:
+            raise InfrastructureError(f"cannot start {launch.image.reference}: {error}") from error
+
+    def shell(self, launch: Launch, script: str, env: Mapping[str, str]) -> int:
+        try:
+            with ExitStack() as stack:
+                python = self._interpreter(launch, stack)
+                return run_on_terminal(
+                    ["bash", "-c", script], {**_environment(launch, python), **env}, self._matrix.root
+                )
+        except OSError as error:
+            raise InfrastructureError(f"cannot start a shell: {error}") from error
+
+    def _interpreter(self, launch: Launch, stack: ExitStack) -> str:
+        if launch.memory_limit is not None:
+            raise InfrastructureError(
+                "the process runtime cannot enforce `memory_limit`. Use `--runtime docker`, or remove the key."
+            )
+        user, _, group = (launch.user or "").partition(":")
+        is_caller = not user or (user in self._own_names and group in ("", user, str(os.getegid())))
+        if not is_caller:
+            if user not in ("root", "0"):
+                raise InfrastructureError(
+                    f"the process runtime cannot run as `user: {launch.user}`. "
+                    "Use `--runtime docker`, or remove the key."
+                )
+            self._say_once("the process runtime runs `user: root` as you: pip can install, but apt cannot")
+        if is_caller and not launch.disposable:
+            return launch.image.reference
+        overlay = Overlay(launch.image.reference, self._matrix.state_dir / "overlays")
+        stack.callback(overlay.remove)
+        return overlay.python
+
+    @cached_property
+    def _own_names(self) -> set[str]:
+        names = {str(os.geteuid())}
+        with suppress(KeyError):
+            names.add(pwd.getpwuid(os.geteuid()).pw_name)
+        return names
+
+    def _say_once(self, line: str) -> None:
+        if line not in self._said:
+            self._said.add(line)
+            self._say(line)
+
+
+def _environment(launch: Launch, python: str) -> dict[str, str]:
+    env = {**os.environ, **launch.image.env, "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in launch.gpus)}
+    folders = dict.fromkeys([os.path.dirname(python), os.path.dirname(launch.image.reference)])
+    env["PATH"] = os.pathsep.join([*folders, env.get("PATH", os.defpath)])
+    prefix = Path(python).parent.parent
+    env.pop("VIRTUAL_ENV", None)
+    if (prefix / "pyvenv.cfg").exists():
+        env["VIRTUAL_ENV"] = str(prefix)
+    return env
+
+
+def _check_interpreter(python: str) -> str:
+    """The path of the interpreter behind a command, a shim or an environment's folder."""
+    path = os.path.expanduser(python)
+    found = shutil.which(path) or shutil.which(os.path.join(path, "bin", "python"))
+    if not found:
+        raise UsageError(f"--python {python}: no such program. Name an interpreter, such as .venv/bin/python.")
+    try:
+        probe = subprocess.run(
+            [os.path.abspath(found), "-c", _PROBE], stdin=subprocess.DEVNULL, capture_output=True, timeout=60
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UsageError(f"--python {python}: it does not start. Name a working interpreter.") from error
+    answer = os.fsdecode(probe.stdout).strip().rpartition("\n")[2]
+    if probe.returncode or not os.path.isfile(answer):
+        complaint = probe.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise UsageError(f"--python {python}: {complaint or 'it is not Python. Name an interpreter.'}")
+    return answer

@@ -1,0 +1,129 @@
+"""The agent as a plain process, and the end of everything that it started."""
+
+from __future__ import annotations
+
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from gpumatrix.runtimes.protocol import Ending
+from gpumatrix.runtimes.streams import Tail, receive, shut
+
+_PATIENCE = 5.0  # a process inside a driver call may not die at once
+
+
+class ProcessContainer:
+    """Its streams are sockets, not pipes, so that they can be ended while a stray child still holds them."""
+
+    def __init__(self, command: Sequence[str], cwd: Path, env: Mapping[str, str], clean_up: Callable[[], None]) -> None:
+        self._mark = f"GPUMATRIX_PROCESS_{os.urandom(8).hex()}"
+        self._clean_up = clean_up
+        (self._stdin, stdin), (self._stdout, stdout), (self._stderr, stderr) = (socket.socketpair() for _ in range(3))
+        with stdin, stdout, stderr:
+            self._process = subprocess.Popen(
+                command,
+                cwd=cwd,
+                env={**env, self._mark: "1"},
+                stdin=stdin.fileno(),
+                stdout=stdout.fileno(),
+                stderr=stderr.fileno(),
+                start_new_session=True,
+            )
+        self._errors = Tail()
+        self._ending: Ending | None = None
+        self._stopping = threading.Lock()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._error_reader = threading.Thread(target=self._read_errors, daemon=True)
+        self._watcher.start()
+        self._error_reader.start()
+
+    @property
+    def host_pid(self) -> int:
+        return self._process.pid
+
+    def write(self, data: bytes) -> None:
+        with suppress(OSError):
+            self._stdin.sendall(data)
+
+    def read(self) -> bytes:
+        if data := receive(self._stdout):
+            return data
+        self._stdout.close()
+        return b""
+
+    def stop(self, grace: float) -> Ending:
+        with self._stopping:
+            if self._ending is None:
+                shut(self._stdin, socket.SHUT_WR)
+                self._watcher.join(grace)
+                _kill_family(self._process.pid, self._mark)
+                self._watcher.join(_PATIENCE)
+                self._end_streams()
+                self._error_reader.join()
+                self._stdin.close()
+                self._stderr.close()
+                self._clean_up()
+                code = self._process.poll()
+                # A death by signal reads as it does in a container.
+                self._ending = Ending(128 - code if code and code < 0 else code, detail=self._errors.text())
+            return self._ending
+
+    def _watch(self) -> None:
+        # Left unreaped until `stop`, so that no stranger can be given its process id before then.
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
+        self._end_streams()
+
+    def _end_streams(self) -> None:
+        for stream in (self._stdin, self._stdout, self._stderr):
+            shut(stream, socket.SHUT_RDWR)
+
+    def _read_errors(self) -> None:
+        while data := receive(self._stderr):
+            self._errors.add(data)
+
+
+def _kill_family(leader: int, mark: str) -> None:
+    deadline = time.monotonic() + _PATIENCE
+    while (family := _living_family(leader, mark)) and time.monotonic() < deadline:
+        for pid in family:
+            with suppress(OSError):
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(0.005)
+    with suppress(OSError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def _living_family(leader: int, mark: str) -> set[int]:
+    """The leader's session, the daemons that left it but inherited its mark, and the descendants of both."""
+    states = {int(path.name): state for path in Path("/proc").glob("[0-9]*") if (state := _state(path))}
+    born = int(states[leader][19]) if leader in states else 0
+    # A zombie with more than one thread is still dying.
+    younger = {
+        pid: state for pid, state in states.items() if int(state[19]) >= born and (state[0], state[17]) != (b"Z", b"1")
+    }
+    family = {pid for pid, state in younger.items() if int(state[3]) == leader or _carries(pid, mark)}
+    while children := {pid for pid, state in younger.items() if int(state[1]) in family} - family:
+        family |= children
+    return family
+
+
+def _state(process: Path) -> list[bytes]:
+    """The fields after the name: 0 is the state, 1 the parent, 3 the session, 17 the threads, 19 the start time."""
+    try:
+        return (process / "stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return []
+
+
+def _carries(pid: int, mark: str) -> bool:
+    try:
+        return mark.encode() in Path(f"/proc/{pid}/environ").read_bytes()
+    except OSError:
+        return False
