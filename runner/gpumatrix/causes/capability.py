@@ -6,22 +6,21 @@ import re
 from functools import cache
 
 _FAMILIES = {"volta": "7.0", "turing": "7.5", "ampere": "8.0", "ada": "8.9", "hopper": "9.0", "blackwell": "10.0"}
-_NUMBER = r"(?:sm_?|compute_)?\(?(?:1?\d(?:\.|, ?)[\dx]|[3-9]\d|1[0-2]\d|[3-9]|1[0-2])[af]?(?![\da-z]|\.\d)"
+_NUMBER = r"(?:sm_?|compute_)?\(?(?:1?\d(?:\.|, ?)[\dx]|[3-9]\d|1[0-2]\d)[af]?(?![\da-z]|\.\d| [gm]i?b)"
 _VALUE = rf"(?:{_NUMBER}|(?:{'|'.join(_FAMILIES)})\b)"
 _FILLER = (
-    r"(?:(?:an?|the|nvidia|cuda|gpus?|devices?|with|of|on|for|is|at least|min(?:imum)?|compute|capabilit(?:y|ies)|"
+    r"(?:(?:an?|the|nvidia|cuda(?! ?[\d>])|gpus?|devices?|with|of|on|for|is|at least|min(?:imum)?|compute|capabilit(?:y|ies)|"
     r"arch(?:itectures?|s)?|\.?target|version|sm|cc)\b[ :]{0,3}|[>=]{1,2} ?|['\[]){0,10}"
 )
 # The words before the needed value, surest first. None of them introduces the GPU's own capability.
 _LEADS = (
-    r"min(?:imum)?(?: required| supported)?(?: cuda| compute| gpu)?[ _]capability(?: supported by this library)?[ :=]{1,3}",
+    r"min(?:imum)?(?: required| cuda| compute){0,2}[ _]capability(?: supported by this library)?:? ",
     r"supports cuda capabilities ",
     r"(?:requires?|required:?|needs?|must be|must have) ",
     r"only (?:support(?:s|ed)?|available|works?|runs?) ",
     r"(?:supported|available) only ",
     r"(?:built|compiled) (?:only )?for ",
     r"(?:capability|arch|sm) ?(?:<|>=) ?",
-    r"(?:unsupported gpu architecture|ptxas[^:\n]{0,20}: value) (?=')",
 )
 
 

@@ -38,6 +38,7 @@ class _Finding:
     cause: str
     evidence: str
     symptom: bool = False
+    last_line_number: int = 0  # where the same rule matched last
 
 
 class Causes:
@@ -72,7 +73,8 @@ class Causes:
     ) -> _Finding | None:
         """`nested` is for a failure out of a pytest log, and `elsewhere` what the rest of that log shows."""
         messages = [read_passages(error, raised=True) for error in errors]
-        chain = Passage(True, [line for passages in messages for passage in passages for line in passage.lines])
+        parts = [passage for passages in messages for passage in passages]
+        chain = Passage(True, _lines_of(parts), [frame for passage in parts for frame in passage.frames])
         found = self._by_own_patterns(chain.lines) or _by_built_in_rules(chain)
         if found and found.rank >= 0 and self.is_transient(found.cause) and _was_expected(errors):
             return None
@@ -100,9 +102,13 @@ class Causes:
         last_ordinary = max(ordinary, default=-1)
         blamed = bool(ordinary) or any(_is_uncaught(p) and not _by_built_in_rules(p) for p in embedded)
 
+        moved_on = [line.number for line in _lines_of(passages) if built_in().moved_on.occurs_in(line.searched)]
+        last_sign_of_life = max([last_ordinary, *moved_on])
+
         def stands(passage: Passage, found: _Finding) -> bool:
-            outlived = found.line_number < last_ordinary
-            return not outlived or (passage.raised and not self.is_transient(found.cause))
+            if self.is_transient(found.cause):
+                return found.last_line_number >= last_sign_of_life
+            return passage.raised or found.last_line_number >= last_ordinary
 
         root = _root([known, *(found for passage, found in findings if found and stands(passage, found))])
         return None if root and root.symptom and blamed and self.is_transient(root.cause) else root
@@ -136,14 +142,20 @@ def _by_built_in_rules(passage: Passage) -> _Finding | None:
     starts = list(accumulate((len(line.searched) + 1 for line in lines), initial=0))
     exceptions = "\n".join(line.searched for line in lines if line.raises)
     for rank, rule in enumerate(built_in().rules):
-        hits = {bisect_right(starts, offset) - 1: offset for offset in rule.wording.offsets(text)}
+        offsets = {bisect_right(starts, offset) - 1: offset for offset in rule.wording.offsets(text)}
+        hits = [
+            index
+            for index in offsets
+            if (lines[index].weight is Weight.ERROR or rule.asserted)
+            and not rule.unless.occurs_in(lines[index].searched)
+        ]
         if not hits or rule.unless.occurs_in(exceptions):
             continue
-        for index in sorted(hits, key=lambda index: (not lines[index].raises, index)):
-            line = lines[index]
-            if (line.weight is Weight.ERROR or rule.asserted) and not rule.unless.occurs_in(line.searched):
-                evidence = _excerpt(line.text, hits[index] - starts[index])
-                return _Finding(rank, line.number, rule.cause, evidence, rule.symptom)
+        if rule.within and not rule.within.occurs_in("\n".join(passage.frames)):
+            continue
+        index = min(hits, key=lambda index: not lines[index].raises)
+        evidence = _excerpt(lines[index].text, offsets[index] - starts[index])
+        return _Finding(rank, lines[index].number, rule.cause, evidence, rule.symptom, lines[hits[-1]].number)
     return None
 
 
@@ -158,8 +170,11 @@ def _telling_lines(passage: Passage) -> Iterator[Line]:
 
 
 def _reports_a_death(passage: Passage) -> bool:
-    telling = (line.searched for line in passage.lines if line.weight is not Weight.HARMLESS)
-    return built_in().deaths.occurs_in("\n".join(telling))
+    return any(
+        (built_in().failed_exits if line.weight is Weight.COMPARED else built_in().deaths).occurs_in(line.searched)
+        for line in passage.lines
+        if line.weight is not Weight.HARMLESS
+    )
 
 
 def _is_uncaught(passage: Passage) -> bool:

@@ -62,6 +62,7 @@ class Passage:
 
     raised: bool = False
     lines: list[Line] = field(default_factory=list)
+    frames: list[str] = field(default_factory=list)
 
 
 def plain_lines(text: str) -> list[str]:
@@ -120,8 +121,10 @@ class _Reader:
             self._linked = False
             self._weight = Weight.ERROR
         elif exception := _EXCEPTION.match(words):
-            if not (self._passage.raised or self._ignored):
+            if not (self._passage.raised or self._ignored):  # its traceback's first line is lost
+                frames = self._passage.frames
                 self._begin(raised=True, tagged=tagged)
+                self._passage.frames = frames[-1:]
             self._read_exception(number, line, spoken[: len(spoken) - len(untagged)], words, exception)
         elif self._in_exception:
             self._add(number, line, words, Weight.ERROR, raises=True)
@@ -135,6 +138,7 @@ class _Reader:
         indent = len(body) - len(body.lstrip())
         if _FRAME.match(body):
             self._source_indent = indent
+            self._passage.frames.append(body.lower())
             return True
         if self._source_indent is not None and indent > self._source_indent:
             return True
@@ -149,7 +153,7 @@ class _Reader:
     def _read_exception(self, number: int, line: str, tag: str, words: str, exception: re.Match[str]) -> None:
         kind, message = exception["type"], words[exception.end() :]
         weight = Weight.ERROR
-        if not self._in_exception and (self._ignored or _is_harmless(tag) or kind.endswith("Warning")):
+        if not self._in_exception and (self._ignored or _is_harmless(tag)):
             weight = Weight.HARMLESS
             self._passage.raised = self._passage.raised and any(line.raises for line in self._passage.lines)
             self._ignored = False

@@ -10,24 +10,20 @@ from pathlib import Path
 
 
 class Wording:
-    """Regular expressions for lower-cased text. Kept apart, since each then scans for its own literal prefix."""
+    """Alternative regular expressions for lower-cased text."""
 
     def __init__(self, sources: list[str]) -> None:
         self.sources = sources
 
     @cached_property
-    def _compiled(self) -> list[re.Pattern[str]]:
-        return [re.compile(source, re.MULTILINE) for source in self.sources]
-
-    @cached_property
-    def _any(self) -> re.Pattern[str]:
+    def _pattern(self) -> re.Pattern[str]:
         return re.compile("|".join(self.sources) or "(?!)", re.MULTILINE)
 
     def occurs_in(self, lowered: str) -> bool:
-        return self._any.search(lowered) is not None
+        return self._pattern.search(lowered) is not None
 
     def offsets(self, lowered: str) -> list[int]:
-        return [match.start() for pattern in self._compiled for match in pattern.finditer(lowered)]
+        return [match.start() for match in self._pattern.finditer(lowered)]
 
 
 @dataclass(frozen=True)
@@ -38,11 +34,14 @@ class Cause:
 
 @dataclass(frozen=True)
 class Rule:
+    """patterns.yaml explains the fields."""
+
     cause: str
     wording: Wording
-    unless: Wording  # on the same line, or in any exception of the same chain
-    symptom: bool  # often only the echo of another process's failure
-    asserted: bool  # libraries say this with `assert`
+    unless: Wording
+    within: Wording | None
+    symptom: bool
+    asserted: bool
 
 
 @dataclass(frozen=True)
@@ -50,8 +49,10 @@ class Patterns:
     causes: Mapping[str, Cause]
     rules: tuple[Rule, ...]  # roots before their symptoms
     deaths: Wording
+    failed_exits: Wording
     harmless: Wording
     never_harmless: Wording
+    moved_on: Wording
 
 
 @cache
@@ -67,12 +68,15 @@ def built_in() -> Patterns:
                 cause=rule["cause"],
                 wording=Wording(rule["match"]),
                 unless=Wording(rule.get("unless", [])),
+                within=Wording(rule["within"]) if "within" in rule else None,
                 symptom=rule.get("symptom", False),
                 asserted=rule.get("asserted", False),
             )
             for rule in data["rules"]
         ),
         deaths=Wording(data["deaths"]),
+        failed_exits=Wording(data["failed_exits"]),
         harmless=Wording(data["harmless"]),
         never_harmless=Wording(data["never_harmless"]),
+        moved_on=Wording(data["moved_on"]),
     )

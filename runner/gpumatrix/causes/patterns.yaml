@@ -33,32 +33,255 @@ causes:
     advice: The file could not be imported; fix the error shown, or add the missing package to `image.requirements`.
 
 # The first rule that matches decides, so roots come before their symptoms.
+#   match     any one of these, on a line that reports an error
+#   unless    none of these, on that line or in an exception of the same chain
+#   within    one of these, in the path of a traceback's frame
+#   asserted  libraries say it with `assert`, so it counts in an assertion's message too
+#   symptom   often the echo of another failure, so the output is searched for a root
 rules:
   - cause: gpu-lost
-    match: ['uncorrectable ecc error', 'failed to initialize nvml: unknown error', 'fallen off the bus']
+    match:
+      - 'uncorrectable (ecc|nvlink) error'
+      - 'ecc_?uncorrectable|nvlink_?uncorrectable|double[- ]bit ecc error'
+      - 'fallen off (of )?the bus'
+      - 'gpu is lost|gpu_?is_?lost|gpu requires (a )?reset|nvml_?error_?reset_?required'
+      - 'initialize nvml: unknown error|nvmlerror_unknown'
+      - 'unable to determine the device handle for'
+      - 'nvrm: xid .{0,40}: (48|62|64|74|79|94|95|119|120|140),'
+      - 'rminitadapter failed'
+      - 'invalid access of peer gpu memory over nvlink or a hardware error'
+
   - cause: driver
-    match: ['driver version is insufficient', 'driver/library version mismatch', 'unsupported toolchain']
+    asserted: true
+    match:
+      - 'driver version is insufficient|insufficient_?driver'
+      - 'driver (on your system )?is too old|found no nvidia driver'
+      - 'driver/library version mismatch|system_?driver_?mismatch|librmversionmismatch'
+      - 'kernel version [\d.]{3,12} does not match dso version'
+      - 'unsupported display driver|forward compatibility was attempted|compat_?not_?supported_?on_?device'
+      - 'system not yet initialized|error_?system_?not_?ready'
+      - 'compiled with an unsupported toolchain|unsupported_?ptx_?version|unsupported \.version \d'
+      - 'requires a newer (cuda |nvidia )?driver|call_?requires_?newer_?driver|not supported in the installed cuda driver'
+      - 'ptx jit compiler library not found|jit_?compiler_?not_?found'
+      - 'driver is a stub library|error_?stub_?library'
+      - 'lib(cuda|nvidia-ml)\.so[.\d]{0,12}(: cannot open| cannot (be )?found|: file too short|: undefined symbol)'
+      - '(find|load|open) (dynamic library )?.?lib(cuda|nvidia-ml)\.so'
+      - 'nvml shared library not found|nvmlerror_(librarynotfound|drivernotloaded)|driver[ _](is )?not[ _]loaded'
+      - 'couldn.t communicate with the nvidia driver'
+      - 'cuda driver (library cannot be found|initialization failed)|error at driver init'
+      - 'cuda unknown error - this may be due to'
+      - 'unsatisfied condition: cuda>=|could not select device driver'
+
   - cause: wrong-arch
-    match: ['no kernel image is available', 'requires capability \d', 'is not defined for option .gpu-name']
+    asserted: true
+    match:
+      - 'no kernel image is available|no_?kernel_?image_?for_?device|no_?binary_?for_?gpu'
+      - 'invalid[ _]?device[ _]?function|status_arch_mismatch'
+      - 'is not compatible with the current pytorch installation'
+      - 'is not defined for option .gpu-name|invalid value for --gpu-architecture|unsupported gpu architecture'
+      - '(unknown|unsupported|invalid) (cuda|sm) arch|is not a recognized processor for this target'
+      - 'requires \.target sm_|not supported on \.target|ptx .{0,20}does not support \.target|sm version specified by \.target'
+      - 'arch conditional mma instruction used without targeting'
+      - 'not (supported|implemented) (in|on|for) (this|the current|your) (gpu|(gpu |cuda )?architecture)'
+      - 'not supported on (cuda arch|sm_? ?\d|compute capability)'
+      - 'min(imum)? (cuda |compute )?capability( supported by this library is|:) \d'
+      - '(compute|cuda|device) capability.{0,30} (is )?(not supported|unsupported|too (low|old))'
+      - 'unsupported (compute|cuda|device) capability|no compiled \w{1,40} for .{0,60}capability'
+      - '(requires?|needs?|only (support(s|ed)?|available|works?)|(supported|available) only) .{0,60}(capabilit(y|ies)[ a-z(:>=]{0,20}\d|\d\.\d capability)'
+      - '(requires?|needs?|only (support(s|ed)?|available|works?)|(supported|available) only) .{0,40}\b(sm[_ ]?(>= ?)?\d\d|ampere|hopper|blackwell|turing|ada lovelace)'
+      - 'capability must be|expected (is_)?sm\d\d.{0,40} to be true|is for sm\d\d.{0,20}but was built for sm'
+      - '(built|compiled) (only )?for (sm_?|compute_|compute capability )\d.{0,60}\b(but|current|running)\b'
+      - 'too old to be supported by the triton gpu compiler|(gpu|device) does(n.t| not) support (bf16|bfloat16|fp8)'
+
   - cause: shm
-    match: ['out of shared memory', 'error while creating shared memory segment']
-  - cause: cuda-oom
-    match: ['cuda out of memory', 'resource_exhausted: out of memory', 'cublas_status_alloc_failed']
+    match:
+      - '(out of|insufficient|unable to allocate|not enough) shared memory ?(\(shm\)|\. please try to raise)'
+      - 'unable to (write to|open|resize|mmap) .{0,60}</torch_\w{1,40}>'
+      - 'error while (creating|attaching to) shared memory segment|nccl warn call to posix_fallocate failed'
+      - '(failed to extend|no space left|not enough (free )?space|insufficient space|no room).{0,80}/dev/shm'
+      - '/dev/shm.{0,120}(no space left|is full|too small|not enough|insufficient)|exceeds /dev/shm size'
+      - 'no space left on device: ./(psm_|torch_|sem\.)|(shm_open|shared memory).{0,80}no space left'
+      - 'dataloader worker .{0,30}killed by signal: bus error'
+    unless: ['too many open files']
+
+  - cause: shm
+    match: ['no space left on device']
+    within: ['multiprocessing/(synchronize|shared_memory|heap)\.py']
+
   - cause: cuda-fault
-    match: ['illegal memory access', 'device-side assert triggered', 'misaligned address']
+    match:
+      - 'illegal (memory access|instruction) was encountered|illegal memory access|error_?illegal_?(address|instruction)'
+      - 'device-side assert triggered|cuda_?error_?assert\b|thread: \[\d{1,5}, ?\d{1,5}, ?\d{1,5}\].{0,4}assertion'
+      - '(cuda|triton|cudnn).{0,120}misaligned[ _]?address'
+      - 'unspecified launch failure|cuda_?error_?launch_?(failed|failure|timeout)|launch timed out and was terminated'
+      - 'hardware[ _]?stack[ _]?error|cuda_?error_?invalid_?(pc|address_?space)\b|cuda error: invalid program counter'
+      - 'operation not supported on global/shared address space'
+      - 'invalid __(global|shared|local)__ (read|write|atomic)|warp (illegal|out.of.range|misaligned) '
+      - 'nvrm: xid .{0,40}: (13|31|43),'
+
+  - cause: host-oom
+    match:
+      - 'defaultcpuallocator: (can.t allocate|not enough) memory|posix_memalign.{0,60} 12 vs 0'
+      - 'node running low on memory|killed due to memory pressure|rayoutofmemoryerror|ray\.exceptions\.outofmemoryerror'
+      - 'oom when allocating .{0,200}by allocator (mkl)?cpu'
+      - 'oom[-_]kill event|oomkilled|out of memory: kill(ed)? process|memory cgroup out of memory'
+
+  - cause: cuda-oom
+    match:
+      - '(cuda|gpu|hip|triton|cublas|cudnn|cupy|nvml|vram).{0,200}out[ _]?of[ _]?memory\b'
+      - 'out of (gpu|device|cuda|video) memory|(not enough|insufficient) (free )?(gpu memory|device memory|vram)'
+      - '(torch|cuda|memory)\.outofmemoryerror|cudaerrormemoryallocation|cudamalloc\w{0,10} failed'
+      - 'out of memory (allocating|to allocate|while trying to allocate|on device|\. tried to allocate) ?[\d(]'
+      - 'resource[ _]?exhausted(error)?: .{0,200}(out of memory|failed to allocate|\boom\b)|oom when allocating'
+      - 'dst tensor is not initialized|ran out of memory (trying to allocate|in memory space)'
+      - '(cudnn|cusolver|cusparse|curand|cufft)_\w{0,30}alloc(ation)?_failed'
+      - 'rmm.{0,200}(maximum pool size exceeded|out_of_memory)|bad_alloc: (out_of_memory|cuda error)'
+      - '(parallel_for|transform|reduce|sort) failed: out of memory'
+      - 'no available memory for the cache blocks|larger than the available kv cache memory'
+      - 'number of tokens that can be stored in kv cache|free memory on device .{0,80}is less than desired'
+      - 'not enough memory\. please try to increase --mem-fraction-static'
+      - 'nvml_success == .{0,80}cudacachingallocator'
+
+  - cause: host-oom
+    match:
+      - '(^|\W)(_?array)?memoryerror(:|$)|std::bad_alloc'
+      - 'cannot allocate memory($|[^ ]| (?!in static tls))|unable to allocate [\d.]{1,8} [kmgtpe]ib for an array'
+      - 'killed signal terminated program|virtual memory exhausted|memory allocation of \d{1,20} bytes failed'
+
   - cause: disk-full
-    match: ['no space left on device', 'disk quota exceeded']
+    symptom: true
+    match:
+      - 'no space left on device|disk quota exceeded|\benospc\b|storagefull'
+      - '(not enough|insufficient|out of) (free )?(disk space|space on (the )?disk)|disk (is )?full'
+      - 'pytorchstreamwriter failed writing file|no usable temporary directory found'
+    unless: ['inotify|file watchers']
+
   - cause: auth
-    match: ['gated repo', '40[13] client error']
+    match:
+      - '\b40[13]:? (client error|unauthorized|forbidden)'
+      - '(http( error)?|status([ _]?code)?|(error|response) code|returned error)[ :=]{1,3}40[13]\b|error occurred \(40[13]\)'
+      - 'gatedrepoerror[:(]|(access|cannot access) (a )?gated repo|is a gated (dataset|model)|must be authenticated to access'
+      - 'localtokennotfounderror[:(]|token is required .{0,40}no token found|invalid (user|access|api) token'
+      - 'no valid .{0,20}token|token (seems|is) (invalid|expired)|(access )?token .{0,30}has expired'
+      - '(invalid|incorrect|missing|no) api[ _-]key|api[ _-]key (is )?(missing|invalid|not (configured|valid))|api_key client option must be set'
+      - 'authenticationerror[:(]|authentication (failed|required)|(invalid|bad) (credentials|username or password)'
+      - 'unable to locate credentials|default credentials were not found|\((accessdenied|invalidaccesskeyid|expiredtoken)\)'
+      - 'could not read username for|permission denied \(publickey|pull access denied'
+    unless:
+      - &loopback '(host=.|host |//|to |tcp |\(.)(localhost|127\.0\.[01]\.1|0\.0\.0\.0|\[?::1\]?|testserver)(?![\w.])'
+      - 'rate limit'
+
+  - cause: cuda-oom
+    symptom: true
+    match: ['cublas_status_alloc_failed', 'cublas.{0,20}not_initialized.{0,30}cublascreate|create cublas handle']
+
+  - cause: cuda-fault
+    symptom: true
+    match:
+      - '(cublas|cudnn|cusolver|cusparse)_status_(execution_failed|mapping_error)|the gpu program failed to execute'
+
+  - cause: driver
+    symptom: true
+    asserted: true
+    match:
+      - 'unexpected error from cudagetdevicecount|failed call to cuinit|call to cuinit results in'
+      - 'no cuda-capable device is detected|cuda_?error_?no_?device|no cuda gpus are available'
+      - 'device(\(s\) is/are|s are) busy or unavailable|error_?devices?_?unavailable'
+      - 'device kernel image is invalid'
+
+  - cause: host-oom
+    symptom: true
+    match: ['dataloader worker .{0,30}killed by signal: killed']
+
   - cause: port-in-use
-    match: ['address already in use']
+    match:
+      - 'address (already |is already )?in use|\beaddrinuse\b|only one usage of each socket address'
+      - 'port.{0,30} (is|was|are) (already )?(in use|allocated|taken|occupied)|port.{0,8} already in use'
+      - 'cannot find empty port|failed to bind to address .{0,60}grpc'
+
   - cause: network
-    match: ['429 client error', 'read timed out', 'temporary failure in name resolution', 'connection reset by peer']
-    unless: ['localhost', '127\.0\.0\.1']
+    match:
+      - 'temporary failure (in name resolution|resolving)|name or service not known|nodename nor servname'
+      - 'no address associated with hostname|getaddrinfo (failed|eai_again)|nameresolutionerror[:(]|dns (error|resolution failed)'
+      - '(could not|couldn.t|unable to|failed to) resolve (host|proxy|.[\w.-]{1,100}. \()|no such host'
+      - 'network is (unreachable|down)|no route to host'
+      - '\b(408|429|50[0234]|52\d):? ((client|server) error|too many requests|bad gateway|gateway time|service (temporarily )?unavailable)'
+      - '(http( error)?|response code|returned error)[ :=]{1,3}(429|50[0234])\b|server error .50[0234] |too many (429|50[0234]) error responses'
+      - 'ratelimiterror[:(]|rate limit (exceeded|reached|your)|toomanyrequests'
+      - 'connectionpool\(host=.{0,300}(max retries exceeded|timed out)|cannot connect to host \w'
+      - 'connecttimeout(error)?([:(]|$)|handshake (operation )?time(d )?out|proxyerror[:(]|(cannot|unable to) connect to proxy'
+      - 'eof occurred in violation of protocol|unexpected_eof_while_reading|ssl(eof|zeroreturn)error[:(]|decryption.failed.or.bad.record.mac'
+      - 'urlopen error (\[(errno (104|110)|winerror 100(54|60))\]|timed out)|retrieval incomplete: got only'
+      - 'could not connect to the endpoint url|(connect|read) timeout on endpoint url'
+      - 'curl: \((6|7|18|28|35|52|56|92)\)|rpc failed; curl|failed to connect to \S{1,100} port \d|dial tcp .{0,100}i/o timeout'
+      - 'cas service error|error sending request for url|error while downloading from https?:|condahttperror'
+      - 'consistency check failed: file should be of size'
+    unless: &not-the-network
+      - *loopback
+      - '\b404:? (client error|not found)|http error 404'
+      - 'outgoing traffic has been disabled|offline ?mode ?is ?enabled'
+      - 'certificate.verify.failed'
+      - 'nccl (error|warn)|gloo[/:]|c10d|tcpstore|dist(network|store|backend)error|socketstartconnect|socketprogress'
+
   - cause: nccl
     symptom: true
-    match: ['watchdog caught collective', 'nccl error']
+    match:
+      - 'nccl (error|failure)\b|nccl_error_\w|nccl(unhandledcuda|system|internal|remote)error\b|ncclinvalid(usage|argument):'
+      - 'nccl operation .{0,200}failed|nccl(allreduce|comminitrank|allgather|broadcast|groupend)\w{0,10}(\(.{0,200}\))? failed'
+      - 'nccl communicator was aborted|setting up nccl communicator|nccl operations have failed or timed out'
+      - 'watchdog caught collective|detected by watchdog at work|watchdog (thread terminated with exception|got stuck)'
+      - 'nccl warn .{0,120}(failed ?: |connection (closed|refused|reset)|got completion|cuda failure|timed out)'
+      - 'dist(backend|store|network)error:|timed out initializing process group|monitoredbarrier in \d'
+      - 'gloo/.{0,100}(connection (closed|reset|refused)|timed out|read error|connect timeout)|gloo connectfullmesh failed'
+      - 'client socket has (timed out|failed to connect)|rendezvous(timeout|connection)error(:|$)'
 
-deaths: ['calledprocesserror', 'engine core initialization failed', 'returncode', 'processexitedexception']
-harmless: ['warning', 'retrying']
-never_harmless: []
+  # These name no host, so the other end may be a server of the test's own that died.
+  - cause: network
+    symptom: true
+    match:
+      - 'connection (reset by peer|aborted|broken|timed out)|connectionreseterror[:(]|remote end closed connection'
+      - 'read (operation )?timed out|(read|write)timeout(error)?([:(]|$)|(httpx|httpcore)\.(read|write)error'
+      - 'incompleteread[:(]|chunkedencodingerror[:(]|clientpayloaderror:|peer closed connection without|server ?disconnected'
+      - 'couldn.t (connect to|reach) .(https?:|[\w/.-]{1,200}. on the hub)|(check|make sure) your (internet )?connection'
+      - 'the remote end hung up unexpectedly|fatal: early eof'
+    unless: *not-the-network
+
+# A failure that says no more than that another process died or never answered. Its cause is in the output.
+deaths:
+  - 'calledprocesserror|timeoutexpired|returned non-zero exit|non-?zero (exit|return)|systemexit: (?!0$)'
+  - 'process(exited|raised)exception|childfailederror|brokenprocesspool|rayactorerror|workercrashederror|signalexception'
+  - 'engine core initialization failed|engine ?(core )?(process )?(failed to start|encountered an issue)|enginedeaderror|see (root cause|stack trace)'
+  - '(process|proc|worker|server|child|engine|rank|actor|subprocess|command|script|job)e?s?\b.{0,80}\b(died|dead|crashed|exited|terminated|killed)\b'
+  - '(process|proc|worker|server|child|subprocess|command|script)( \S{1,200})? (initialization )?(has )?failed'
+  - '(server|engine|worker|service).{0,60}((failed to|did not|didn.t|never|could not) (start|come|came|become|became|respond)|not (ready|healthy|up\b))'
+  - '(timed out|timeout) .{0,30}waiting for .{0,30}(server|engine|worker|process)|rpc call to .{0,60}timed out'
+  - '(exit ?(code|status)|return ?code)[ :=]{1,3}-?[1-9]|failed with (exit |return )?(code|status)|(with|by) signal:? (sig|\d)'
+  - 'connection refused|connectionrefusederror|all connection attempts failed|apiconnectionerror|connect call failed'
+  - '(connect|server error).{0,120}(localhost|127\.0\.0\.1|0\.0\.0\.0)|internalservererror:'
+  - 'failed when called with args'
+  - '^(eoferror|brokenpipeerror|_?queue\.empty|keyboardinterrupt|[\w.]{0,40}cancellederror|runtimeerror: cancelled)\b'
+  - '^failed: timeout|error building extension|ninja: build stopped'
+  # These libraries log what went wrong and raise only a status.
+  - '(cudnn|cublas|cusolver)_status_(internal_error|not_initialized)|failed to get convolution algorithm'
+  - 'dnn library (initialization failed|is not found)|cuda error: unknown error|due to a previous error during capture'
+
+# The same, in the values that a failed `assert` shows.
+failed_exits:
+  - 'where -?[1-9]\d{0,4} = .{0,1000}(\.(returncode|exitcode|exit_code|ret)$|\b(wait|poll|call|system|waitpid)\b)'
+  - 'where -?[1-9]\d{0,4} = (completedprocess|<popen|<\w{0,20}process)|assert (-(6|9|11|15)|13[479]) == 0$'
+
+# Lines that a program prints and then carries on.
+harmless:
+  - '^(.{0,120}?[ \[|(:])?(\w{0,40}warning|warn|info|debug)([ \]:|]|$)'
+  - '^(\[[a-z]{1,10}\d{0,4}\]:)?\[?[iw]\d{0,4} |^[\d :.-]{10,30}: [iw] '
+  - &retrying 'retrying|will retry|retry \d|retry in |trying (again|another|port|to resume)|attempt \d{1,3}(/| of )'
+  - 'falling back|fall(s)? back to|\bignor(ed|ing)\b|\bskipp(ed|ing)\b|\brecovered\b|cannot use fa version'
+
+never_harmless:
+  - 'nccl warn|userwarning: cuda initialization|is not compatible with the current pytorch'
+  - 'retry\(total=0|giving up|^w: failed to fetch'
+
+# After one of these, an earlier transient error is not what ended the process.
+moved_on:
+  - *retrying
+  - 'segmentation fault|\brecovered\b'

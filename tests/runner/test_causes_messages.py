@@ -1,0 +1,46 @@
+"""Every gathered message gets its labelled cause. See data/causes/SOURCE."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from gpumatrix.causes.classify import Causes
+
+DATA = Path(__file__).parent / "data" / "causes"
+MESSAGES = {
+    f"{path.stem}-{number}": json.loads(line)
+    for path in sorted(DATA.glob("*.jsonl"))
+    for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1)
+}
+LINK = re.compile(r"\n\n(?:During handling of the above|The above exception was).*\n\n")
+EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Failed|Timeout)(:|$)")
+
+
+def explanations(message):
+    """The message as a command's output, and as a test's exception."""
+    text, output = message["text"], message.get("output", "")
+    yield Causes().explain([], f"{output}\n{text}")
+    if EXCEPTION.match(text):
+        yield Causes().explain(LINK.split(text)[::-1], output)
+
+
+@pytest.mark.parametrize("message", MESSAGES.values(), ids=MESSAGES)
+def test_message_gets_its_cause(message):
+    for explanation in explanations(message):
+        cause = explanation.cause if explanation else None
+        if message["cause"] == "none":
+            assert not Causes().is_transient(cause)
+            assert explanation is None
+        else:
+            assert cause == message["cause"]
+            assert explanation.evidence in f"{message['text']}\n{message.get('output', '')}"
+            assert len(explanation.evidence.splitlines()) == 1
+
+
+def test_the_messages_cover_every_cause_that_text_can_show():
+    assert {message["cause"] for message in MESSAGES.values()} == {
+        *("cuda-oom", "wrong-arch", "driver", "cuda-fault", "nccl", "shm", "network", "auth"),
+        *("port-in-use", "disk-full", "gpu-lost", "host-oom", "none"),
+    }
