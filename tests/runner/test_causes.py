@@ -165,6 +165,10 @@ SUITE = f"""
         code = "raise RuntimeError('CUDA out of ' + 'memory')"
         assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
+    def test_silent():
+        code = "raise OSError(98, 'Address already ' + 'in use')"
+        assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == 0
+
     def test_passes():
         print({FULL!r})
 """
@@ -181,6 +185,7 @@ SUITE = f"""
         ("-k 'download or ordinary' --tb=short", None),
         ("-k child", "cuda-oom"),
         ("-k child -s", "cuda-oom"),
+        ("-k silent", "port-in-use"),
         ("", "cuda-oom"),
     ],
 )

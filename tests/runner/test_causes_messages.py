@@ -15,7 +15,7 @@ MESSAGES = {
     for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1)
 }
 LINK = re.compile(r"\n\n(?:During handling of the above|The above exception was).*\n\n")
-EXCEPTION = re.compile(r"[\w.]*(Error|Exception|Failed|Timeout)(:|$)")
+EXCEPTION = re.compile(r"[\w.]*(\wError|Exception|Failed|Timeout)(:|$)")
 
 
 def explanations(message):

@@ -9,8 +9,8 @@ _FAMILIES = {"volta": "7.0", "turing": "7.5", "ampere": "8.0", "ada": "8.9", "ho
 _NUMBER = r"(?:sm_?|compute_)?\(?(?:1?\d(?:\.|, ?)[\dx]|[3-9]\d|1[0-2]\d)[af]?(?![\da-z]|\.\d| [gm]i?b)"
 _VALUE = rf"(?:{_NUMBER}|(?:{'|'.join(_FAMILIES)})\b)"
 _FILLER = (
-    r"(?:(?:an?|the|nvidia|cuda(?! ?[\d>])|gpus?|devices?|with|of|on|for|is|at least|min(?:imum)?|compute|capabilit(?:y|ies)|"
-    r"arch(?:itectures?|s)?|\.?target|version|sm|cc)\b[ :]{0,3}|[>=]{1,2} ?|['\[]){0,10}"
+    r"(?:(?:an?|the|nvidia|cuda(?! ?[\d>])|gpus?|devices?|with|of|on|for|is|at least|min(?:imum)?|compute|"
+    r"capabilit(?:y|ies)|arch(?:itectures?|s)?|\.?target|version|sm|cc)\b[ :]{0,3}|[>=]{1,2} ?|['\[]){0,10}"
 )
 # The words before the needed value, surest first. None of them introduces the GPU's own capability.
 _LEADS = (

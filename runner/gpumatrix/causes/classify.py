@@ -23,6 +23,7 @@ __all__ = ["Causes", "Explanation", "needed_capability"]
 # A matrix's patterns may backtrack, so they get a long line in overlapping pieces.
 _PIECE, _OVERLAP = 1000, 300
 _EVIDENCE_LIMIT = 1000
+_CAPTURE_BREAK = re.compile(r"\\n|\.\.\.|stderr=")
 
 
 @dataclass(frozen=True)
@@ -167,6 +168,10 @@ def _telling_lines(passage: Passage) -> Iterator[Line]:
             yield replace(line, weight=Weight.ERROR, searched=line.text.lower())
         elif line.weight in (Weight.ERROR, Weight.CLAIM):
             yield line
+        elif line.weight is Weight.COMPARED and built_in().failed_exits.occurs_in(line.searched):
+            # Under `capture_output`, the child's last line survives at the end of CompletedProcess's repr.
+            captured = line.searched.rpartition("\\n')")[0]
+            yield replace(line, weight=Weight.ERROR, searched=_CAPTURE_BREAK.split(captured)[-1])
 
 
 def _reports_a_death(passage: Passage) -> bool:

@@ -98,6 +98,7 @@ class _Reader:
         self._source_indent: int | None = None  # lines indented further are source code
         self._linked = False  # the next traceback continues this chain
         self._ignored = False  # Python carried on after this traceback
+        self._finished = False  # an exception has been read since the last frame
         self._tagged = False  # this traceback went through a logger
         self._weight = Weight.ERROR  # of the rest of this exception's message
 
@@ -118,10 +119,11 @@ class _Reader:
         elif _TRACEBACK.match(words):
             if not self._linked:
                 self._begin(raised=True, tagged=tagged)
-            self._linked = False
+            self._linked = self._finished = False
             self._weight = Weight.ERROR
         elif exception := _EXCEPTION.match(words):
-            if not (self._passage.raised or self._ignored):  # its traceback's first line is lost
+            if not self._ignored and (not self._passage.raised or self._is_between_chains()):
+                # The first line of its traceback is lost.
                 frames = self._passage.frames
                 self._begin(raised=True, tagged=tagged)
                 self._passage.frames = frames[-1:]
@@ -134,11 +136,17 @@ class _Reader:
             self._read_other(number, line, spoken, words)
         self._in_exception = False
 
+    def _is_between_chains(self) -> bool:
+        """Other lines have followed the last exception, and no traceback leads to this one."""
+        lines = self._passage.lines
+        return self._finished and not self._linked and self._weight is Weight.ERROR and not lines[-1].raises
+
     def _is_source(self, body: str) -> bool:
         indent = len(body) - len(body.lstrip())
         if _FRAME.match(body):
             self._source_indent = indent
             self._passage.frames.append(body.lower())
+            self._finished = False
             return True
         if self._source_indent is not None and indent > self._source_indent:
             return True
@@ -148,7 +156,8 @@ class _Reader:
     def _begin(self, *, raised: bool, tagged: bool) -> None:
         self._passage = Passage(raised)
         self._passages.append(self._passage)
-        self._ignored, self._tagged, self._weight = False, tagged, Weight.ERROR
+        self._ignored = self._finished = False
+        self._tagged, self._weight = tagged, Weight.ERROR
 
     def _read_exception(self, number: int, line: str, tag: str, words: str, exception: re.Match[str]) -> None:
         kind, message = exception["type"], words[exception.end() :]
@@ -164,6 +173,7 @@ class _Reader:
         elif command := _COMMAND.match(message):
             words = words[: exception.end()] + message[command.end() :]
         self._weight = Weight.ERROR if weight is Weight.HARMLESS else weight
+        self._finished, self._linked = True, False
         self._add(number, line, words, weight, raises=weight is not Weight.HARMLESS)
 
     def _read_other(self, number: int, line: str, spoken: str, words: str) -> None:

@@ -92,6 +92,10 @@ rules:
       - 'capability must be|expected (is_)?sm\d\d.{0,40} to be true|is for sm\d\d.{0,20}but was built for sm'
       - '(built|compiled) (only )?for (sm_?|compute_|compute capability )\d.{0,60}\b(but|current|running)\b'
       - 'too old to be supported by the triton gpu compiler|(gpu|device) does(n.t| not) support (bf16|bfloat16|fp8)'
+      - 'no kernel found to launch|unsupported (gpu|architectur|sm\b|sm_?\d|compute arch)|no supported cuda arch'
+      - '(your|this|current) (gpu|device) (architecture )?(is|was) (not supported|too old)|no (engine|kernel)s? .{0,40}for (sm_?\d|this gpu)'
+      - '(does not|doesn.t) support (sm_? ?\d|compute capability|this gpu)|generated on an incompatible device'
+      - '(sm_?\d{2,3}[af]?|target sm \d{1,3}) is (not supported|unsupported)'
 
   - cause: shm
     match:
@@ -102,6 +106,8 @@ rules:
       - '/dev/shm.{0,120}(no space left|is full|too small|not enough|insufficient)|exceeds /dev/shm size'
       - 'no space left on device: ./(psm_|torch_|sem\.)|(shm_open|shared memory).{0,80}no space left'
       - 'dataloader worker .{0,30}killed by signal: bus error'
+      - '(unable|failed|could not|cannot) (to )?(initialize|increase|allocate|create|map|resize|grow) (the )?shared memory (key|pool|segment|region|object|file)'
+      - '(exceeds|not enough|insufficient|out of) .{0,40}/dev/shm|use .?--shm-size|increase (the )?(.?--shm-size|shm.size)'
     unless: ['too many open files']
 
   - cause: shm
@@ -113,7 +119,7 @@ rules:
       - 'illegal (memory access|instruction) was encountered|illegal memory access|error_?illegal_?(address|instruction)'
       - 'device-side assert triggered|cuda_?error_?assert\b|thread: \[\d{1,5}, ?\d{1,5}, ?\d{1,5}\].{0,4}assertion'
       - '(cuda|triton|cudnn).{0,120}misaligned[ _]?address'
-      - 'unspecified launch failure|cuda_?error_?launch_?(failed|failure|timeout)|launch timed out and was terminated'
+      - '(unspecified|kernel) launch failure|cuda_?error_?launch_?(failed|failure|timeout)|launch timed out and was terminated'
       - 'hardware[ _]?stack[ _]?error|cuda_?error_?invalid_?(pc|address_?space)\b|cuda error: invalid program counter'
       - 'operation not supported on global/shared address space'
       - 'invalid __(global|shared|local)__ (read|write|atomic)|warp (illegal|out.of.range|misaligned) '
@@ -141,10 +147,13 @@ rules:
       - 'number of tokens that can be stored in kv cache|free memory on device .{0,80}is less than desired'
       - 'not enough memory\. please try to increase --mem-fraction-static'
       - 'nvml_success == .{0,80}cudacachingallocator'
+      - 'failed to allocate memory for requested buffer|cuda::error.{0,200}out of memory|error_?out_?of_?device_?memory'
+      - '(failed|unable|cannot|could not) (to )?allocate .{0,60}(on (the )?(gpu|device)|from device|(gpu|device|cuda\d{0,2}) (memory|buffer))'
+      - 'out of memory error on gpu|requested amount of gpu memory .{0,40}could not be allocated|resourceexhaustederror:.{0,200}memory'
 
   - cause: host-oom
     match:
-      - '(^|\W)(_?array)?memoryerror(:|$)|std::bad_alloc'
+      - '(^|\W)(_?array)?memoryerror(:|$)|std::bad_alloc|: bad allocation$|\benomem\b'
       - 'cannot allocate memory($|[^ ]| (?!in static tls))|unable to allocate [\d.]{1,8} [kmgtpe]ib for an array'
       - 'killed signal terminated program|virtual memory exhausted|memory allocation of \d{1,20} bytes failed'
 
@@ -167,13 +176,18 @@ rules:
       - 'authenticationerror[:(]|authentication (failed|required)|(invalid|bad) (credentials|username or password)'
       - 'unable to locate credentials|default credentials were not found|\((accessdenied|invalidaccesskeyid|expiredtoken)\)'
       - 'could not read username for|permission denied \(publickey|pull access denied'
+      - '<response \[40[13]\]>|\berror[ :]{1,2}40[13]\b|\(40[13]\)|code.?[=:] ?40[13]\b|statuscode\.unauthenticated'
+      - '(do not|don.t|does not) have (permission|\S{1,40} access|access) to (access|the|this)|not authorized to|(must|need to) be (logged|signed) in'
+      - '(access to model .{0,200}|repo.{0,200}) is (restricted|gated)|could not find kaggle\.json|(could not|cannot) automatically determine credentials'
     unless:
       - &loopback '(host=.|host |//|to |tcp |\(.)(localhost|127\.0\.[01]\.1|0\.0\.0\.0|\[?::1\]?|testserver)(?![\w.])'
       - 'rate limit'
 
   - cause: cuda-oom
     symptom: true
-    match: ['cublas_status_alloc_failed', 'cublas.{0,20}not_initialized.{0,30}cublascreate|create cublas handle']
+    match:
+      - 'cublas_status_alloc_failed|cublas.{0,20}not_initialized.{0,30}cublascreate|create cublas handle'
+      - '^error: out of memory$'
 
   - cause: cuda-fault
     symptom: true
@@ -185,9 +199,10 @@ rules:
     asserted: true
     match:
       - 'unexpected error from cudagetdevicecount|failed call to cuinit|call to cuinit results in'
-      - 'no cuda-capable device is detected|cuda_?error_?no_?device|no cuda gpus are available'
+      - 'no cuda-capable device is detected|cuda_?error_?no_?device|no cuda gpus are available|no visible gpu devices'
       - 'device(\(s\) is/are|s are) busy or unavailable|error_?devices?_?unavailable'
       - 'device kernel image is invalid'
+      - '(cuda( driver)?|nvml) (failed to initialize|initialization (error|failure))|(failed|unable) to initialize (nvml|cuda)|nvidia-smi has failed'
 
   - cause: host-oom
     symptom: true
@@ -203,6 +218,7 @@ rules:
     match:
       - 'temporary failure (in name resolution|resolving)|name or service not known|nodename nor servname'
       - 'no address associated with hostname|getaddrinfo (failed|eai_again)|nameresolutionerror[:(]|dns (error|resolution failed)'
+      - 'name resolution fail|failed to lookup address|\beai_again\b'
       - '(could not|couldn.t|unable to|failed to) resolve (host|proxy|.[\w.-]{1,100}. \()|no such host'
       - 'network is (unreachable|down)|no route to host'
       - '\b(408|429|50[0234]|52\d):? ((client|server) error|too many requests|bad gateway|gateway time|service (temporarily )?unavailable)'
@@ -242,8 +258,9 @@ rules:
       - 'connection (reset by peer|aborted|broken|timed out)|connectionreseterror[:(]|remote end closed connection'
       - 'read (operation )?timed out|(read|write)timeout(error)?([:(]|$)|(httpx|httpcore)\.(read|write)error'
       - 'incompleteread[:(]|chunkedencodingerror[:(]|clientpayloaderror:|peer closed connection without|server ?disconnected'
-      - 'couldn.t (connect to|reach) .(https?:|[\w/.-]{1,200}. on the hub)|(check|make sure) your (internet )?connection'
+      - 'couldn.t (connect to|reach) .?(https?:|[\w/.-]{1,200}. on the hub)|(check|make sure) your (internet )?connection'
       - 'the remote end hung up unexpectedly|fatal: early eof'
+      - 'fstimeouterror|(server|socket)timeouterror|socket\.timeout:|\beconnreset\b|\betimedout\b|\bi/o timeout'
     unless: *not-the-network
 
 # A failure that says no more than that another process died or never answered. Its cause is in the output.
