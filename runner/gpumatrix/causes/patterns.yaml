@@ -169,15 +169,16 @@ rules:
     match:
       - '\b40[13]:? (client error|unauthorized|forbidden)'
       - '(http( error)?|status([ _]?code)?|(error|response) code|returned error)[ :=]{1,3}40[13]\b|error occurred \(40[13]\)'
-      - 'gatedrepoerror[:(]|(access|cannot access) (a )?gated repo|is a gated (dataset|model)|must be authenticated to access'
+      - 'gatedrepoerror[:(]|access (denied to )?(a )?gated repo|is a gated (dataset|model)|must be authenticated to access'
       - 'localtokennotfounderror[:(]|token is required .{0,40}no token found|invalid (user|access|api) token'
-      - 'no valid .{0,20}token|token (seems|is) (invalid|expired)|(access )?token .{0,30}has expired'
+      - '(hf|hub|auth|access|api)[ _]token (is |must be )(required|missing|not set|specified|set)|token must be specified for'
+      - 'no valid (hugging ?face|hf|auth|access|api) token|token seems invalid|token (.{1,30} )?(is|has) expired'
       - '(invalid|incorrect|missing|no) api[ _-]key|api[ _-]key (is )?(missing|invalid|not (configured|valid))|api_key client option must be set'
-      - 'authenticationerror[:(]|authentication (failed|required)|(invalid|bad) (credentials|username or password)'
+      - 'authenticationerror[:(]|auth(entication|orization) (failed|required|error)|(invalid|bad) (credentials|username or password)'
       - 'unable to locate credentials|default credentials were not found|\((accessdenied|invalidaccesskeyid|expiredtoken)\)'
       - 'could not read username for|permission denied \(publickey|pull access denied'
-      - '<response \[40[13]\]>|\berror[ :]{1,2}40[13]\b|\(40[13]\)|code.?[=:] ?40[13]\b|statuscode\.unauthenticated'
-      - '(do not|don.t|does not) have (permission|\S{1,40} access|access) to (access|the|this)|not authorized to|(must|need to) be (logged|signed) in'
+      - '<response \[40[13]\]>|\berror[ :]{1,2}40[13]\b|(error|status|forbidden|unauthorized) \(40[13]\)|code.?[=:] ?40[13]\b|statuscode\.unauthenticated'
+      - '(do not|don.t|does not) have (permission to access|(\S{1,40} )?access to (the|this) (repo|model|dataset|resource|google))|not authorized to|(must|need to) be (logged|signed) in'
       - '(access to model .{0,200}|repo.{0,200}) is (restricted|gated)|could not find kaggle\.json|(could not|cannot) automatically determine credentials'
     unless:
       - &loopback '(host=.|host |//|to |tcp |\(.)(localhost|127\.0\.[01]\.1|0\.0\.0\.0|\[?::1\]?|testserver)(?![\w.])'
@@ -193,6 +194,7 @@ rules:
     symptom: true
     match:
       - '(cublas|cudnn|cusolver|cusparse)_status_(execution_failed|mapping_error)|the gpu program failed to execute'
+      - 'gpu sync failed'
 
   - cause: driver
     symptom: true
@@ -280,6 +282,7 @@ deaths:
   - '^failed: timeout|error building extension|ninja: build stopped'
   # These libraries log what went wrong and raise only a status.
   - '(cudnn|cublas|cusolver)_status_(internal_error|not_initialized)|failed to get convolution algorithm'
+  - 'errors_impl\.(internal|unknown)error:|(xla|jax)runtimeerror: (internal|unknown|failed_precondition):|blas \w{1,20} launch failed'
   - 'dnn library (initialization failed|is not found)|cuda error: unknown error|due to a previous error during capture'
 
 # The same, in the values that a failed `assert` shows.
