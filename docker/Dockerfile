@@ -1,0 +1,54 @@
+# The image in which a target's tests run. gpumatrix builds it from the `image` key of matrix.yaml, and supplies
+# the arguments, requirements/ and run.sh. The project is mounted later, so editing a test rebuilds nothing.
+#
+# Everything above the architecture flags is the same for all targets, which therefore share those layers.
+# It needs no BuildKit, and any base with apt will do.
+
+ARG BASE_IMAGE=nvidia/cuda:13.0.2-runtime-ubuntu24.04
+FROM ${BASE_IMAGE}
+USER root
+ARG DEBIAN_FRONTEND=noninteractive
+
+# A Python that the base installed for itself (conda, a virtual environment) is used as it is. The distribution's
+# refuses pip, so it gets a virtual environment that still sees its packages.
+RUN set -eu; \
+    python=$(command -v python3 || command -v python || true); \
+    if [ -n "$python" ] && [ "$("$python" -c 'import sys; print(sys.prefix)')" != /usr ]; then \
+        "$python" -m pip --version || "$python" -m ensurepip; \
+    else \
+        if [ -z "$python" ] || ! "$python" -c 'import ensurepip' 2>/dev/null; then \
+            packages="ca-certificates python3 python3-venv"; \
+            [ -z "$python" ] || packages=$("$python" -c 'import sys; print("python%d.%d-venv" % sys.version_info[:2])'); \
+            apt-get update; \
+            apt-get install --yes --no-install-recommends $packages; \
+            rm -rf /var/lib/apt/lists/*; \
+        fi; \
+        "${python:-python3}" -m venv --system-site-packages /usr/local/lib/gpumatrix; \
+    fi
+ENV PATH=/usr/local/lib/gpumatrix/bin:${PATH}
+
+ARG APT_PACKAGES=""
+RUN set -euf; \
+    if [ -n "$APT_PACKAGES" ]; then \
+        apt-get update; \
+        apt-get install --yes --no-install-recommends $APT_PACKAGES; \
+        set +f; \
+        rm -rf /var/lib/apt/lists/*; \
+    fi
+
+COPY requirements /usr/local/share/gpumatrix/requirements
+RUN set -eu; \
+    python=$(command -v python3 || command -v python); \
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 9) and "error: the base needs Python 3.9 or newer")'; \
+    cd /usr/local/share/gpumatrix/requirements; \
+    export PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PIP_BREAK_SYSTEM_PACKAGES=1; \
+    export PYTHONUTF8=1 PYTHONUNBUFFERED=1; \
+    [ ! -s requirements.txt ] || "$python" -m pip install -r requirements.txt; \
+    "$python" -c 'import pytest' 2>/dev/null || "$python" -m pip install -r pytest.txt
+
+ARG GPUMATRIX_TORCH_CUDA_ARCH_LIST=""
+ARG GPUMATRIX_CUDAARCHS=""
+ENV TORCH_CUDA_ARCH_LIST=${GPUMATRIX_TORCH_CUDA_ARCH_LIST} CUDAARCHS=${GPUMATRIX_CUDAARCHS}
+
+COPY run.sh /usr/local/share/gpumatrix/run.sh
+RUN PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore bash /usr/local/share/gpumatrix/run.sh

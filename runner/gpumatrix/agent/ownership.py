@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
-# JSON: {"uid", "gid", "since": a time, "folders": those to search, "skip": other people's folders within them}
+# JSON: {"uid", "gid", "since": a time, "folders": those to search, "skip": the mount points within them}
 VARIABLE = "GPUMATRIX_HAND_BACK"
 
 

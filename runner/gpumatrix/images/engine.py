@@ -90,6 +90,10 @@ def connect() -> Engine:
         raise EngineUnavailable(f"no Docker engine answers at {address} ({cause})", fix) from error
 
 
+def inspect_image(api: APIClient, reference: str) -> dict[str, Any]:
+    return dict(api.inspect_image(reference))  # type: ignore[no-untyped-call]
+
+
 def engine_errors() -> tuple[type[Exception], ...]:
     """All that a call can raise: a stream that breaks off gives urllib3's error, and a garbled one a ValueError."""
     from docker.errors import DockerException

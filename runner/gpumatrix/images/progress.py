@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from gpumatrix.errors import InfrastructureError
 
@@ -75,7 +76,12 @@ class Progress:
         return InfrastructureError("\n".join([f"{what}: {' '.join(complaint.split())[:300]}", *self._last]))
 
     def run(
-        self, command: Sequence[str | Path], what: str, cwd: Path | None = None, env: Mapping[str, str] | None = None
+        self,
+        command: Sequence[str | Path],
+        what: str,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: IO[bytes] | None = None,
     ) -> None:
         """Run a command, and raise `failure(what)` if it fails."""
         self.cancellation.check()
@@ -83,7 +89,7 @@ class Progress:
             command,
             cwd=cwd,
             env=env,
-            stdin=subprocess.DEVNULL,
+            stdin=stdin or subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
             encoding="utf-8",

@@ -1,0 +1,207 @@
+"""Finds, pulls, builds and pushes images on a Docker Engine."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import tarfile
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any, Literal
+
+from docker import APIClient
+from docker.errors import APIError, NotFound
+from docker.types.daemon import CancellableStream
+from docker.utils import parse_repository_tag
+
+from gpumatrix.errors import InfrastructureError, UsageError
+from gpumatrix.images.architectures import architecture_flags
+from gpumatrix.images.engine import IMAGE_LABEL, Engine, engine_errors, explain, inspect_image
+from gpumatrix.images.model import Image
+from gpumatrix.images.progress import Progress
+from gpumatrix.images.recipe import LOCAL_REPOSITORY, Recipe, make_recipe, repository
+from gpumatrix.matrix.model import ImageSpec, Target
+
+Origin = Literal["built", "pulled", "present"]
+
+_DOCKERFILE = ".gpumatrix.Dockerfile"
+_SILENT_SECONDS = 3600  # a large layer is sent or unpacked without a word
+
+
+def prepare_image(engine: Engine, target: Target, spec: ImageSpec, root: Path, progress: Progress, push: bool) -> Image:
+    if push and not spec.name and not spec.registry:
+        raise UsageError(
+            f'the image of target "{target.name}" has nowhere to be pushed. Set image.registry, as in ghcr.io/team/ci.'
+        )
+    if spec.name and spec.name.endswith(".sif"):
+        raise UsageError(f"Docker cannot run {spec.name}, which is an Apptainer image. Name a Docker image.")
+    progress.cancellation.check()
+    with engine.trying("prepare the image"), engine.client(_SILENT_SECONDS) as api:
+        builder = _Builder(engine, api, progress, _network(api, spec.network, progress))
+        if spec.name is None:
+            return builder.from_recipe(make_recipe(target, spec, root), spec.registry, push)
+        if push:
+            progress.say(f"{spec.name} is prebuilt, so there is nothing to push")
+        return replace(builder.prebuilt(spec.name), env=architecture_flags(target, spec.cuda))
+
+
+def _network(api: APIClient, wanted: str | None, progress: Progress) -> str | None:
+    if wanted in ("host", "none") or (wanted or "").startswith("container:"):
+        return wanted
+    names = sorted(network["Name"] for network in api.networks())
+    if wanted in (None, "default"):
+        if "bridge" in names:
+            return None
+        progress.say("this engine has no bridge, so the host's network is used; set image.network to choose another")
+        return "host"
+    if wanted not in names:
+        raise InfrastructureError(f'the engine has no network "{wanted}". Set image.network to {" or ".join(names)}.')
+    return wanted
+
+
+class _Builder:
+    def __init__(self, engine: Engine, api: APIClient, progress: Progress, network: str | None) -> None:
+        self._engine = engine
+        self._api = api
+        self._progress = progress
+        self._network = network
+
+    def prebuilt(self, name: str) -> Image:
+        if self._find(name):
+            return self._image(name, "present")
+        if problem := self._pull(name):
+            raise InfrastructureError(
+                f"the image {name} is not on this engine and cannot be pulled: {problem}\n"
+                "Check its name, or run `docker login`."
+            )
+        return self._image(name, "pulled")
+
+    def from_recipe(self, recipe: Recipe, registry: str | None, push: bool = False) -> Image:
+        # One address stands for different images on Arm and on x86.
+        machine = self._engine.info.get("Architecture", "x86_64")
+        tag = recipe.address + ("" if machine in ("x86_64", "amd64") else f"-{machine}")
+        local, reference = f"{LOCAL_REPOSITORY}:{tag}", f"{repository(registry)}:{tag}"
+        origin: Origin = "present"
+        if not (self._find(local) or self._find(reference)):
+            problem = self._pull(reference) if registry else None
+            if problem:
+                self._progress.say(f"it cannot be pulled, so it is built: {problem}")
+            origin = "pulled" if registry and not problem else "built"
+        if origin == "built":
+            self._build(recipe, local)
+        if registry:
+            self._api.tag(self._find(local) or reference, repository(registry), tag)
+            self._api.tag(reference, LOCAL_REPOSITORY, tag)
+        if push:
+            self._progress.say(f"pushing {reference}")
+            if problem := self._follow(lambda: self._api.push(repository(registry), tag, stream=True, decode=True)):
+                raise InfrastructureError(
+                    f"cannot push {reference}: {problem}\nCheck image.registry, or run `docker login`."
+                )
+        return replace(self._image(reference, origin), address=recipe.address, env=recipe.env)
+
+    def _image(self, reference: str, origin: Origin) -> Image:
+        return Image(reference, inspect_image(self._api, reference)["Id"], origin, network=self._network)
+
+    def _find(self, reference: str) -> str | None:
+        try:
+            return str(inspect_image(self._api, reference)["Id"])
+        except NotFound:
+            return None
+
+    def _pull(self, reference: str) -> str | None:
+        self._progress.say(f"pulling {reference}")
+        name, tag = parse_repository_tag(reference)
+        return self._follow(lambda: self._api.pull(name, tag or "latest", stream=True, decode=True))
+
+    def _build(self, recipe: Recipe, tag: str) -> None:
+        args = dict(recipe.args)
+        if recipe.parent:
+            args["BASE_IMAGE"] = self.from_recipe(recipe.parent, None).reference
+        self._progress.say(f"building {tag}")
+        with tempfile.TemporaryFile() as context:
+            _pack(recipe, context)
+            context.seek(0)
+            if recipe.buildkit:
+                self._build_with_cli(context, args, tag, recipe.address)
+            elif problem := self._follow(
+                lambda: self._api.build(
+                    fileobj=context,
+                    custom_context=True,
+                    dockerfile=_DOCKERFILE,
+                    tag=tag,
+                    buildargs=args,
+                    labels={IMAGE_LABEL: recipe.address},
+                    network_mode=self._network,
+                    rm=True,
+                    forcerm=True,
+                    decode=True,
+                )
+            ):
+                # The engine's message quotes a whole RUN instruction, and the output says more.
+                if code := re.search(r"returned a non-zero code: (\d+)", problem):
+                    raise self._progress.failure("the image did not build", f"a step ended with exit code {code[1]}")
+                self._progress.feed(f"error: {problem}\n")
+                raise self._progress.failure("the image did not build", problem)
+
+    def _build_with_cli(self, context: IO[bytes], args: Mapping[str, str], tag: str, address: str) -> None:
+        command = [self._engine.command_line("a Dockerfile that uses BuildKit"), "build", "--progress=plain"]
+        command += [f"--file={_DOCKERFILE}", f"--tag={tag}", f"--label={IMAGE_LABEL}={address}"]
+        command += [f"--build-arg={name}={value}" for name, value in args.items()]
+        command += [f"--network={self._network}"] if self._network else []
+        env = {**os.environ, "DOCKER_BUILDKIT": "1"}
+        self._progress.run([*command, "-"], "the image did not build with BuildKit", env=env, stdin=context)
+
+    def _follow(self, call: Callable[[], Iterable[Any]]) -> str | None:
+        """Pass on a streamed answer, and return what went wrong, if anything did."""
+        self._progress.cancellation.check()
+        with ExitStack() as stack:
+
+            def allow_hanging_up(response: Any, **_: object) -> None:
+                def hang_up() -> None:  # the engine drops the work of a client that has left
+                    with suppress(AttributeError, *engine_errors()):
+                        CancellableStream(iter(()), response).close()
+
+                stack.callback(response.close)
+                stack.enter_context(self._progress.cancellation.by(hang_up))
+
+            self._api.hooks["response"].append(allow_hanging_up)
+            stack.callback(self._api.hooks["response"].clear)
+            try:
+                for item in call():
+                    if problem := item.get("error") or item.get("errorDetail", {}).get("message"):
+                        return " ".join(problem.split())
+                    if "stream" in item:
+                        self._progress.feed(item["stream"])
+                    elif "status" in item and not item.get("progressDetail"):
+                        self._progress.say(" ".join(filter(None, [item.get("id"), item["status"]])))
+            except APIError as error:
+                return explain(error)
+        self._progress.flush()
+        return None
+
+
+def _pack(recipe: Recipe, stream: IO[bytes]) -> None:
+    """Exactly what the address covers, so that nothing else can shape the image."""
+    # The project's ignore rules are applied already; these only keep COPY from taking the two files themselves.
+    ignore = f"{_DOCKERFILE}\n.dockerignore\n".encode()
+    files = {**recipe.files, _DOCKERFILE: recipe.dockerfile.encode(), ".dockerignore": ignore}
+    with tarfile.open(fileobj=stream, mode="w") as archive:
+        for name, source in sorted(files.items()):
+            if isinstance(source, bytes):
+                entry = tarfile.TarInfo(name)
+                entry.size = len(source)
+                archive.addfile(entry, io.BytesIO(source))
+            else:
+                archive.add(source, name, recursive=False, filter=_anonymous)
+
+
+def _anonymous(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+    entry.uid = entry.gid = 0
+    entry.uname = entry.gname = ""
+    entry.mode = 0o755 if entry.isdir() or entry.mode & 0o100 else 0o644
+    return entry

@@ -1,0 +1,157 @@
+"""What a project's own Dockerfile takes from its context, and what it needs of the builder."""
+
+from __future__ import annotations
+
+import json
+import os
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from gpumatrix.images.text import read_text
+
+_HEREDOC = re.compile(r"(?:^|\s)\d*<<-?([\"']?)([A-Za-z_]\w*)\1")
+_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-[^}$]*)?\})")
+_REMOTE = re.compile(r"[a-z]+://|git@|<<")
+_BUILDKIT_VARIABLE = re.compile(r"\b(TARGET|BUILD)(PLATFORM|OS|ARCH|VARIANT)\b")
+
+
+@dataclass
+class Needs:
+    sources: list[str] = field(default_factory=list)  # patterns, relative to the context
+    arguments: set[str] = field(default_factory=set)
+    buildkit: bool = False
+
+
+def read_needs(text: str, given: Mapping[str, str]) -> Needs:
+    """Where a source cannot be worked out, it is the whole context: a needless build is better than a stale image."""
+    needs = Needs(buildkit=bool(re.search(r"^#\s*syntax\s*=", text, re.M | re.I) or _BUILDKIT_VARIABLE.search(text)))
+    values: dict[str, str | None] = {}  # None for a variable with more than one value
+    for keyword, rest in _instructions(text):
+        flags: list[str] = []
+        while flag := re.match(r"(--\S+)\s*", rest):
+            flags.append(flag[1])
+            rest = rest[flag.end() :]
+        if keyword in ("ARG", "ENV"):
+            words = _words(rest)
+            if keyword == "ENV" and words and "=" not in words[0]:
+                words = [f"{words[0]}={' '.join(words[1:])}"]
+            for name, has_value, value in (word.partition("=") for word in words):
+                if keyword == "ARG":
+                    needs.arguments.add(name)
+                if keyword == "ARG" and name in given:
+                    has_value, value = "=", given[name]
+                if has_value:
+                    value = _expand(value, values)
+                    values[name] = value if values.get(name, value) == value else None
+        elif keyword in ("RUN", "COPY", "ADD"):
+            needs.buildkit |= bool(_HEREDOC.search(rest)) or any(not re.match("--(from|chown)=", f) for f in flags)
+            for source in _sources(keyword, flags, rest):
+                source = _expand(source, values)
+                if not _REMOTE.match(source):
+                    needs.sources.append("." if "$" in source else _clean(source))
+    return needs
+
+
+def context_files(context: Path, dockerfile: Path, sources: Sequence[str]) -> dict[str, Path]:
+    """The files, links and folders that the sources name, less those that .dockerignore leaves out."""
+    from docker.utils.build import PatternMatcher
+
+    rules = _ignore_rules(context, dockerfile)
+    ignored = PatternMatcher(rules)
+    exceptions = [_clean(rule[1:].strip()).split("/") for rule in rules if rule.startswith("!")]
+    found: dict[str, Path] = {}
+
+    def visit(folder: Path, patterns: Sequence[list[str]]) -> None:
+        for path in sorted(folder.iterdir()):
+            name = path.relative_to(context).as_posix()
+            parts = name.split("/")
+            matching = [pattern for pattern in patterns if _agree(parts, pattern)]
+            if not path.is_dir():
+                matching = [p for p in matching if len(p) <= len(parts) or "**" in "".join(p)]
+            if not matching or path.name == ".gpumatrix" or name == ".dockerignore":
+                continue
+            kept = not ignored.matches(name)  # type: ignore[arg-type]
+            if kept and name not in found and path.is_symlink():
+                found[name] = path
+                # Docker follows a link that a source names, so what it points at is an input too.
+                pointed = os.path.relpath(os.path.realpath(path), os.path.realpath(context))
+                onward = [pointed.split("/") + p[len(parts) :] for p in matching if len(p) >= len(parts)]
+                visit(context, onward)
+            elif kept:
+                found[name] = path
+            searched = kept or any(_agree(parts, exception) for exception in exceptions)
+            if searched and path.is_dir() and not path.is_symlink():
+                visit(path, matching)
+
+    visit(context, [[] if source == "." else source.split("/") for source in sources])
+    return found
+
+
+def _agree(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Whether a path lies on the way to what the pattern names, or inside it."""
+    for part, wanted in zip(parts, pattern, strict=False):
+        if "**" in wanted:
+            return True
+        if part != wanted and not fnmatchcase(part, wanted.replace("[^", "[!")):
+            return False
+    return True
+
+
+def _ignore_rules(context: Path, dockerfile: Path) -> list[str]:
+    for path in (dockerfile.with_name(f"{dockerfile.name}.dockerignore"), context / ".dockerignore"):
+        if path.is_file():
+            lines = (line.strip() for line in read_text(path, "the build's ignore file").split("\n"))
+            return [line for line in lines if line and not line.startswith("#")]
+    return []
+
+
+def _instructions(text: str) -> Iterator[tuple[str, str]]:
+    escape = "`" if re.search(r"^#\s*escape\s*=\s*`", text, re.M | re.I) else "\\"
+    lines = iter(text.split("\n"))
+    pending = ""
+    for line in lines:
+        line = line.rstrip()
+        if not line or line.lstrip().startswith("#"):
+            continue
+        pending += line.removesuffix(escape)
+        if line.endswith(escape):
+            continue
+        words = re.sub(r"(?i)^\s*ONBUILD\s", "", pending).split(maxsplit=1)
+        pending = ""
+        if len(words) == 2:
+            yield words[0].upper(), words[1]
+            for _, end in _HEREDOC.findall(words[1]):
+                if re.search(rf"^\s*{end}\s*$", text, re.M):
+                    next((line for line in lines if line.strip() == end), None)
+
+
+def _sources(keyword: str, flags: Sequence[str], rest: str) -> list[str]:
+    if keyword != "RUN":
+        return [] if any(flag.startswith("--from=") for flag in flags) else _words(rest)[:-1]
+    mounts = [
+        dict(option.partition("=")[::2] for option in flag.removeprefix("--mount=").replace('"', "").split(","))
+        for flag in flags
+        if flag.startswith("--mount=")
+    ]
+    binds = [mount for mount in mounts if mount.get("type", "bind") == "bind" and "from" not in mount]
+    return [mount.get("source") or mount.get("src") or "." for mount in binds]
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return [str(word) for word in json.loads(text)] if text.startswith("[") else shlex.split(text)
+    except ValueError:
+        return text.split()
+
+
+def _expand(text: str, values: Mapping[str, str | None]) -> str:
+    return _VARIABLE.sub(lambda found: values.get(found[1] or found[2]) or found[0], text)
+
+
+def _clean(source: str) -> str:
+    return posixpath.normpath("/" + source.lstrip("/")).lstrip("/") or "."

@@ -1,0 +1,108 @@
+"""Turns an `image` key into builds, as data, each with its content address."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from gpumatrix.errors import UsageError
+from gpumatrix.images.architectures import architecture_flags, base_image, cuda_version
+from gpumatrix.images.dockerfile import context_files, read_needs
+from gpumatrix.images.files import Files, content_address
+from gpumatrix.images.requirements import gather_requirements
+from gpumatrix.images.text import read_text
+from gpumatrix.matrix.model import ImageSpec, Target
+
+LOCAL_REPOSITORY = "gpumatrix"
+
+# Triton and torch.compile call a C compiler while the tests run, and nvidia/cuda's runtime images have none.
+_COMPILERS = ("g++", "python3-dev")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    dockerfile: str
+    files: Files
+    args: Mapping[str, str]
+    buildkit: bool = False
+    parent: Recipe | None = None  # is built first, and becomes BASE_IMAGE
+    env: Mapping[str, str] = field(default_factory=dict)  # the architecture flags, where no layer holds them
+
+    @cached_property
+    def address(self) -> str:
+        return content_address([self.dockerfile, dict(self.args), self.parent and self.parent.address], self.files)
+
+
+def make_recipe(target: Target, spec: ImageSpec, root: Path) -> Recipe:
+    if spec.dockerfile is None:
+        return _shipped_recipe(target, spec, root)
+    own = _own_recipe(target, spec, spec.dockerfile, spec.context or root)
+    if not (spec.requirements or spec.apt or spec.run):
+        return own
+    return replace(_shipped_recipe(target, replace(spec, base=LOCAL_REPOSITORY), root), parent=own)
+
+
+def repository(registry: str | None) -> str:
+    """A registry given as a bare host gets a repository named after us."""
+    if registry is None:
+        return LOCAL_REPOSITORY
+    registry = registry.rstrip("/")
+    return registry if "/" in registry else f"{registry}/{LOCAL_REPOSITORY}"
+
+
+def shipped_dockerfile() -> str:
+    packaged = Path(__file__).with_name("Dockerfile")
+    path = packaged if packaged.exists() else Path(__file__).parents[3] / "docker" / "Dockerfile"
+    return read_text(path, "gpumatrix's own Dockerfile")
+
+
+def _shipped_recipe(target: Target, spec: ImageSpec, root: Path) -> Recipe:
+    requirements = gather_requirements(spec.requirements, root)
+    cuda = cuda_version(target, spec)
+    apt = set(spec.apt)
+    if spec.base is None and cuda:
+        apt.update(_COMPILERS)
+    if any(isinstance(text, bytes) and re.search(rb"^[^#\n]*\bgit\+", text, re.M) for text in requirements.values()):
+        apt.add("git")
+    ours = {
+        "BASE_IMAGE": base_image(target, spec),
+        "APT_PACKAGES": " ".join(sorted(apt)),
+        **{f"GPUMATRIX_{name}": value for name, value in architecture_flags(target, cuda).items()},
+    }
+    # The project may set a flag itself, to add +PTX or an `a` suffix; it still belongs in the late layer.
+    flags = {name: value for name, value in spec.args.items() if name in ("TORCH_CUDA_ARCH_LIST", "CUDAARCHS")}
+    theirs = {name: value for name, value in spec.args.items() if name not in flags and spec.dockerfile is None}
+    for name, key in (("BASE_IMAGE", "base"), ("APT_PACKAGES", "apt")):
+        if name in theirs:
+            raise UsageError(f"image.args cannot set {name}. Use image.{key}.")
+    declared = "".join(f"\nARG {name}" for name in sorted(theirs))
+    script = "".join(f"printf '+ %s\\n' {quoted}\neval {quoted}\n" for quoted in map(shlex.quote, spec.run))
+    return Recipe(
+        re.sub(r"(?m)^FROM .*", lambda line: line[0] + declared, shipped_dockerfile()),
+        {
+            **{f"requirements/{name}": source for name, source in requirements.items()},
+            "run.sh": f"set -e -o pipefail\n{script}".encode(),
+        },
+        {**theirs, **ours, **{f"GPUMATRIX_{name}": value for name, value in flags.items()}},
+    )
+
+
+def _own_recipe(target: Target, spec: ImageSpec, dockerfile: Path, context: Path) -> Recipe:
+    text = read_text(dockerfile, "image.dockerfile")
+    flags = architecture_flags(target, spec.cuda)
+    offered = {**flags, **({"CUDA_VERSION": spec.cuda} if spec.cuda else {})}
+    needs = read_needs(text, {**offered, **spec.args})
+    try:
+        files = context_files(context, dockerfile, needs.sources)
+    except OSError as error:
+        raise UsageError(
+            f"cannot read {error.filename}, which {dockerfile.name} copies: {error.strerror}. Add it to .dockerignore."
+        ) from error
+    # Only what it declares, so that targets share a Dockerfile that does not care which GPU it is for.
+    args = {**{name: value for name, value in offered.items() if name in needs.arguments}, **spec.args}
+    env = {name: value for name, value in flags.items() if name not in spec.args}
+    return Recipe(text, files, args, needs.buildkit, env=env)

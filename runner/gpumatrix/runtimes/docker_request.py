@@ -1,0 +1,95 @@
+"""A container, as the body of the Engine API's POST /containers/create."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from gpumatrix.images.engine import CONTAINER_LABEL
+from gpumatrix.matrix.model import Mount
+from gpumatrix.runtimes.gpu_access import DRIVER_FOLDER, GpuAccess
+from gpumatrix.runtimes.protocol import Launch
+
+OWNER_LABEL = "gpumatrix.owner"
+HAND_BACK_VARIABLE = "GPUMATRIX_HAND_BACK"  # read by agent/ownership.py
+
+_FIND_PYTHON = """
+python=$(command -v python3 || command -v python) && exec "$python" "$@"
+echo "the image has neither python3 nor python on its PATH ($PATH)." \\
+  "Give it as image.base, to have Python added, or set PATH in it." >&2
+exit 127
+"""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and as whom a container runs, all worked out."""
+
+    user: str
+    mounts: tuple[Mount, ...]
+    env: Mapping[str, str]
+    workdir: str = ""  # empty for the image's own
+    groups: tuple[int, ...] = ()
+    hand_back: Mapping[str, object] | None = None
+    image_env: Mapping[str, str] = field(default_factory=dict)
+    shm_bytes: int = 2**30
+    remapped: bool = False  # the engine shifts user ids, under which the caller could not write the checkout
+    owner: str = ""
+
+
+def python_command(*arguments: str) -> list[str]:
+    return ["/bin/sh", "-c", _FIND_PYTHON, "gpumatrix", *arguments]
+
+
+def container_request(launch: Launch, setting: Setting, gpus: GpuAccess, command: Sequence[str]) -> dict[str, Any]:
+    # The image's own flags are what its code was compiled with.
+    env = {name: value for name, value in launch.image.env.items() if not setting.image_env.get(name)}
+    env |= {**setting.env, **gpus.env}
+    if gpus.library_path:
+        env["LD_LIBRARY_PATH"] = _join(*gpus.library_path, setting.image_env.get("LD_LIBRARY_PATH"))
+        path = setting.image_env.get("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin")
+        env["PATH"] = _join(path, f"{DRIVER_FOLDER}/bin")
+    if setting.hand_back:
+        env[HAND_BACK_VARIABLE] = json.dumps(setting.hand_back)
+    host: dict[str, Any] = {
+        "AutoRemove": True,
+        "Init": True,
+        "ShmSize": setting.shm_bytes,
+        "NetworkMode": launch.image.network or "default",
+        "LogConfig": {"Type": "none"},  # the stream carries tests' output, secrets and all
+        "GroupAdd": [str(group) for group in setting.groups],
+        "Mounts": [
+            {"Type": "bind", "Source": str(mount.source), "Target": mount.destination, "ReadOnly": mount.read_only}
+            for mount in (*setting.mounts, *gpus.mounts)
+        ],
+        "Devices": [{"PathOnHost": node, "PathInContainer": node, "CgroupPermissions": "rw"} for node in gpus.devices],
+        "DeviceRequests": list(gpus.requests),
+    }
+    if launch.memory_limit is not None:
+        host["Memory"] = host["MemorySwap"] = launch.memory_limit
+    if setting.remapped:
+        host["UsernsMode"] = "host"
+    return {
+        "Image": launch.image.digest or launch.image.reference,
+        "Entrypoint": list(command[:1]),
+        "Cmd": list(command[1:]),
+        "User": setting.user,
+        "WorkingDir": setting.workdir,
+        "Env": [f"{name}={value}" for name, value in env.items()],
+        "Labels": {CONTAINER_LABEL: launch.label, OWNER_LABEL: setting.owner},
+        "Healthcheck": {"Test": ["NONE"]},
+        # When the host dies its connection closes, then stdin; the agent exits, and the engine removes the container.
+        "OpenStdin": True,
+        "StdinOnce": True,
+        "AttachStdin": True,
+        "AttachStdout": True,
+        "AttachStderr": True,
+        "Tty": False,
+        "HostConfig": host,
+    }
+
+
+def _join(*paths: str | None) -> str:
+    return ":".join(filter(None, paths))

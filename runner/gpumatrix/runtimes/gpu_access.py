@@ -1,0 +1,124 @@
+"""The three ways to give a Docker container its GPUs, as data."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gpumatrix.errors import InfrastructureError
+from gpumatrix.hardware.model import Gpu
+from gpumatrix.matrix.model import Mount
+
+DRIVER_FOLDER = "/gpumatrix/driver"
+
+# A version is required: the toolkit's stubs, which only serve to link against, have none.
+_DRIVER_LIBRARY = re.compile(r"lib(cuda|cudadebugger|nvcuvid|nvoptix|nvidia-(?!container)[\w-]+)\.so\.[\d.]+")
+_SHARED_NODES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
+
+
+@dataclass(frozen=True)
+class GpuAccess:
+    env: Mapping[str, str]
+    requests: tuple[Mapping[str, Any], ...] = ()
+    devices: tuple[str, ...] = ()
+    mounts: tuple[Mount, ...] = ()  # the driver's files, under DRIVER_FOLDER
+    library_path: tuple[str, ...] = ()
+
+
+# CUDA images ask for all GPUs, and get them where nvidia is the engine's default runtime.
+_VOID = {"NVIDIA_VISIBLE_DEVICES": "void"}
+NO_GPUS = GpuAccess({**_VOID, "CUDA_VISIBLE_DEVICES": ""})
+
+
+def ways_to_pass(gpus: Sequence[Gpu], info: Mapping[str, Any], mounts: Sequence[Mount]) -> Iterator[GpuAccess]:
+    """Best first. An engine that turns out to lack one way gets the next."""
+    if not gpus:
+        yield NO_GPUS
+        return
+    uuids = [gpu.uuid for gpu in gpus]
+    if "nvidia" in (info.get("Runtimes") or ()) or shutil.which("nvidia-container-runtime-hook"):
+        request = {"Driver": "nvidia", "DeviceIDs": uuids, "Capabilities": [["gpu", "compute", "utility"]]}
+        yield GpuAccess({"NVIDIA_VISIBLE_DEVICES": ",".join(uuids)}, (request,))
+    if _in_cdi_specs(uuids, info):
+        yield GpuAccess(_VOID, ({"Driver": "cdi", "DeviceIDs": [f"nvidia.com/gpu={uuid}" for uuid in uuids]},))
+    yield GpuAccess({**_VOID, "CUDA_VISIBLE_DEVICES": ",".join(uuids)}, (), device_nodes(gpus), *_driver(mounts))
+
+
+def device_nodes(gpus: Sequence[Gpu], folder: Path = Path("/dev")) -> tuple[str, ...]:
+    nodes = [folder / name for name in _SHARED_NODES]
+    for gpu in gpus:
+        nodes += sorted(folder.glob("nvidia[0-9]*")) if gpu.minor is None else [folder / f"nvidia{gpu.minor}"]
+        if gpu.parent:
+            nodes += sorted(folder.glob("nvidia-caps/*"))
+    return tuple(str(node) for node in dict.fromkeys(nodes) if node.exists())
+
+
+def _driver(mounts: Sequence[Mount]) -> tuple[tuple[Mount, ...], tuple[str, ...]]:
+    """The mounts and the library path that give a container the libraries that a process here would load."""
+    libraries: dict[str, Path] = {}
+    for folder in _library_folders():
+        with suppress(OSError):
+            for name in sorted(filter(_DRIVER_LIBRARY.fullmatch, os.listdir(folder))):
+                if _is_64_bit(Path(folder, name)):
+                    libraries.setdefault(name, Path(folder, name))
+    if "libcuda.so.1" not in libraries:
+        raise InfrastructureError(
+            "the engine has neither the NVIDIA Container Toolkit nor CDI, and libcuda.so.1 was not found to pass in.\n"
+            "Install the toolkit, or put the driver's folder on LD_LIBRARY_PATH."
+        )
+    in_place = {name: seen for name, path in libraries.items() if (seen := _mounted_folder(path, mounts))}
+    files = {f"lib/{name}": path for name, path in libraries.items() if name not in in_place}
+    if "libcuda.so.1" not in in_place:
+        files["lib/libcuda.so"] = libraries["libcuda.so.1"]  # for code that links with -lcuda as it runs
+    if program := shutil.which("nvidia-smi"):
+        files["bin/nvidia-smi"] = Path(program)
+    return (
+        tuple(Mount(path.resolve(), f"{DRIVER_FOLDER}/{name}", read_only=True) for name, path in files.items()),
+        (f"{DRIVER_FOLDER}/lib", *dict.fromkeys(in_place.values())),
+    )
+
+
+def _mounted_folder(library: Path, mounts: Sequence[Mount]) -> str | None:
+    """Where `mounts` shows the library already. The system's own folder would displace the image's C library."""
+    folder = library.parent.resolve()
+    if library.resolve().parent != folder or (folder / "libc.so.6").exists():
+        return None
+    for mount in mounts:
+        if folder.is_relative_to(mount.source.resolve()):
+            return str(Path(mount.destination, folder.relative_to(mount.source.resolve())))
+    return None
+
+
+def _library_folders() -> list[str]:
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    with suppress(OSError):
+        listing = subprocess.run([shutil.which("ldconfig") or "/sbin/ldconfig", "-p"], capture_output=True).stdout
+        paths = re.findall(r"=> (.+)", os.fsdecode(listing))
+        folders += [os.path.dirname(path) for path in paths if _DRIVER_LIBRARY.fullmatch(os.path.basename(path))]
+    # Container platforms put the driver here.
+    return list(dict.fromkeys(filter(None, [*folders, "/usr/local/nvidia/lib64"])))
+
+
+def _is_64_bit(library: Path) -> bool:
+    try:
+        with library.open("rb") as stream:
+            return stream.read(5) == b"\x7fELF\x02"
+    except OSError:
+        return False
+
+
+def _in_cdi_specs(uuids: Sequence[str], info: Mapping[str, Any]) -> bool:
+    known = [str(device.get("ID")) for device in info.get("DiscoveredDevices") or ()]
+    for folder in info.get("CDISpecDirs") or ():
+        for spec in Path(folder).glob("*"):
+            with suppress(OSError):
+                text = spec.read_text(errors="replace")
+                known += [f"nvidia.com/gpu={name}" for name in re.findall(r"name\"?:\s*[\"']?([\w-]+)", text)]
+    return all(f"nvidia.com/gpu={uuid}" in known for uuid in uuids)

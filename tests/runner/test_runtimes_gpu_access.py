@@ -1,0 +1,95 @@
+"""The requests for GPUs, against the shape that the SDK's own types give the Engine API."""
+
+import pytest
+from docker.types import DeviceRequest, HostConfig
+from docker.types import Mount as ApiMount
+
+from gpumatrix.hardware.model import Gpu
+from gpumatrix.images.engine import Engine
+from gpumatrix.images.model import Image
+from gpumatrix.runtimes.docker_request import Setting, container_request
+from gpumatrix.runtimes.docker_setting import Caller, make_setting
+from gpumatrix.runtimes.gpu_access import GpuAccess, device_nodes, ways_to_pass
+from gpumatrix.runtimes.protocol import Launch
+from support.containers import matrix_in, write
+
+GPUS = (Gpu("GPU-a", "H100", (9, 0), 1, minor=2), Gpu("GPU-b", "H100", (9, 0), 1, minor=10))
+ELF_64, ELF_32 = b"\x7fELF\x02", b"\x7fELF\x01"
+
+
+@pytest.fixture(autouse=True)
+def driver(monkeypatch, tmp_path):
+    write(tmp_path / "lib32/libcuda.so.1", ELF_32)
+    write(tmp_path / "stubs/libcuda.so", ELF_64)
+    for name in ("libcuda.so.580.1", "libnvidia-ml.so.1", "libcudart.so.13", "libnvidia-container.so.1"):
+        write(tmp_path / "lib" / name, ELF_64)
+    (tmp_path / "lib/libcuda.so.1").symlink_to("libcuda.so.580.1")
+    monkeypatch.setenv("LD_LIBRARY_PATH", ":".join(str(tmp_path / name) for name in ("gone", "lib32", "stubs", "lib")))
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+def request(gpus, info, access=None):
+    setting = Setting("1:1", (), {}, image_env={"LD_LIBRARY_PATH": "/usr/local/cuda/lib64"})
+    launch = Launch(Image("x", None, "present"), gpus, "cell")
+    body = container_request(launch, setting, access or next(ways_to_pass(gpus, info, ())), ["true"])
+    return body["HostConfig"], dict(line.split("=", 1) for line in body["Env"])
+
+
+def without_blanks(request):
+    return {key: value for key, value in request.items() if value}
+
+
+def test_toolkit():
+    host, env = request(GPUS, {"Runtimes": {"runc": {}, "nvidia": {}}})
+    expected = DeviceRequest(
+        driver="nvidia", device_ids=["GPU-a", "GPU-b"], capabilities=[["gpu", "compute", "utility"]]
+    )
+    assert host["DeviceRequests"] == [without_blanks(expected)]
+    assert (host["Devices"], host["Mounts"], env) == ([], [], {"NVIDIA_VISIBLE_DEVICES": "GPU-a,GPU-b"})
+
+
+@pytest.mark.parametrize(
+    "spec", ["devices:\n- name: GPU-a\n- name: 'GPU-b'\n", '[{"name":"GPU-a"},{"name": "GPU-b"}]', None]
+)
+def test_cdi(tmp_path, spec):
+    info = {"DiscoveredDevices": [{"Source": "cdi", "ID": f"nvidia.com/gpu={gpu.uuid}"} for gpu in GPUS]}
+    if spec:
+        info = {"CDISpecDirs": [str(tmp_path / "absent"), str(write(tmp_path / "cdi/nvidia.yaml", spec).parent)]}
+    host, env = request(GPUS, info)
+    expected = DeviceRequest(driver="cdi", device_ids=["nvidia.com/gpu=GPU-a", "nvidia.com/gpu=GPU-b"])
+    assert (host["DeviceRequests"], env) == ([without_blanks(expected)], {"NVIDIA_VISIBLE_DEVICES": "void"})
+    assert request((Gpu("GPU-c", "L4", (8, 9), 1),), info)[0]["DeviceRequests"] == []
+
+
+def test_a_cpu_container_gets_no_gpu_even_from_the_toolkit():
+    host, env = request((), {"Runtimes": {"nvidia": {}}})
+    assert (host["DeviceRequests"], host["Devices"], host["Mounts"]) == ([], [], [])
+    assert env == {"NVIDIA_VISIBLE_DEVICES": "void", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_without_either_the_drivers_libraries_are_mounted(tmp_path):
+    host, env = request(GPUS, {})
+    for name in ("libcuda.so.1", "libcuda.so"):
+        source = str(tmp_path / "lib/libcuda.so.580.1")
+        assert ApiMount(f"/gpumatrix/driver/lib/{name}", source, "bind", read_only=True) in host["Mounts"]
+    assert not [mount for mount in host["Mounts"] if "cudart" in mount["Target"] or "container" in mount["Target"]]
+    assert env["LD_LIBRARY_PATH"] == "/gpumatrix/driver/lib:/usr/local/cuda/lib64"
+    assert (env["CUDA_VISIBLE_DEVICES"], env["NVIDIA_VISIBLE_DEVICES"]) == ("GPU-a,GPU-b", "void")
+
+
+def test_only_the_leased_nodes_that_exist_are_passed(tmp_path):
+    for name in ("nvidia1", "nvidia2", "nvidia10", "nvidiactl", "nvidia-uvm", "nvidia-caps/nvidia-cap1"):
+        write(tmp_path / "dev" / name, "")
+    nodes = device_nodes(GPUS, tmp_path / "dev")
+    assert [node.rpartition("/")[2] for node in nodes] == ["nvidiactl", "nvidia-uvm", "nvidia2", "nvidia10"]
+    expected = HostConfig("1.41", devices=[f"{node}:{node}:rw" for node in nodes])["Devices"]
+    assert request(GPUS, {}, GpuAccess({}, devices=nodes))[0]["Devices"] == expected
+    piece = Gpu("MIG-a", "H100", (9, 0), 1, minor=1, parent="GPU-c")
+    assert device_nodes([piece], tmp_path / "dev")[-1].endswith("nvidia-cap1")
+
+
+def test_on_a_rootless_engine_the_caller_is_root(tmp_path):
+    engine = Engine("", {"SecurityOptions": ["name=seccomp,profile=builtin", "name=rootless"]}, {})
+    setting = make_setting(matrix_in(tmp_path), engine, Caller(1000, 1000, "me", (27,)), None, {}, tmp_path)
+    assert (setting.user, setting.groups, setting.hand_back) == ("0:0", (), None)
