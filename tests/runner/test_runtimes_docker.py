@@ -147,6 +147,13 @@ def test_a_container_that_cannot_start_is_removed(bench):
         bench.runtime(mounts=(Mount(bench.folder / "absent", "/x"),)).start(bench.launch())
 
 
+def test_an_engine_that_went_away_is_named(bench):
+    gone = f"unix://{bench.folder}/gone.sock"
+    engine = replace(connect(), address=gone, settings={**connect().settings, "base_url": gone})
+    with pytest.raises(InfrastructureError, match=r"gone\.sock no longer answers"):
+        bench.runtime(engine=engine).start(bench.launch())
+
+
 def test_a_killed_host_leaves_no_container(bench):
     host = subprocess.Popen(bench.host_script("os.kill(os.getpid(), 9)"))
     assert host.wait() == -signal.SIGKILL

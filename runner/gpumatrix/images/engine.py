@@ -57,8 +57,14 @@ class Engine:
 
     @contextmanager
     def trying(self, what: str) -> Iterator[None]:
+        from requests import ConnectionError as Unreachable
+
         try:
             yield
+        except Unreachable as error:
+            raise InfrastructureError(
+                f"cannot {what}: the Docker engine at {self.address} no longer answers ({explain(error)}). Restart it."
+            ) from error
         except engine_errors() as error:
             raise InfrastructureError(f"cannot {what}: {explain(error)}") from error
 
