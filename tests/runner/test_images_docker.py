@@ -74,7 +74,7 @@ def test_the_shipped_dockerfile(runtime, api, base, root, monkeypatch):
     monkeypatch.setenv("PIP_INDEX_URL", "file:///host-only-setting")
     monkeypatch.setenv("FTP_PROXY", "host-only-setting")
     write_wheel(root / "vendor", "one", "value = 1")
-    write(root / "tests/more.txt", f"vendor/one-1.0-py3-none-any.whl  # {uuid.uuid4()}\r\n".encode("utf-16"))
+    write(root / "tests/more.txt", f"# {uuid.uuid4()}\r\nvendor/one-1.0-py3-none-any.whl\r\n".encode("utf-16"))
     spec = ImageSpec(
         base=base,
         requirements=(write(root / "tests/req.txt", "-r more.txt\n"),),
