@@ -1,0 +1,139 @@
+"""The supervisor's end of a slot: one process that it watches, feeds and may have to kill."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import time
+from typing import Callable
+
+from . import processes
+from .slot import STACK_SIGNAL
+from .wire import AGAIN, RECORD, Lines, Message, encode, read_file, read_output
+
+_TIME_TO_DUMP_STACK = 0.3
+
+
+class Feed:
+    """A pipe that is written without ever blocking the supervisor."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self.backlog = b""
+
+    def add(self, data: bytes) -> None:
+        self.backlog += data
+        self.flush()
+
+    def flush(self) -> None:
+        while self.backlog:
+            try:
+                # Up to this size a write is whole or nothing, so no record is ever cut.
+                written = os.write(self.descriptor, self.backlog[:512])
+            except BlockingIOError:
+                return
+            self.backlog = self.backlog[written:]
+
+
+class Child:
+    def __init__(self, folder: str, on_message: Callable[[Child, Message], None]) -> None:
+        os.mkdir(folder)
+        self.folder = folder
+        self.on_message = on_message
+        self.events = self._pipe("events")
+        self._orders = Feed(self._pipe("orders"))
+        self._queue = Feed(self._pipe("queue"))
+        self._lines = Lines()
+        self.keeper: int | None = None  # the process whose end means that this one is gone
+        self.pid: int | None = None
+        self.deadline: float | None = None
+        self.overdue = False
+        self.closed = False
+        self._kills_before = processes.out_of_memory_kills()
+
+    def _pipe(self, name: str) -> int:
+        path = os.path.join(self.folder, name)
+        os.mkfifo(path, 0o600)
+        return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+
+    def order(self, message: Message) -> None:
+        self._orders.add(encode(message))
+
+    def enqueue(self, records: list[int]) -> None:
+        self._queue.add(b"".join(map(RECORD.pack, records)))
+
+    def take_back(self) -> list[int]:
+        """The tests that the worker has not read. A pipe gives each record to one reader, so none runs twice."""
+        data = _drain(self._queue.descriptor) + self._queue.backlog
+        self._queue.backlog = b""
+        records = [record for (record,) in RECORD.iter_unpack(data)]
+        if records:
+            self.enqueue([record for record in records if record < 0] + [AGAIN])
+        return [record for record in records if record >= 0]
+
+    @property
+    def backlogged(self) -> bool:
+        return bool(self._orders.backlog or self._queue.backlog)
+
+    def flush(self) -> None:
+        self._orders.flush()
+        self._queue.flush()
+
+    def allow(self, seconds: float | None) -> None:
+        if not self.overdue:
+            self.deadline = None if seconds is None else time.monotonic() + seconds
+
+    def expire(self) -> None:
+        self.allow(0)
+        self.check(time.monotonic())
+
+    def read(self) -> None:
+        for message in self._lines.feed(_drain(self.events)):
+            if message["op"] == "kept":
+                self.keeper = message["keeper"]
+            elif message["op"] == "born":
+                self.pid = message["pid"]
+            # Once it is being killed for time, that is its result, whatever it still says.
+            elif not self.closed and (not self.overdue or message["op"] == "exit"):
+                self.on_message(self, message)
+
+    def check(self, now: float) -> None:
+        """Kill it if it is late, and notice if it went without a word."""
+        if self.deadline is not None and now >= self.deadline:
+            if self.pid is not None:
+                processes.send(self.pid, signal.SIGKILL if self.overdue else STACK_SIGNAL)
+            self.deadline = None if self.overdue else now + _TIME_TO_DUMP_STACK
+            self.overdue = True
+        if (self.overdue and self.pid is None) or (self.keeper is not None and not processes.is_alive(self.keeper)):
+            self.read()
+            if not self.closed:
+                self.on_message(self, {"op": "exit", "code": None, "leaked": []})
+
+    def remains(self, code: int | None) -> Message:
+        """What a dead process left to explain itself."""
+        killed = code in (-signal.SIGKILL, None) and not self.overdue
+        return {
+            "traceback": _without_own_frames(read_file(os.path.join(self.folder, "stack"))),
+            "output": read_output(self.folder),
+            "host_oom": killed and processes.out_of_memory_kills() > self._kills_before,
+        }
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            for descriptor in (self.events, self._orders.descriptor, self._queue.descriptor):
+                os.close(descriptor)
+            shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _drain(descriptor: int) -> bytes:
+    try:
+        return os.read(descriptor, 1 << 20)
+    except BlockingIOError:
+        return b""
+
+
+def _without_own_frames(stack: str) -> str:
+    noise = ("/_pytest/", "/pluggy/", os.path.dirname(__file__) + "/", "Extension modules:")
+    return "\n".join(line for line in stack.splitlines() if not any(part in line for part in noise)).strip()

@@ -1,0 +1,157 @@
+"""The pytest plugin that follows collection, and says what was found."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from .failures import error_chain, first_line_of, skip_reason
+from .fork_safety import ForkSafety
+from .identity import Identity, identify
+from .naming import is_within
+from .slot import Slot
+from .wire import Message, clip, read_output
+
+_NEEDS = ("count", "memory", "capability", "exclusive")
+
+
+class Collection:
+    def __init__(self, slot: Slot, spec: Message, safety: ForkSafety) -> None:
+        self._slot, self._safety = slot, safety
+        self._root = spec["root"]
+        self._unsafe_files = set(spec["unsafe_files"])
+        self._only: list[str] | None = spec["only"]
+        self._only_exactly = set(self._only or ())
+        self._named_by_id = {os.path.normpath(test.partition("::")[0]) for test in spec["tests"] if "::" in test}
+        self._last = "conftest.py"
+        self._visited: list[str] = []
+        self._files: list[Message] = []
+        self._deselected: list[str] = []
+        self._path_id = functools.lru_cache(maxsize=None)(self._find_path_id)
+        self._wanted_files = {wanted.partition("::")[0] for wanted in self._only or ()}
+
+    def _find_path_id(self, path: Path) -> str:
+        """Relative to the matrix file; or, for tests in an installed package, to where that is installed."""
+        homes = [self._root, *sorted((os.path.abspath(home) for home in sys.path), key=len, reverse=True)]
+        for home in homes:
+            if path.is_relative_to(home) and "-packages" not in str(path.relative_to(home)):
+                return path.relative_to(home).as_posix()
+        return os.path.relpath(path, self._root)
+
+    def id_of(self, node: Any) -> str:
+        _, separator, rest = node.nodeid.partition("::")
+        return f"{self._path_id(node.path)}{separator}{rest}"
+
+    def _is_left_out(self, node: pytest.Collector) -> bool:
+        name = self.id_of(node)
+        if name in self._unsafe_files:
+            return True
+        if self._only is None or not isinstance(node, pytest.File) or node.path.name == "__init__.py":
+            return False
+        return name not in self._named_by_id and not any(is_within(name, wanted) for wanted in self._wanted_files)
+
+    @pytest.hookimpl(tryfirst=True, specname="pytest_make_collect_report")
+    def pytest_leave_out(self, collector: pytest.Collector) -> pytest.CollectReport | None:
+        if self._is_left_out(collector):
+            return pytest.CollectReport(collector.nodeid, "passed", None, [])
+        return None
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
+        name = self.id_of(collector)
+        if "::" not in name and not isinstance(collector, pytest.Session):
+            self._announce(name)
+            if isinstance(collector, pytest.File):
+                self._visited.append(name)
+        outcome = yield
+        if outcome.excinfo is not None:
+            return
+        report = outcome.get_result()
+        if report.passed or any(known["id"] == name for known in self._files):
+            return
+        if report.skipped:
+            self._files.append({"id": name, "outcome": "skipped", "message": skip_reason(report)})
+            return
+        raised = getattr(getattr(report, "call", None), "excinfo", None)
+        errors = error_chain(raised.value) if raised else []
+        if errors and errors[0].startswith("_pytest."):  # pytest's own wrapping of the real one
+            errors = errors[1:] or errors
+        self._files.append(
+            {
+                "id": name,
+                "outcome": "failed",
+                "message": errors[0] if errors else first_line_of(report),
+                "errors": errors,
+                "traceback": clip(report.longreprtext),
+                "output": read_output(self._slot.folder),
+            }
+        )
+
+    def _announce(self, name: str | None) -> None:
+        self._safety.imported(self._last)
+        self._last = name or self._last
+        self._slot.forget_output()
+        self._slot.send({"op": "collecting", "file": name})
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self) -> Generator[None, Any, None]:
+        self._announce(None)
+        yield
+
+    def pytest_deselected(self, items: list[pytest.Item]) -> None:
+        self._deselected += [self.id_of(item) for item in items if isinstance(item, pytest.Item)]
+
+    def identities(self, items: list[pytest.Item]) -> list[Identity]:
+        return identify(items, [self.id_of(item) for item in items])
+
+    def describe(self, session: pytest.Session, identities: list[Identity]) -> Message:
+        wider = [wanted for wanted in self._only or () if not wanted.endswith("]")]
+        tests = [
+            [identity.id, identity.case, _particulars(item, identity)]
+            for item, identity in zip(session.items, identities)
+            if self._only is None
+            or identity.id in self._only_exactly
+            or any(is_within(identity.id, wanted) for wanted in wider)
+        ]
+        return {
+            "tests": tests,
+            "files": self._files,
+            "deselected": self._deselected,
+            "visited": sorted({*self._visited, *self._unsafe_files}),
+            "patterns": session.config.getini("python_files"),
+        }
+
+
+def _particulars(item: pytest.Item, identity: Identity) -> Message:
+    """Only what is out of the ordinary, since there may be 100,000 of these."""
+    found: Message = {}
+    if identity.function != identity.id.partition("[")[0]:
+        found["function"] = identity.function
+    if identity.family:
+        found["family"] = identity.family
+    if identity.ambiguous:
+        found["ambiguous"] = True
+    # The farthest first, so that the closest wins.
+    for mark in reversed(list(item.iter_markers())):
+        if mark.name == "needs_gpu":
+            given = {**dict(zip((*_NEEDS, "too many arguments"), mark.args)), **mark.kwargs}
+            found["needs"] = {**found.get("needs", {}), **{key: _plain(value) for key, value in given.items()}}
+        elif mark.name == "distributed" and "num_gpus" in mark.kwargs:
+            found["num_gpus"] = _plain(mark.kwargs["num_gpus"])
+        elif mark.name == "xdist_group":
+            found["together"] = str(mark.args[0] if mark.args else mark.kwargs.get("name", "default"))
+        elif mark.name == "timeout" and (mark.args or "timeout" in mark.kwargs):
+            found["timeout"] = _plain(mark.args[0] if mark.args else mark.kwargs["timeout"])
+    return found
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, (tuple, list)):
+        return [_plain(part) for part in value]
+    return value if value is None or type(value) in (str, int, float, bool) else str(value)

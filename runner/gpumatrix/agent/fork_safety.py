@@ -1,0 +1,99 @@
+"""Decides whether a process may be forked into workers. Correct comes before fast."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from . import processes
+from .cuda import Driver
+from .slot import Slot
+
+if TYPE_CHECKING:
+    import pytest
+
+# Their end-of-session hooks can run in each forked worker.
+_KNOWN_PLUGINS = frozenset(
+    "_pytest _hypothesis_pytestplugin anyio gpumatrix_agent pytest_asyncio pytest_benchmark "  # noqa: SIM905
+    "pytest_randomly pytest_rerunfailures pytest_timeout xdist".split()
+)
+_THREADS_THAT_SURVIVE_A_FORK = ("jemalloc_bg_thd",)
+
+
+class ForkSafety:
+    def __init__(self, slot: Slot) -> None:
+        self._slot = slot
+        self._driver = Driver()
+        self._files_before = _open_files()
+        self._cuda_culprit: str | None = None
+
+    def cuda_started(self) -> bool:
+        return self._driver.initialised()
+
+    def imported(self, file: str) -> None:
+        if self._cuda_culprit is None and self.cuda_started():
+            self._cuda_culprit = file
+
+    def hazard(self, config: pytest.Config) -> str | None:
+        """Why a process that has collected cannot be forked, if it cannot."""
+        if self.cuda_started():
+            return f"{self._cuda_culprit or 'a hook'} starts CUDA on import"
+        for hook in (config.hook.pytest_sessionfinish, config.hook.pytest_runtestloop):
+            for implementation in hook.get_hookimpls():
+                module = getattr(implementation.function, "__module__", None) or implementation.plugin_name
+                if module.partition(".")[0] not in _KNOWN_PLUGINS:
+                    return f"{module} has a {hook.name} hook"
+        if is_measured():
+            return "coverage is being measured"
+        return self.process_hazard()
+
+    def process_hazard(self) -> str | None:
+        for thread in threading.enumerate():
+            if thread is not threading.main_thread():
+                return f"the thread {thread.name} was started on import"
+        for pid in processes.children(os.getpid()):
+            if processes.is_alive(pid):
+                return f"a process was started on import: {processes.command_of(pid)[:80]}"
+        for descriptor, target in _open_files().items() - self._files_before.items():
+            if not self._can_be_shared(descriptor, target):
+                return f"{target} was opened on import"
+        if _native_threads():
+            # OpenBLAS stops its threads before a fork. OpenMP does not, and its next use would hang in the child.
+            child = os.fork()
+            if not child:
+                os._exit(0)
+            os.waitpid(child, 0)
+            if _native_threads():
+                return "a library started a thread pool on import"
+        return None
+
+    def _can_be_shared(self, descriptor: int, target: str) -> bool:
+        if target.startswith((self._slot.folder + os.sep, "/dev/null", "/dev/urandom", "/dev/random")):
+            return True
+        return target.startswith("/") and bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
+
+
+def is_measured() -> bool:
+    coverage = sys.modules.get("coverage")
+    return sys.gettrace() is not None or (coverage is not None and coverage.Coverage.current() is not None)
+
+
+def _native_threads() -> list[str]:
+    pid = os.getpid()
+    names = [
+        processes.read_proc(f"/proc/{pid}/task/{t}/comm").strip() for t in processes.threads_of(pid) if t != str(pid)
+    ]
+    return [name for name in names if name and name not in _THREADS_THAT_SURVIVE_A_FORK]
+
+
+def _open_files() -> dict[int, str]:
+    found = {}
+    for name in processes.listing("/proc/self/fd"):
+        try:
+            found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+        except OSError:
+            continue  # the listing's own descriptor
+    return found

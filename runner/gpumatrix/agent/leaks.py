@@ -1,0 +1,111 @@
+"""Ends the processes that a test left behind and nobody owns."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import signal
+import subprocess
+import sys
+import types
+import weakref
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from . import processes
+from .slot import open_high
+
+_TIME_TO_EXIT = 0.3  # for one that was told to stop, and not waited for
+
+
+class Leaks:
+    def __init__(self) -> None:
+        self._me, self._keeper = os.getpid(), os.getppid()
+        try:
+            self._orphans: int | None = open_high(f"/proc/{self._keeper}/task/{self._keeper}/children", os.O_RDONLY)
+        except OSError:
+            self._orphans = None
+        self._owned: dict[object, set[int]] = {"collection": self._processes()}
+        self._handles: dict[int, weakref.ref[object]] = {}
+
+    def _processes(self) -> set[int]:
+        """The top of each tree: this worker's children, and the daemons that its keeper adopted."""
+        if self._plainly_none():
+            return set()
+        found = {*processes.children(self._me), *processes.children(self._keeper)} - {self._me}
+        return set(filter(processes.is_alive, found))
+
+    def _plainly_none(self) -> bool:
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return self._orphans is not None and len(os.pread(self._orphans, 64, 0).split()) == 1
+        return False
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_fixture_setup(self, fixturedef: Any, request: pytest.FixtureRequest) -> Generator[None, Any, None]:
+        if request.scope == "function":
+            yield
+            return
+        before = self._processes()
+        yield
+        self._owned[fixturedef] = self._processes() - before
+
+    def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
+        self._owned.pop(fixturedef, None)
+
+    def sweep(self) -> list[str]:
+        """The command lines of those that were ended."""
+        suspects = self._unowned()
+        if suspects:
+            self._handles.update(_live_handles(suspects))
+            suspects = processes.wait_until_gone(self._unowned(), _TIME_TO_EXIT)
+        commands = [processes.command_of(pid) for pid in suspects]
+        doomed = suspects + [pid for suspect in suspects for pid in processes.descendants(suspect)]
+        for pid in doomed:
+            processes.send(pid, signal.SIGKILL)
+        processes.wait_until_gone(doomed, 10)
+        return commands
+
+    def _unowned(self) -> list[int]:
+        found = self._processes()
+        if not found:
+            return []
+        owned = {pid for pid, handle in self._handles.items() if handle() is not None}.union(*self._owned.values())
+        # An owned server may start daemons of its own.
+        sessions = {processes.session_of(pid) for pid in owned} - {self._me, None}
+        return [
+            pid for pid in found - owned if processes.session_of(pid) not in sessions and not processes.is_helper(pid)
+        ]
+
+
+def _live_handles(pids: list[int]) -> dict[int, weakref.ref[object]]:
+    """A pool, or a fixture that starts servers on demand, still holds the objects that stand for its processes."""
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):  # they hold a failed test's variables
+        with contextlib.suppress(AttributeError):
+            delattr(sys, name)
+    gc.collect()
+    multiprocessing = sys.modules.get("multiprocessing.process")
+    kinds = (subprocess.Popen, multiprocessing.BaseProcess) if multiprocessing else (subprocess.Popen,)
+    handles = [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]
+    # The standard library's own lists of running children do not make an owner.
+    ignored = (handles, getattr(subprocess, "_active", None), getattr(multiprocessing, "_children", None))
+    held: dict[int, weakref.ref[object]] = {}
+    for handle in handles:
+        with contextlib.suppress(ValueError, AttributeError):  # closed, or never started
+            if handle.pid in pids and _has_owner(handle, ignored):
+                held[handle.pid] = weakref.ref(handle)
+    return held
+
+
+def _has_owner(handle: object, ignored: tuple[object, ...]) -> bool:
+    if not any(handle in listed for listed in ignored[1:] if isinstance(listed, (list, set))):
+        return True
+    holders = gc.get_referrers(handle)
+    return any(
+        not isinstance(holder, (types.FrameType, types.CellType)) and all(holder is not other for other in ignored)
+        for holder in holders
+    )

@@ -1,0 +1,95 @@
+"""What comes before a container's first collection: the proof of hardware, then the group's setup."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from typing import TYPE_CHECKING, Callable
+
+from .child import Child
+from .processes import describe_exit
+from .shell import Shell
+from .slot import Slot
+from .wire import Message
+
+if TYPE_CHECKING:
+    from .supervisor import Supervisor
+
+_PROOF_TIME = 180.0  # a driver that is not persistent takes many seconds for each GPU
+
+
+class Preparation:
+    def __init__(self, supervisor: Supervisor, hello: Message) -> None:
+        self._supervisor, self._hello = supervisor, hello
+        self.environment: dict[str, str] = {**os.environ, **hello["env"]}
+        self._stage = "proof"
+        if hello["gpus"]:
+            self._run(self._prove, _PROOF_TIME)
+        else:
+            self._set_up()
+
+    def _set_up(self) -> None:
+        self._stage = "setup"
+        if self._hello["setup"]:
+            self._run(self._run_setup, None)
+        else:
+            self._supervisor.tell_host({"op": "ready"})
+
+    def _run(self, step: Callable[[], Message], seconds: float | None) -> None:
+        """In a throwaway child. It has no keeper, so that a server which setup starts lives on."""
+        child = self._supervisor.new_child(self._step_ended)
+        child.allow(seconds)
+        child.keeper = child.pid = os.fork()
+        if child.pid:
+            return
+        try:
+            slot = Slot(child.folder)
+            os.environ.update(self.environment)
+            slot.send({"op": "done", **step()})
+        except BaseException:
+            traceback.print_exc()
+            sys.stderr.flush()
+        finally:
+            os._exit(0)
+
+    def _step_ended(self, child: Child, message: Message) -> None:
+        output = child.remains(None)["output"]
+        child.close()
+        reason = message.get("reason")
+        if message["op"] == "exit":
+            what = "the GPU check" if self._stage == "proof" else "setup"
+            reason = f"{what} did not finish in time" if child.overdue else f"{what} died"
+        if reason:
+            self._supervisor.tell_host({"op": "unusable", "stage": self._stage, "reason": reason, "detail": output})
+        elif self._stage == "proof":
+            self._set_up()
+        else:
+            self.environment = message["environment"]
+            self._supervisor.tell_host({"op": "ready"})
+
+    def _prove(self) -> Message:
+        from . import cuda
+
+        leased = self._hello["gpus"]
+        try:
+            seen = cuda.prove()
+        except cuda.DriverError as error:
+            return {"reason": f"the container cannot use {', '.join(leased)}: {error}"}
+        if sorted(seen) != sorted(uuid.partition("-")[2].lower() for uuid in leased):
+            others = ", ".join(f"GPU-{uuid}" for uuid in seen) or "no GPU"
+            return {"reason": f"the container was given {', '.join(leased)}, but sees {others}"}
+        return {}
+
+    def _run_setup(self) -> Message:
+        workdir = self._hello["workdir"]
+        # Setup may be what makes the folder.
+        shell = Shell(self._supervisor.scratch, "setup", workdir if os.path.isdir(workdir) else ".")
+        for command in self._hello["setup"]:
+            code = shell.run(command)
+            if code != 0:
+                return {"reason": f"setup {describe_exit(code)}: {command}"}
+        environment = shell.saved()[1]
+        if self._hello["gpus"] and environment.get("CUDA_VISIBLE_DEVICES") != os.environ.get("CUDA_VISIBLE_DEVICES"):
+            return {"reason": "setup changed CUDA_VISIBLE_DEVICES; remove that, and use `gpus` to get more GPUs"}
+        return {"environment": environment}

@@ -1,0 +1,155 @@
+"""Finding, holding and ending process trees on Linux."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import time
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_libc = ctypes.CDLL(None)
+
+# Libraries start these for themselves, and they end with their parent.
+_HELPERS = (
+    "multiprocessing.resource_tracker",
+    "multiprocessing.forkserver",
+    "loky.backend",
+    "compile_worker",
+    "torch_shm_manager",
+)
+
+
+def _prctl(option: int, value: int) -> None:
+    if hasattr(_libc, "prctl"):
+        _libc.prctl(option, ctypes.c_ulong(value), ctypes.c_ulong(0), ctypes.c_ulong(0), ctypes.c_ulong(0))
+
+
+def adopt_orphans() -> None:
+    """A process group cannot hold a daemon that calls setsid. A subreaper can."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def signal_when_parent_dies(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def read_proc(path: str) -> str:
+    try:
+        with open(path, "rb") as file:
+            return file.read().decode("utf-8", "replace")
+    except OSError:
+        return ""
+
+
+def _status(pid: int) -> list[str]:
+    """State, parent, group, session, and so on; empty if the process is gone."""
+    return read_proc(f"/proc/{pid}/stat").rpartition(")")[2].split()
+
+
+def is_alive(pid: int) -> bool:
+    status = _status(pid)
+    return bool(status) and status[0] not in "ZX"
+
+
+def session_of(pid: int) -> int | None:
+    status = _status(pid)
+    return int(status[3]) if status else None
+
+
+def listing(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def threads_of(pid: int) -> list[str]:
+    return listing(f"/proc/{pid}/task")
+
+
+def children(pid: int) -> list[int]:
+    if os.path.exists(f"/proc/{pid}/task/{pid}/children"):
+        lists = (read_proc(f"/proc/{pid}/task/{thread}/children") for thread in threads_of(pid))
+        return [int(child) for found in lists for child in found.split()]
+    everyone = [int(name) for name in listing("/proc") if name.isdigit()]
+    return [other for other in everyone if _status(other)[1:2] == [str(pid)]]
+
+
+def descendants(pid: int) -> list[int]:
+    found = children(pid)
+    for child in found:
+        found.extend(children(child))
+    return found
+
+
+def command_of(pid: int) -> str:
+    return " ".join(read_proc(f"/proc/{pid}/cmdline").replace("\0", " ").split())
+
+
+def is_helper(pid: int) -> bool:
+    command = command_of(pid)
+    return any(name in command for name in _HELPERS)
+
+
+def send(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def wait_until_gone(pids: list[int], seconds: float) -> list[int]:
+    """Those that are still there."""
+    deadline = time.monotonic() + seconds
+    while (pids := [pid for pid in pids if is_alive(pid)]) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return pids
+
+
+def reap() -> None:
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def end_descendants() -> None:
+    """For a subreaper. It goes round again, since a process may fork while its siblings are killed."""
+    deadline = time.monotonic() + 10  # one that is stuck in the driver cannot be killed
+    while (found := descendants(os.getpid())) and time.monotonic() < deadline:
+        for pid in found:
+            send(pid, signal.SIGKILL)
+        time.sleep(0.002)
+        reap()
+
+
+def describe_exit(code: int | None) -> str:
+    if code is None:
+        return "vanished"
+    if code >= 0:
+        return f"exited with code {code}"
+    try:
+        return f"was killed by {signal.Signals(-code).name} ({signal.strsignal(-code)})"
+    except ValueError:
+        return f"was killed by signal {-code}"
+
+
+def cgroup_files(controller: str, in_v2: str, in_v1: str) -> list[str]:
+    """Where one of this process's cgroup files may be. A container may have its own cgroup mounted as the root."""
+    paths = []
+    for line in read_proc("/proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            paths += [f"/sys/fs/cgroup{place}/{in_v2}" for place in (path, "")]
+        elif controller in controllers.split(","):
+            paths += [f"/sys/fs/cgroup/{controller}{place}/{in_v1}" for place in (path, "")]
+    return paths
+
+
+def out_of_memory_kills() -> int:
+    """How many processes the kernel has killed in this cgroup for want of memory."""
+    for path in cgroup_files("memory", "memory.events", "memory.oom_control"):
+        for line in read_proc(path).splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0

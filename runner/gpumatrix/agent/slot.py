@@ -1,0 +1,95 @@
+"""A supervised process's end of its folder: pipes to and from the supervisor, and files for its output.
+
+Everything is opened by path, so a process that was forked from any other can take a slot.
+"""
+
+from __future__ import annotations
+
+import faulthandler
+import fcntl
+import os
+import resource
+import select
+import signal
+from collections import deque
+
+from .wire import AGAIN, RECORD, Lines, Message, encode, write_all
+
+# Nobody else wants this one, and faulthandler answers it even while C code holds the GIL.
+STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2 + 3) - 3
+
+_read, _truncate = os.read, os.ftruncate
+
+
+def open_high(path: str, flags: int) -> int:
+    """Out of the way of tests that close the low descriptors."""
+    low = os.open(path, flags, 0o600)
+    try:
+        return fcntl.fcntl(low, fcntl.F_DUPFD_CLOEXEC, min(900, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 40))
+    finally:
+        os.close(low)
+
+
+class Slot:
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        appending = os.O_RDWR | os.O_CREAT | os.O_APPEND
+        self.stdout, self.stderr, self._stack = (
+            open_high(self.path(name), appending) for name in ("stdout", "stderr", "stack")
+        )
+        self._stdin = open_high(os.devnull, os.O_RDONLY)
+        self._events = open_high(self.path("events"), os.O_RDWR)
+        self._orders = open_high(self.path("orders"), os.O_RDWR)
+        self._queue = open_high(self.path("queue"), os.O_RDWR | os.O_NONBLOCK)
+        self._lines = Lines()
+        self._unread: deque[Message] = deque()
+        self.redirect()
+        self.watch_stack()
+
+    def path(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def redirect(self) -> None:
+        for standard, descriptor in enumerate((self._stdin, self.stdout, self.stderr)):
+            os.dup2(descriptor, standard)
+
+    def forget_output(self) -> None:
+        _truncate(self.stdout, 0)
+        _truncate(self.stderr, 0)
+
+    def watch_stack(self) -> None:
+        faulthandler.enable(self._stack, all_threads=True)
+        faulthandler.register(STACK_SIGNAL, self._stack, all_threads=True)
+
+    def descriptors(self) -> tuple[int, ...]:
+        return (self.stdout, self.stderr, self._stack, self._stdin, self._events, self._orders, self._queue)
+
+    def close(self) -> None:
+        for descriptor in self.descriptors():
+            os.close(descriptor)
+
+    def send(self, message: Message) -> None:
+        write_all(self._events, encode(message))
+
+    def next_order(self) -> Message:
+        while not self._unread:
+            self._unread.extend(self._lines.feed(_read(self._orders, 1 << 16)))
+        return self._unread.popleft()
+
+    def next_record(self, idle: bool) -> int:
+        """The next test, or PAUSE or FINISH. A worker that is not idle is inside a test, and is answered at once."""
+        asked = False
+        while True:
+            try:
+                record: int = RECORD.unpack(_read(self._queue, RECORD.size))[0]
+            except BlockingIOError:
+                if not asked:
+                    self.send({"op": "need", "idle": idle})
+                    asked = True
+                waiting = select.poll()
+                waiting.register(self._queue, select.POLLIN)
+                waiting.poll()
+                continue
+            if record != AGAIN:
+                return record
+            asked = False

@@ -1,0 +1,79 @@
+"""Folds all of pytest's reports for one test into one result. The worst one wins."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from .failures import first_line_of, skip_reason
+from .wire import Message, clip, join_sections
+
+_PLUGIN_TIMEOUT = re.compile(r"Failed: Timeout \(?>[\d.]+s")
+_TRACEBACKS_KEPT = 10
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._earlier: list[Message] = []
+        self._reset()
+
+    def _reset(self) -> None:
+        self._outcome: str | None = None
+        self._message: str | None = None
+        self._errors: list[str] = []
+        self._tracebacks: list[str] = []
+        self._sections: list[tuple[str, str]] = []
+        self._duration = 0.0
+
+    @property
+    def outcome(self) -> str | None:
+        return "timeout" if self._errors and _PLUGIN_TIMEOUT.match(self._errors[0]) else self._outcome
+
+    def add(self, report: Any) -> None:
+        is_subtest = hasattr(report, "context")
+        if not is_subtest:
+            self._duration += report.duration
+            self._sections = report.sections  # each phase's report repeats the earlier ones'
+        if report.outcome in ("failed", "rerun"):
+            where = "" if report.when == "call" else f"in {report.when}: "
+            self.fail(where + first_line_of(report), getattr(report, "gpumatrix_errors", []), report.longreprtext)
+            if report.outcome == "rerun":
+                self._earlier.append(self._attempt())
+                self._reset()
+        elif is_subtest or self._outcome == "failed":
+            return
+        elif report.skipped and hasattr(report, "wasxfail"):
+            self._outcome, self._message = "xfailed", report.wasxfail or None
+        elif report.skipped and self._outcome is None:
+            self.skip(skip_reason(report))
+        elif report.passed and report.when == "call":
+            self._outcome = "passed"
+
+    def skip(self, reason: str) -> None:
+        self._outcome, self._message = "skipped", reason
+
+    def fail(self, message: str, errors: list[str], traceback: str = "") -> None:
+        if self._outcome != "failed":
+            self._outcome, self._message = "failed", message
+        if len(self._tracebacks) < _TRACEBACKS_KEPT:
+            self._errors += errors or [message]
+            self._tracebacks.append(clip(traceback))
+
+    def _attempt(self) -> Message:
+        attempt: Message = {"outcome": self.outcome, "duration": round(self._duration, 6)}
+        if self._message:
+            attempt["message"] = self._message
+        if self._sections:
+            attempt["output"] = join_sections(self._sections)
+        if self._outcome == "failed":
+            attempt["errors"] = self._errors
+            attempt["traceback"] = clip("\n\n".join(filter(None, self._tracebacks)))
+        return attempt
+
+    def result(self) -> Message:
+        if self._outcome is None:
+            self.fail("pytest never called the test: a plugin or an option kept it from running", [])
+        result = self._attempt()
+        if self._earlier:
+            result["earlier"] = self._earlier
+        return result

@@ -1,0 +1,108 @@
+"""Watches one worker: relays what it says, keeps its time, and speaks for it when it dies."""
+
+from __future__ import annotations
+
+import time
+from typing import Callable
+
+from .child import Child
+from .processes import describe_exit
+from .wire import Message
+
+# pytest-timeout, where it is installed, gets the first try at a test's own limit.
+_PLUGIN_HEAD_START = 1.0
+
+
+class WorkerWatch:
+    _child: Child
+
+    def __init__(
+        self,
+        number: int,
+        spec: Message,
+        timeouts: list[float | None],
+        tell_host: Callable[[Message], None],
+        living: dict[int, WorkerWatch],
+    ) -> None:
+        self._number, self._spec, self._timeouts, self._tell_host, self._living = (
+            number,
+            spec,
+            timeouts,
+            tell_host,
+            living,
+        )
+        self._test: int | None = None
+        self._started = 0.0
+        self._stage = "starting"
+        self._retired = False
+        self._expired: str | None = None
+        living[number] = self
+
+    def adopt(self, child: Child) -> None:
+        self._child = child
+        child.on_message = self.on_message
+
+    def obey(self, message: Message) -> None:
+        if message["op"] == "lease":
+            self._child.enqueue(message["records"])
+        elif message["op"] == "reclaim":
+            self._tell({"op": "returned", "tests": self._child.take_back()})
+        elif message["op"] == "expire":
+            self._expired = message["reason"]
+            self._child.expire()
+
+    def on_message(self, child: Child, message: Message) -> None:
+        op = message["op"]
+        if op == "start":
+            self._test, self._started = message["test"], time.monotonic()
+            limit = self._timeouts[message["test"]]
+            child.allow(None if limit is None else limit + min(limit, _PLUGIN_HEAD_START))
+        elif op == "result":
+            self._test = None
+            self._retired = message.get("retire", False)
+            child.allow(None)
+        elif op == "working":
+            self._stage = "between tests"
+            child.allow(None)
+        elif op == "collecting":
+            child.allow(self._spec["collect_timeout"])
+            return
+        elif op == "finishing":
+            self._stage = "shutting down"
+            child.allow(min(5, self._spec["shutdown_timeout"]) if self._retired else self._spec["shutdown_timeout"])
+            return
+        elif op == "exit":
+            message = self._ended(child, message["code"], message["leaked"])
+        self._tell(message)
+
+    def _tell(self, message: Message) -> None:
+        message["worker"] = self._number
+        self._tell_host(message)
+
+    def _ended(self, child: Child, code: int | None, leaked: list[str]) -> Message:
+        remains = child.remains(code)
+        child.close()
+        del self._living[self._number]
+        if self._test is not None:
+            self._tell(self._result_of_death(self._test, code, remains))
+            return {"op": "exited"}
+        if self._retired or self._expired:
+            return {"op": "exited"}
+        if self._stage == "shutting down" and code == 0:
+            return {"op": "exited", "leaked": leaked}
+        ending = "hung" if child.overdue else describe_exit(code)
+        stage = self._stage if self._stage == "between tests" else f"while {self._stage}"
+        return {"op": "exited", "trouble": f"a worker {ending} {stage}", "stage": self._stage, **remains}
+
+    def _result_of_death(self, test: int, code: int | None, remains: Message) -> Message:
+        duration = time.monotonic() - self._started
+        limit = self._timeouts[test]
+        if self._spec.get("commands"):
+            remains["traceback"] = ""
+        result = {"op": "result", "test": test, "duration": duration, "retire": True, **remains}
+        if self._expired:
+            return {**result, "outcome": "timeout", "message": self._expired}
+        # In its thread mode, pytest-timeout ends the process itself.
+        if limit is not None and duration >= limit * 0.99 and (self._child.overdue or code == 1):
+            return {**result, "outcome": "timeout", "message": f"still running after {limit:g} s, and was killed"}
+        return {**result, "outcome": "crashed", "message": f"its process {describe_exit(code)}"}

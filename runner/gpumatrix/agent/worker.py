@@ -1,0 +1,161 @@
+"""The pytest plugin that runs the tests it is given, one at a time, and reports each."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import traceback
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from .capture import Capture
+from .cuda import Driver
+from .failures import error_chain
+from .leaks import Leaks
+from .slot import Slot
+from .tally import Tally
+from .wire import FINISH, PAUSE, Message, read_file, read_output
+
+_getpid = os.getpid
+
+
+class Worker:
+    def __init__(self, slot: Slot, session: pytest.Session, places: list[int | None], has_gpu: bool) -> None:
+        self._slot, self._session, self._places = slot, session, places
+        self._pid = _getpid()
+        self._driver = Driver() if has_gpu else None
+        self._capture = Capture(slot)
+        self._leaks = Leaks()
+        self._tally = Tally()
+        self._next: int | None = None
+        self._forked = False
+        self.retired = False
+
+    def run(self) -> None:
+        manager = self._session.config.pluginmanager
+        manager.register(self)
+        manager.register(self._leaks)
+        manager.add_hookcall_monitoring(self._choose_next_at_teardown, lambda *_: None)
+        self._notice_skips_in_children()
+        self._slot.watch_stack()
+        self._slot.send({"op": "working", "pid": self._pid})
+        record = PAUSE
+        while record != FINISH and not self.retired:
+            if record == PAUSE:
+                record = self._slot.next_record(idle=True)
+                continue
+            self._next = None
+            self._slot.send({"op": "result", "test": record, **self._run_one(record)})
+            record = PAUSE if self._next is None else self._next
+        self._capture.begin_test()
+        self._slot.send({"op": "finishing"})
+
+    def _run_one(self, index: int) -> Message:
+        place, items = self._places[index], self._session.items
+        if place is None:
+            return {"outcome": "missing", "message": "the process that was to run it collected other tests"}
+        self._tally = Tally()
+        self._capture.begin_test()
+        items[place]._report_sections.clear()  # of an earlier repeat
+        self._slot.send({"op": "start", "test": index})
+        extras: Message = {}
+        try:
+            following = items[place + 1] if place + 1 < len(items) else None
+            items[place].config.hook.pytest_runtest_protocol(item=items[place], nextitem=following)
+        except BaseException as error:  # pytest.exit, KeyboardInterrupt, or a plugin that broke
+            if _getpid() != self._pid:
+                os._exit(1)
+            errors = error_chain(error)
+            self._tally.fail(f"it ended the pytest session: {errors[0]}", errors, traceback.format_exc())
+            extras["output"] = read_output(self._slot.folder)
+            self.retired = True
+        self._inspect(extras)
+        return {**self._tally.result(), **extras}
+
+    def _inspect(self, extras: Message) -> None:
+        """Look at what the test did to this process."""
+        if self._driver is not None and self._driver.has_context():
+            extras["used_gpu"] = True
+            fault = self._driver.fault()
+            if fault is not None:
+                self.retired = True
+                extras["fault"] = fault
+                if self._tally.outcome != "xfailed":
+                    self._tally.fail(
+                        f"it left the CUDA context spoiled: {fault}", [f"RuntimeError: CUDA error: {fault}"]
+                    )
+        if self._forked:
+            self._forked = False
+            hidden = read_file(self._slot.path("skipped-in-child"))
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(self._slot.path("skipped-in-child"))
+            if hidden and self._tally.outcome == "passed":
+                self._tally.skip(hidden)
+                extras["hidden_skip"] = True
+        if leaked := self._leaks.sweep():
+            extras["leaked"] = leaked
+        if self._capture.damaged or self._tally.outcome == "timeout":
+            self.retired = True
+        if self.retired:
+            extras["retire"] = True
+
+    def _choose_next_at_teardown(self, hook: str, _: object, arguments: Any) -> None:
+        """`nextitem` decides which fixtures live on. Choosing it so late leaves the queue to idle workers."""
+        if hook == "pytest_runtest_teardown" and _getpid() == self._pid:
+            if self._next is None:
+                self._next = self._slot.next_record(idle=False)
+            place = self._places[self._next] if self._next >= 0 else None
+            following = None if place is None else self._session.items[place]
+            # A test that is its own next would keep its function's fixtures.
+            arguments["nextitem"] = following.parent if following is arguments["item"] else following
+
+    def _notice_skips_in_children(self) -> None:
+        """Some suites fork for each test, and turn the child's skip into exit code 0."""
+        skipped: Any = pytest.skip.Exception
+        original, path, pid = skipped.__init__, self._slot.path("skipped-in-child"), self._pid
+
+        def record(exception: Any, *args: Any, **kwargs: Any) -> None:
+            original(exception, *args, **kwargs)
+            if _getpid() != pid:
+                with contextlib.suppress(OSError), open(path, "w", encoding="utf-8", errors="replace") as file:
+                    file.write(exception.msg or "skipped")
+
+        skipped.__init__ = record
+        os.register_at_fork(after_in_parent=lambda: setattr(self, "_forked", True))
+
+    def _phase(self, item: pytest.Item, phase: str) -> Generator[None, Any, None]:
+        pid = _getpid()
+        outcome = yield
+        if _getpid() != pid:  # a forked child that would go on to run the rest of the suite
+            os._exit(_exit_code(outcome.excinfo[1] if outcome.excinfo else None))
+        self._capture.end_phase(item, phase)
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, Any, None]:
+        yield from self._phase(item, "setup")
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, Any, None]:
+        yield from self._phase(item, "call")
+
+    @pytest.hookimpl(hookwrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, Any, None]:
+        yield from self._phase(item, "teardown")
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
+        outcome = yield
+        if call.excinfo is not None and outcome.excinfo is None and not outcome.get_result().skipped:
+            outcome.get_result().gpumatrix_errors = error_chain(call.excinfo.value)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._tally.add(report)
+
+
+def _exit_code(error: BaseException | None) -> int:
+    if isinstance(error, SystemExit):
+        return error.code if isinstance(error.code, int) else int(error.code is not None)
+    return int(error is not None and not isinstance(error, pytest.skip.Exception))

@@ -1,0 +1,70 @@
+"""A process that has imported pytest, and perhaps the heavy libraries, and is forked for each pytest run."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+
+from . import processes
+from .keeper import fork_kept
+from .slot import Slot
+from .wire import Message
+
+
+def read_spec(folder: str, name: str = "spec") -> Message:
+    with open(os.path.join(os.path.dirname(folder), f"{name}.json"), encoding="utf-8") as file:
+        spec: Message = json.load(file)
+    return spec
+
+
+def main(folder: str) -> None:
+    processes.signal_when_parent_dies(signal.SIGKILL)
+    slot = Slot(folder)
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+    reason = _enter(read_spec(folder))
+    if reason:
+        slot.send({"op": "unusable", "reason": reason})
+        return
+    while True:
+        order = slot.next_order()
+        processes.reap()
+        if order["op"] == "preload":
+            from .preload import replay
+
+            slot.send({"op": "preloaded", "safe": replay(order["imports"], slot)})
+        elif fork_kept(order["folder"]):
+            slot.close()
+            sys.exit(_live(Slot(order["folder"]), order["role"]))
+
+
+def _enter(spec: Message) -> str | None:
+    """Why the session cannot start, if it cannot."""
+    if not os.path.isdir(spec["workdir"]):
+        return f"workdir {spec['workdir']} does not exist"
+    os.chdir(spec["workdir"])
+    if spec.get("commands"):
+        return None
+    try:
+        import pytest
+    except ImportError:
+        return f"pytest is not installed for {sys.executable}; add it to the image's requirements"
+    if int(pytest.__version__.partition(".")[0]) < 7:
+        return f"gpumatrix needs pytest 7 or later, and {sys.executable} has {pytest.__version__}"
+    sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
+    return None
+
+
+def _live(slot: Slot, role: str) -> int:
+    slot.send({"op": "born", "pid": os.getpid()})
+    spec = read_spec(slot.folder)
+    if spec.get("commands"):
+        from .commands import run_commands
+
+        run_commands(slot, spec)
+        return 0
+    from .pytest_run import run_pytest
+
+    return run_pytest(slot, spec, role)
