@@ -1,0 +1,148 @@
+"""Which cells of the matrix a command is about, and which of those this machine can run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from gpumatrix.errors import UsageError
+from gpumatrix.hardware.matching import largest_set, matching, why_unavailable
+from gpumatrix.hardware.model import Gpu, Inventory
+from gpumatrix.matrix.model import Group, Matrix, Target
+from gpumatrix.matrix.suggest import did_you_mean
+
+CellKey = tuple[str, str]  # target, group
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    """What the command line keeps of each group's tests."""
+
+    tests: tuple[str, ...] = ()  # from --test
+    paths: tuple[str, ...] = ()  # from among pytest's arguments
+    keyword: str = ""
+    markers: str = ""
+    entries: tuple[str, ...] = ()
+    args: tuple[str, ...] = ()  # the rest of pytest's arguments
+    failed: Mapping[CellKey, tuple[str, ...] | None] | None = None  # from --failed; None for all of a cell
+
+    @property
+    def filters(self) -> bool:
+        leaves_out = any(arg.startswith(("--deselect", "--ignore")) for arg in self.args)
+        return self.names_tests or leaves_out or self.failed is not None
+
+    @property
+    def names_tests(self) -> bool:
+        return bool(self.tests or self.paths or self.keyword or self.markers or self.entries)
+
+
+@dataclass(frozen=True)
+class Selection:
+    targets: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    tags: tuple[str, ...] = ()
+    all: bool = False
+    optional: bool = False
+    narrowing: Narrowing = field(default_factory=Narrowing)
+
+
+@dataclass(frozen=True)
+class Choice:
+    target: Target
+    group: Group
+    state: Literal["selected", "unavailable", "deselected"]
+    reason: str | None = None
+    required: bool = False  # the run is incomplete unless this cell runs
+    named: bool = False  # the run is incomplete unless its group runs somewhere
+    gpus: tuple[Gpu, ...] = ()
+
+    @property
+    def key(self) -> CellKey:
+        return self.target.name, self.group.name
+
+    @property
+    def label(self) -> str:
+        return f"{self.target.name}/{self.group.name}"
+
+
+def select(matrix: Matrix, selection: Selection) -> list[Choice]:
+    """Every cell of the matrix, target by target."""
+    groups = matrix.groups.values()
+    _check_names("target", selection.targets, matrix.targets)
+    _check_names("group", selection.groups, matrix.groups)
+    _check_names("tag", selection.tags, [tag for group in groups for tag in group.tags])
+    _check_names("entry", selection.narrowing.entries, [e.name for group in groups for e in group.entries if e.name])
+    choices = []
+    for target in matrix.targets.values():
+        for group in groups:
+            if target.name in group.targets:
+                reason = _why_not_wanted(target, group, selection)
+                required = selection.all or target.name in selection.targets
+                named = bool(selection.groups or selection.tags)
+                choices.append(Choice(target, group, "deselected" if reason else "selected", reason, required, named))
+    _check_something_is_left(matrix, selection, choices)
+    return [_narrowed(choice, selection.narrowing) for choice in choices]
+
+
+def place_on(inventory: Inventory, choices: Iterable[Choice]) -> list[Choice]:
+    placed = []
+    for choice in choices:
+        spec = choice.target.gpu
+        if choice.state == "selected" and spec is not None:
+            gpus = () if inventory.broken else matching(spec, inventory.gpus)
+            if largest_set(gpus) >= choice.group.gpus:
+                choice = replace(choice, gpus=gpus)
+            else:
+                reason = why_unavailable(spec, choice.group.gpus, inventory)
+                required = choice.required or inventory.broken is not None
+                choice = replace(choice, state="unavailable", reason=reason, required=required)
+        placed.append(choice)
+    return placed
+
+
+def _why_not_wanted(target: Target, group: Group, selection: Selection) -> str | None:
+    if selection.targets and target.name not in selection.targets:
+        return "its target was not named"
+    if group.name in selection.groups:
+        return None
+    if (selection.groups or selection.tags) and not {*group.tags} & {*selection.tags}:
+        return "its group was not named"
+    failed_before = (target.name, group.name) in (selection.narrowing.failed or ())
+    if group.optional and not selection.optional and not failed_before:
+        return "optional: it runs when named, or with --optional"
+    return None
+
+
+def _narrowed(choice: Choice, narrowing: Narrowing) -> Choice:
+    reason = None
+    if narrowing.failed is not None and choice.key not in narrowing.failed:
+        reason = "nothing failed here in the last run"
+    elif choice.group.commands and narrowing.names_tests:
+        reason = "a filter on tests leaves out `commands` groups"
+    elif narrowing.entries and not any(entry.name in narrowing.entries for entry in choice.group.entries):
+        reason = "it has no entry of that name"
+    return replace(choice, state="deselected", reason=reason) if reason and choice.state == "selected" else choice
+
+
+def _check_names(kind: str, names: Iterable[str], known: Iterable[str]) -> None:
+    listed = list(dict.fromkeys(known))
+    for name in names:
+        if name not in listed:
+            choices = f" The matrix has: {', '.join(listed[:20])}{', ...' * (len(listed) > 20)}." if listed else ""
+            raise UsageError(f'There is no {kind} "{name}".{did_you_mean(name, listed)}{choices}')
+
+
+def _check_something_is_left(matrix: Matrix, selection: Selection, choices: list[Choice]) -> None:
+    wanted = [choice for choice in choices if choice.state == "selected"]
+    for name in selection.groups:
+        if not any(choice.group.name == name for choice in wanted):
+            raise UsageError(
+                f'Group "{name}" runs on {", ".join(matrix.groups[name].targets)}, '
+                f"and not on {', '.join(selection.targets)}. Name one of its targets, or add to its `targets`."
+            )
+    if not wanted and selection.narrowing.failed is None:
+        raise UsageError(
+            "This selection has no cell: the groups are optional, or do not list these targets. "
+            "Name a group with --group, or add --optional."
+        )

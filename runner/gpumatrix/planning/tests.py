@@ -1,0 +1,124 @@
+"""A cell's collected tests, as the host knows them."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpumatrix.matrix.gpu_spec import GpuSpec, marker_spec
+
+_MARKER_FORM = "needs_gpu(count=1, memory=None, capability=None, exclusive=False)"
+
+
+@dataclass(frozen=True)
+class Need:
+    count: int = 1
+    spec: GpuSpec = GpuSpec()  # noqa: RUF009 (it is frozen)
+    exclusive: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Test:
+    entry: int
+    id: str
+    function: str
+    case: str = ""  # a digest of its parameters' values
+    family: str | None = None  # its id, less the parts that may go to other values in another process
+    whole: bool = False  # its function's cases cannot be shared out safely
+    need: Need | None = None
+    together: str | None = None  # its xdist_group
+    timeout: float | None = None  # its own; 0 for no limit
+    settled: Mapping[str, Any] | None = None  # its result, where that is known without running it
+
+    @property
+    def key(self) -> tuple[int, str, str]:
+        """The same in every process that collects it."""
+        return self.entry, self.function, self.case
+
+    @property
+    def file(self) -> str:
+        return self.function.partition("::")[0]
+
+
+def from_collection(entry: int, collected: Mapping[str, Any]) -> list[Test]:
+    """The tests in pytest's order, and then one for each file that failed or was skipped."""
+    tests = [_test(entry, *listed) for listed in collected["tests"]]
+    return tests + [Test(entry, file["id"], file["id"], settled=file) for file in collected["files"]]
+
+
+def from_commands(commands: Sequence[str]) -> list[Test]:
+    seen: Counter[str] = Counter()
+    tests = []
+    for command in commands:
+        seen[command] += 1
+        name = command.strip() if seen[command] == 1 else f"{command.strip()} #{seen[command]}"
+        tests.append(Test(0, name, name))
+    return tests
+
+
+def stabilise(first: Sequence[Test], second: Sequence[Test]) -> list[Test]:
+    """Given two collections, name by position, and keep whole, the cases of each function that differs."""
+    cases: dict[str, tuple[set[str], set[str]]] = defaultdict(lambda: (set(), set()))
+    for side, tests in enumerate((first, second)):
+        for test in tests:
+            cases[test.function][side].add(test.case)
+    positions: Counter[str] = Counter()
+    stable = []
+    for test in first:
+        once, again = cases[test.function]
+        if once != again and test.case:
+            positions[test.function] += 1
+            test = replace(test, case=f"#{positions[test.function]}", whole=True, family=test.function)
+        stable.append(test)
+    return stable
+
+
+def _test(entry: int, node_id: str, case: str, particulars: Mapping[str, Any]) -> Test:
+    function = particulars.get("function") or node_id.partition("[")[0]
+    if not particulars:
+        return Test(entry, node_id, function, case)
+    test = Test(
+        entry,
+        node_id,
+        function,
+        case,
+        family=particulars.get("family"),
+        whole=particulars.get("ambiguous", False),
+        together=particulars.get("together"),
+    )
+    try:
+        return replace(test, need=_need(particulars), timeout=_timeout(particulars.get("timeout")))
+    except ValueError as error:
+        return replace(test, settled={"outcome": "failed", "message": f"its marker is wrong: {error}"})
+
+
+def _timeout(value: object) -> float | None:
+    try:
+        return None if value is None else max(0.0, float(str(value)))
+    except ValueError:
+        raise ValueError(f"timeout takes a number of seconds, not {value!r}") from None
+
+
+def _need(particulars: Mapping[str, Any]) -> Need | None:
+    if "needs" not in particulars and "num_gpus" not in particulars:
+        return None
+    given = particulars.get("needs", {})
+    if unknown := given.keys() - {"count", "memory", "capability", "exclusive"}:
+        raise ValueError(f"expected {_MARKER_FORM}, not {', '.join(sorted(unknown))}")
+    counts = given.get("count", 1), particulars.get("num_gpus", 1)
+    for count in counts:
+        if type(count) is not int or count < 1:
+            raise ValueError(f"a number of GPUs is a whole number from 1, not {count!r}")
+    capability = given.get("capability")
+    capability = tuple(capability) if isinstance(capability, list) else capability
+    return _shared_need(
+        max(counts), str(given["memory"]) if given.get("memory") else None, capability, bool(given.get("exclusive"))
+    )
+
+
+@functools.cache
+def _shared_need(count: int, memory: str | None, capability: object, exclusive: bool) -> Need:
+    return Need(count, marker_spec(memory, capability), exclusive)
