@@ -1,0 +1,333 @@
+"""One cell from its image to its end: which containers it wants, and what each does next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from gpumatrix.agent.wire import Message
+from gpumatrix.hardware.model import Gpu
+from gpumatrix.planning.fit import Fit
+from gpumatrix.scheduling import briefs
+from gpumatrix.scheduling.collecting import Collecting
+from gpumatrix.scheduling.packing import Packing
+from gpumatrix.scheduling.pool import Pool
+from gpumatrix.scheduling.ports import Ended, Job, World
+from gpumatrix.scheduling.retries import Budget
+from gpumatrix.scheduling.running import Running
+from gpumatrix.scheduling.station import Phase, Station
+
+_MOST_SETBACKS = 3  # in a row, with no result between them
+
+
+class Cell:
+    def __init__(self, job: Job, world: World, pool: Pool, budget: Budget) -> None:
+        self.job, self._world, self._pool, self._budget = job, world, pool, budget
+        choice = job.choice
+        self._group = choice.group
+        self._base = Fit(choice.group.gpus if choice.gpus else 0, frozenset(gpu.uuid for gpu in choice.gpus))
+        self._packing = Packing(choice.group, world.machine, len(choice.gpus) // choice.group.gpus)
+        self._collecting = Collecting(job)
+        self._collector: Station | None = None
+        self._running: Running | None = None
+        self._unproven: set[str] = set()
+        self._said: set[str] = set()
+        self._setbacks = 0
+        self._started: float | None = None
+        self._abandoned = False
+        self._expiring = False  # its workers are being killed for time, and their last words are awaited
+        self.stations: list[Station] = []
+        self.has_image = False
+        self.done = False
+
+    @property
+    def failures(self) -> int:
+        return self._running.results.failures if self._running else 0
+
+    # Containers
+
+    def need(self) -> Fit | None:
+        """What it cannot go on without."""
+        fits = list(self._fits())
+        return None if any(station.serves(fit) for fit in fits for station in self.stations) else next(iter(fits), None)
+
+    def wish(self) -> Fit | None:
+        """What would make it faster."""
+        if self._group.commands or self.job.plan_only or not self._base.count:
+            return None
+        if self._running is None:
+            return None if self.job.narrowing.tests or not self.stations else next(self._fits(), None)
+        queue = self._running.queue
+        for lane in queue.lanes():
+            serving = sum(station.serves(lane.fit) for station in self.stations)
+            if queue.size(lane) > serving and lane.fit.count == queue.lanes()[0].fit.count:
+                return self._proven(lane.fit)
+        return None
+
+    def _fits(self) -> Iterator[Fit]:
+        if self._running is not None:
+            yield from (self._proven(lane.fit) for lane in self._running.queue.lanes())
+        elif self.has_image and not self._abandoned:
+            yield self._proven(self._base)
+
+    def _proven(self, fit: Fit) -> Fit:
+        return replace(fit, eligible=fit.eligible - self._unproven) if self._unproven else fit
+
+    def add_station(self, number: int, gpus: tuple[Gpu, ...]) -> Station:
+        if self._started is None:
+            self._started = self._world.clock()
+            self._record("started", {})
+        station = Station(number, gpus, self._world.clock())
+        self.stations.append(station)
+        self._world.machine.start(number, self.job.choice.key, gpus)
+        self._send(station, briefs.hello(self.job, station.uuids))
+        return station
+
+    def _stop(self, station: Station) -> None:
+        if station.phase is not Phase.STOPPING:
+            station.phase = Phase.STOPPING
+            self._world.machine.stop(station.number)
+
+    # What the agents say
+
+    def hear(self, station: Station, message: Message) -> None:
+        op = message["op"]
+        if station.phase is Phase.STOPPING:
+            return
+        if "worker" in message:
+            self._hear_worker(station, message)
+        elif op in ("ready", "closed"):
+            station.phase = Phase.EMPTY
+            if op == "ready":
+                self._record("proven", {"gpus": station.uuids})
+            elif "trouble" in message and self._running is not None:
+                self._trouble(message)
+        elif op == "unusable" and message["stage"] == "proof":
+            self._unproven.update(station.uuids)
+            self.problem("incomplete", message["reason"], message["detail"])
+            self._stop(station)
+        elif op == "unusable":
+            self.abandon("failed", message["reason"], message["detail"])
+        elif op == "collected":
+            self._collected(station, message)
+        elif op == "broken":
+            self._broken(station, message)
+        elif op == "lost":
+            self.lose_station(station, Ended(station.number, message["reason"]))
+
+    def _collected(self, station: Station, message: Message) -> None:
+        station.phase = Phase.OPEN
+        if message.get("unsafe") and (self._group.workers != 1 or self._group.isolate != "none"):
+            self._say_once(f"each worker collects for itself, which is slower, because {message['unsafe']}")
+        if station is self._collector:
+            self._collecting.collected(message)
+            if self._collecting.next_entry is not None:
+                self._close(station)
+
+    def _broken(self, station: Station, message: Message) -> None:
+        if station is self._collector:
+            self.problem("failed", message["reason"], message["detail"])
+            self._collecting.give_up_entry()
+            self._close(station)
+        else:
+            self.lose_station(station, Ended(station.number, message["reason"], message["detail"]))
+
+    def _hear_worker(self, station: Station, message: Message) -> None:
+        worker = station.workers.get(message["worker"])
+        if worker is None or self._running is None:
+            return
+        if message["op"] == "result":
+            self._setbacks = 0
+            # On a GPU that has vanished, tests fail or skip in any number of ways.
+            if message["outcome"] != "passed" and self._check_gpus(station, message):
+                return
+        cause = self._running.hear(station, worker, message)
+        if cause == "gpu-lost" and station.gpus:
+            for uuid in station.uuids:
+                self._pool.suspect(uuid, "tests lost it again and again")
+            self._evacuate(station, "it was in a container that lost its GPU")
+        elif message["op"] == "exited":
+            if message.get("leaked") and not self._group.commands:
+                self._record("leaked", {"commands": message["leaked"]})
+            if "trouble" in message:
+                self._trouble(message)
+                if not worker.results:
+                    self._setback(message["trouble"], "")
+
+    def _trouble(self, message: Message) -> None:
+        self.problem("failed", message["trouble"], "\n".join(filter(None, (message["output"], message["traceback"]))))
+
+    # Losses
+
+    def _check_gpus(self, station: Station, result: Message) -> bool:
+        for uuid in station.uuids:
+            if reason := self._world.machine.look_at(uuid).lost:
+                self.lose_gpu(station, uuid, reason, {key: result.get(key) for key in ("traceback", "output")})
+                return True
+        return False
+
+    def lose_gpu(self, station: Station, uuid: str, reason: str, evidence: Message) -> None:
+        self._pool.lose(uuid, reason)
+        if self._running is not None:
+            lost = {"outcome": "failed", "cause": "gpu-lost", "message": f"{uuid} was lost: {reason}"}
+            known = {key: value for key, value in evidence.items() if value and len(station.workers) == 1}
+            self._running.vacate(station, lambda _: {**lost, **known})
+        self._evacuate(station, f"{uuid} was lost")
+
+    def lose_station(self, station: Station, ending: Ended) -> None:
+        if station.phase is Phase.STOPPING:
+            return
+        crashed = {"outcome": "crashed", "message": ending.reason, "host_oom": ending.out_of_memory}
+        if self._running is not None:
+            self._running.vacate(station, lambda again: crashed if again or ending.out_of_memory else None)
+        self._evacuate(station, ending.reason)
+        self._setback(ending.reason, ending.detail)
+
+    def _evacuate(self, station: Station, reason: str) -> None:
+        self._stop(station)
+        if station is self._collector:
+            self._collector = None
+        if self._running is not None:
+            self._running.vacate(station, lambda _: None)
+            if self._group.commands and self._running.queue:
+                self.abandon("incomplete", f"the commands cannot go on in another container: {reason}")
+
+    def _setback(self, reason: str, detail: str) -> None:
+        self._setbacks += 1
+        if self._setbacks >= _MOST_SETBACKS:
+            self.abandon("incomplete", reason, detail)
+        elif not self._abandoned:
+            self._say_once(f"{reason}; starting again")
+
+    def ended(self, station: Station, ending: Ended) -> None:
+        self.lose_station(station, ending)
+        self.stations.remove(station)
+        self._pool.give_back(station.gpus)
+
+    def abandon(self, status: str, reason: str, detail: str = "") -> None:
+        """No further test starts."""
+        if not self._abandoned:
+            self._abandoned = True
+            self.problem(status, reason, detail)
+
+    def cut_short(self, reason: str) -> None:
+        """Abandon it, unless all that is left is to shut down."""
+        held = any(worker.has_tests for station in self.stations for worker in station.workers.values())
+        if self._running is None or self._running.queue or held:
+            self.abandon("incomplete", reason)
+
+    def problem(self, status: str, reason: str, detail: str = "") -> None:
+        if reason not in self._said:
+            self._said.add(reason)
+            self._record("problem", {"status": status, "reason": reason, "detail": detail})
+
+    # The next step
+
+    def advance(self) -> None:
+        now = self._world.clock()
+        limit = self._group.time_limit
+        if limit is not None and self._started is not None and now - self._started > limit and not self._abandoned:
+            self._run_out_of_time(limit)
+        if self._running is None and self._collecting.next_entry is None and not self._abandoned:
+            self._plan()
+        self._drop_what_cannot_run()
+        if self._running is not None:
+            self._running.queue.wake(now)
+        for station in self.stations:
+            self._advance_station(station)
+        is_over = self._abandoned or (self._running is not None and not self._running.queue)
+        if is_over and not self.stations:
+            self.done = True
+            self._record("finished", {"seconds": 0 if self._started is None else round(now - self._started, 3)})
+
+    def _run_out_of_time(self, limit: float) -> None:
+        self.cut_short(f"the group's time_limit of {limit:g} s ran out")
+        self._expiring = self._abandoned
+        reason = f"still running at the group's time_limit of {limit:g} s, and was killed"
+        for station in self.stations if self._expiring else ():
+            for number in station.workers:
+                self._send(station, {"op": "expire", "worker": number, "reason": reason})
+
+    def _plan(self) -> None:
+        plan = self._collecting.plan()
+        places = plan.places_in(self.job.shard[0])
+        if self.job.finished is not None:
+            finished = self.job.finished(plan)
+            places = [place for place in places if place not in finished]
+        self._world.journal.planned(
+            self.job.choice.key, plan, len(places) * self.job.repeat, self._collecting.particulars()
+        )
+        self._collector = None
+        self._running = Running(self.job, self._world, plan.tests, self.stations, self._packing, self._budget)
+        if not self.job.plan_only:
+            self._running.begin(places)
+
+    def _drop_what_cannot_run(self) -> None:
+        if self._running is not None and self._abandoned:
+            self._running.results.may_retry = False
+            self._running.queue.clear()
+        if not self._unproven and not self._pool.set_aside:
+            return
+        gone = [f"{uuid} was lost: {why}" for uuid, why in self._pool.set_aside.items() if uuid in self._base.eligible]
+        reason = f"no GPU is left for some tests ({gone[0] if gone else 'it failed its check'})"
+        if self._running is None:
+            if not self._pool.could_serve(self._proven(self._base)):
+                self.abandon("incomplete", reason)
+            return
+        for lane in self._running.queue.lanes():
+            if not self._pool.could_serve(self._proven(lane.fit)):
+                self._running.queue.drop(lane)
+                self.problem("incomplete", reason)
+
+    def _advance_station(self, station: Station) -> None:
+        if self._abandoned and not (self._expiring and station.workers):
+            self._stop(station)
+        elif self._running is None:
+            self._collect_in(station)
+        elif station.phase is Phase.OPEN:
+            if not self._running.feed(station):
+                self._close(station)
+        elif station.phase is not Phase.CLOSING:
+            queue = self._running.queue
+            lane = next((lane for lane in (*queue.lanes(), *queue.paused_lanes()) if station.serves(lane.fit)), None)
+            if lane is None and (station.phase is Phase.EMPTY or not self._is_at_work()):
+                self._stop(station)
+            elif lane is not None and station.phase is Phase.EMPTY:
+                self._open(station, lane.entry)
+
+    def _is_at_work(self) -> bool:
+        """A container that is still starting may yet get a batch that another hands back."""
+        return any(worker.leased for station in self.stations for worker in station.workers.values())
+
+    def _collect_in(self, station: Station) -> None:
+        entry = self._collecting.next_entry
+        if self._collector is None and station.phase is Phase.OPEN:
+            self._close(station)
+        if station.phase is not Phase.EMPTY or entry is None:
+            return
+        self._collector = self._collector or station
+        self._open(station, entry if station is self._collector else self._collecting.first_entry)
+
+    def _open(self, station: Station, entry: int) -> None:
+        station.phase, station.entry, station.has_catalog = Phase.OPENING, entry, False
+        unsafe = self._collecting.unsafe_files(entry)
+        threads = self._packing.threads
+        self._send(
+            station,
+            briefs.open_session(self.job, entry, has_gpu=bool(station.gpus), threads=threads, unsafe_files=unsafe),
+        )
+
+    def _close(self, station: Station) -> None:
+        station.phase = Phase.CLOSING
+        self._send(station, {"op": "close"})
+
+    def _send(self, station: Station, message: Message) -> None:
+        self._world.machine.send(station.number, message)
+
+    def _record(self, kind: str, fields: Message) -> None:
+        self._world.journal.record(self.job.choice.key, kind, fields)
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._world.journal.say(f"[{self.job.choice.label}] {text}")

@@ -1,0 +1,112 @@
+"""Hands out this machine's GPUs, each to one container at a time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+
+from gpumatrix.hardware.matching import largest_set, pick
+from gpumatrix.hardware.model import Gpu
+from gpumatrix.planning.fit import Fit
+from gpumatrix.scheduling.ports import World
+
+_CROWDED_BELOW = 0.5  # of a GPU's memory free, before any test of ours is on it
+_LOSSES_TO_SET_ASIDE = 3
+_ASK_AGAIN_AFTER = 0.2
+
+
+class Pool:
+    def __init__(self, world: World, gpus: Sequence[Gpu]) -> None:
+        self._world = world
+        self._gpus = gpus
+        self._held: set[str] = set()
+        self._processor_held = False
+        self._losses: Counter[str] = Counter()
+        self._refused_at: dict[str, float] = {}
+        self._said: set[str] = set()
+        self.set_aside: dict[str, str] = {}  # with the reason
+
+    def could_serve(self, fit: Fit) -> bool:
+        return largest_set(self._usable(fit)) >= fit.count
+
+    def take(self, fit: Fit, purpose: str, *, needed: bool, reserved: set[str]) -> tuple[Gpu, ...] | None:
+        """GPUs for a new container, or None for now. A container that is not needed takes only a quiet one."""
+        if fit.count == 0:
+            if self._processor_held:
+                return None
+            self._processor_held = True
+            return ()
+        usable = self._usable(fit)
+        free = [gpu for gpu in usable if gpu.uuid not in self._held and gpu.uuid not in reserved]
+        now = self._world.clock()
+        free = [gpu for gpu in free if now >= self._refused_at.get(gpu.uuid, now - _ASK_AGAIN_AFTER) + _ASK_AGAIN_AFTER]
+        if largest_set(free) < fit.count:
+            return None
+        room = {gpu.uuid: self._free_share(gpu) for gpu in free}
+        quiet = [gpu for gpu in free if room[gpu.uuid] >= _CROWDED_BELOW]
+        worth_waiting = largest_set(quiet + [gpu for gpu in usable if gpu.uuid in self._held]) >= fit.count
+        candidates = free if needed and not worth_waiting else quiet
+        candidates.sort(key=lambda gpu: (self._losses[gpu.uuid], -round(room[gpu.uuid], 1)))
+        chosen = self._lease(candidates, fit.count, purpose, needed)
+        for gpu in free:
+            if chosen is None:
+                self._refused_at[gpu.uuid] = now
+            elif gpu in chosen and room[gpu.uuid] < _CROWDED_BELOW:
+                self._say_once(
+                    f"{gpu.name} ({gpu.uuid}) has only {room[gpu.uuid]:.0%} of its memory free: another process "
+                    "holds the rest, and no other GPU fits. Tests may run out of memory."
+                )
+        return chosen
+
+    def give_back(self, gpus: Sequence[Gpu]) -> None:
+        if not gpus:
+            self._processor_held = False
+        for gpu in gpus:
+            self._held.remove(gpu.uuid)
+            self._world.machine.release(gpu.uuid)
+
+    def suspect(self, uuid: str, evidence: str) -> None:
+        """A test saw it vanish, which a new container may mend."""
+        self._losses[uuid] += 1
+        if self._losses[uuid] >= _LOSSES_TO_SET_ASIDE:
+            self.lose(uuid, evidence)
+
+    def lose(self, uuid: str, reason: str) -> None:
+        if uuid not in self.set_aside:
+            self.set_aside[uuid] = reason
+            self._world.journal.say(f"{uuid} is set aside for the rest of this run: {reason}")
+
+    def _usable(self, fit: Fit) -> list[Gpu]:
+        return [gpu for gpu in self._gpus if gpu.uuid in fit.eligible and gpu.uuid not in self.set_aside]
+
+    def _free_share(self, gpu: Gpu) -> float:
+        usage = self._world.machine.look_at(gpu.uuid)
+        if usage.lost:
+            self.lose(gpu.uuid, usage.lost)
+            return 0.0
+        return 1.0 if usage.free_mib is None else usage.free_mib / max(gpu.memory_mib, 1)
+
+    def _lease(self, candidates: list[Gpu], count: int, purpose: str, needed: bool) -> tuple[Gpu, ...] | None:
+        """All or none, so that two runs never each hold half of what the other waits for."""
+        machine = self._world.machine
+        candidates = [gpu for gpu in candidates if gpu.uuid not in self.set_aside]
+        taken_by_others = []
+        while chosen := pick(candidates, count):
+            got = [gpu for gpu in chosen if machine.lease(gpu.uuid, purpose)]
+            if len(got) == count:
+                self._held.update(gpu.uuid for gpu in got)
+                return chosen
+            for gpu in chosen:
+                if gpu in got:
+                    machine.release(gpu.uuid)
+                else:
+                    candidates.remove(gpu)
+                    taken_by_others.append(gpu)
+        for gpu in taken_by_others if needed else ():
+            self._say_once(f"waiting for {gpu.name} ({gpu.uuid}), which is held by {machine.holder(gpu.uuid)}")
+        return None
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._world.journal.say(text)

@@ -1,0 +1,106 @@
+"""What the scheduler is given, what it is told, and what it can ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from gpumatrix.agent.wire import Message
+from gpumatrix.causes.classify import Causes
+from gpumatrix.events.outcome import Outcome
+from gpumatrix.hardware.model import Gpu, Usage
+from gpumatrix.matrix.model import Target
+from gpumatrix.planning.selection import CellKey, Choice, Narrowing
+from gpumatrix.planning.shards import Plan
+from gpumatrix.planning.tests import Test
+
+
+@dataclass(frozen=True)
+class Job:
+    """One cell to run."""
+
+    choice: Choice
+    narrowing: Narrowing = field(default_factory=Narrowing)
+    shard: tuple[int, int] = (1, 1)
+    durations: Sequence[Mapping[str, float]] = ()  # for each entry
+    secrets: Mapping[str, str] = field(default_factory=dict)
+    other_targets: Sequence[Target] = ()
+    finished: Callable[[Plan], set[int]] | None = None  # which tests an interrupted run has results for
+    repeat: int = 1
+    plan_only: bool = False
+
+
+@dataclass(frozen=True)
+class ImageReady:
+    cell: CellKey
+    error: str | None = None
+
+
+@dataclass(frozen=True)
+class Said:
+    station: int
+    messages: list[Message]
+
+
+@dataclass(frozen=True)
+class Ended:
+    station: int
+    reason: str
+    detail: str = ""
+    out_of_memory: bool = False
+
+
+@dataclass(frozen=True)
+class Sampled:
+    uuid: str
+    usage: Usage
+
+
+News = ImageReady | Said | Ended | Sampled
+
+
+class Machine(Protocol):
+    """No call waits: what comes of it arrives as News. Each `start` ends in one `Ended`."""
+
+    cores: int
+
+    def start(self, station: int, cell: CellKey, gpus: Sequence[Gpu]) -> None: ...
+
+    def send(self, station: int, message: Message) -> None: ...
+
+    def stop(self, station: int) -> None: ...
+
+    def host_pid(self, station: int) -> int | None: ...
+
+    def look_at(self, uuid: str) -> Usage: ...
+
+    def free_ram_mib(self) -> int | None: ...
+
+    def lease(self, uuid: str, purpose: str) -> bool: ...
+
+    def release(self, uuid: str) -> None: ...
+
+    def holder(self, uuid: str) -> str: ...
+
+
+class Journal(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def record(self, cell: CellKey, kind: str, fields: dict[str, Any]) -> None: ...
+
+    def planned(self, cell: CellKey, plan: Plan, to_run: int, fields: dict[str, Any]) -> None: ...
+
+    def test_started(self, cell: CellKey, worker: int, test: Test) -> None: ...
+
+    def test_finished(
+        self, cell: CellKey, worker: int, test: Test, outcome: Outcome, final: bool, fields: dict[str, Any]
+    ) -> None: ...
+
+
+@dataclass(frozen=True)
+class World:
+    machine: Machine
+    journal: Journal
+    causes: Causes
+    clock: Callable[[], float]
