@@ -1,0 +1,155 @@
+"""Finds what a green run can hide."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import date
+
+from gpumatrix.events.outcome import NOT_RUN, Outcome
+from gpumatrix.matrix.model import Waiver
+from gpumatrix.verdict.cells import Judged
+from gpumatrix.verdict.merge import Slot
+from gpumatrix.verdict.model import Finding, FindingKind, Result
+from gpumatrix.verdict.waivers import applies, covering, is_expired, names
+
+TestFiles = Mapping[str, Sequence[str]]  # with the groups that name each
+
+
+def audit(
+    cells: Sequence[Judged], files: TestFiles, waivers: Sequence[Waiver], today: date, strict: bool
+) -> list[Finding]:
+    """Each check marks as blocking what it is sure of; that stands only under `strict`, and without a waiver."""
+    findings = []
+    for finding in (*_never_ran(cells), *_no_group(cells, files), *_unused_gpus(cells), *_remarks(cells)):
+        waiver = covering(waivers, today, finding.test or "", finding.target, finding.group)
+        # A waiver for some targets or groups says nothing of a test that runs nowhere at all.
+        if waiver is not None and not (finding.kind is FindingKind.NO_GROUP and (waiver.targets or waiver.groups)):
+            finding = replace(finding, detail=f"{finding.detail} (waived: {waiver.reason})", blocking=False)
+        findings.append(finding)
+    findings += _stale_waivers(cells, files, waivers, today, findings)
+    return [replace(finding, blocking=False) if finding.blocking and not strict else finding for finding in findings]
+
+
+def _never_ran(cells: Sequence[Judged]) -> Iterator[Finding]:
+    idle: dict[str, list[tuple[Result, Slot]]] = defaultdict(list)
+    for judged in cells:
+        for result, slot in zip(judged.results, judged.merged.slots if judged.merged else (), strict=True):
+            if result.outcome in (Outcome.SKIPPED, Outcome.UNFIT):
+                idle[result.test].append((result, slot))
+    for result in (result for judged in cells for result in judged.results) if idle else ():
+        if result.outcome not in (Outcome.SKIPPED, Outcome.UNFIT):
+            idle.pop(result.test, None)
+            idle.pop(result.test.partition("::")[0], None)  # its file was skipped elsewhere
+    unknown = [judged.cell for judged in cells if not judged.is_fully_known]
+    for test, seen in idle.items():
+        places = {(result.target, result.group) for result, _ in seen}
+        groups = {group for _, group in places}
+        absent = [c.target for c in unknown if c.group in groups and (c.target, c.group) not in places]
+        hopeful = [
+            remark.get("might", ())
+            for result, slot in seen
+            for remark in slot.remarks or ({},)
+            if result.outcome is Outcome.UNFIT
+        ]
+        might = [target for target in dict.fromkeys(absent) if all(target in targets for targets in hopeful)]
+        detail = "; ".join(dict.fromkeys(f"{result.target}: {result.message}" for result, _ in seen))
+        if might:
+            detail += f". It might run on {', '.join(might)}, which this report lacks"
+        yield Finding(FindingKind.NEVER_RAN, test, detail, blocking=not absent)
+
+
+def _no_group(cells: Sequence[Judged], files: TestFiles) -> Iterator[Finding]:
+    plans = [part.plan for judged in cells if judged.merged for part in judged.merged.parts if part.plan]
+    visited = {file for plan in plans for file in plan["visited"]}
+    collected = {
+        judged.cell.group
+        for judged in cells
+        if judged.merged
+        and judged.merged.planned
+        and not (judged.merged.filtered or judged.merged.problems or judged.listing["commands"])
+    }
+    # What one target's collection leaves out, an absent target's might take.
+    unsure = {judged.cell.group for judged in cells if not (judged.merged and judged.merged.planned)}
+    for file, groups in files.items():
+        if file not in visited and collected.issuperset(groups):
+            yield Finding(FindingKind.NO_GROUP, file, "no group collects this file", blocking=unsure.isdisjoint(groups))
+    deselected = {test for plan in plans for test in plan["deselected"]}
+    if deselected:
+        deselected -= {
+            test.id for judged in cells if judged.merged for part in judged.merged.parts for test in part.tests
+        }
+    for test in sorted(deselected):
+        groups = files.get(test.partition("::")[0], ())
+        if collected.issuperset(groups):
+            yield Finding(
+                FindingKind.NO_GROUP, test, "every group's args deselect it", blocking=unsure.isdisjoint(groups)
+            )
+
+
+def _unused_gpus(cells: Sequence[Judged]) -> Iterator[Finding]:
+    for judged in cells:
+        cell = judged.cell
+        ran_on_a_gpu = cell.gpus and cell.counts.keys() - NOT_RUN
+        if (
+            ran_on_a_gpu
+            and judged.is_fully_known
+            and judged.merged
+            and not any(p.used_gpu for p in judged.merged.parts)
+        ):
+            yield Finding(FindingKind.NO_GPU_USE, None, "no test here touched the GPU", cell.target, cell.group, True)
+
+
+def _remarks(cells: Sequence[Judged]) -> Iterator[Finding]:
+    for judged in cells:
+        if judged.merged is None:
+            continue
+        where = judged.cell.target, judged.cell.group, True
+        remarks: list[tuple[str | None, Mapping[str, object]]]
+        remarks = [(slot.test.id, remark) for slot in judged.merged.slots for remark in slot.remarks]
+        remarks += [(None, remark) for part in judged.merged.parts for place, remark in part.remarks if place is None]
+        found = []
+        for test, remark in remarks:
+            if "hidden_skip" in remark:
+                detail = f"a forked child skipped ({remark['message']}), and pytest saw a pass"
+                found.append(Finding(FindingKind.HIDDEN_SKIP, test, detail, *where))
+            leaked = remark.get("leaked")
+            for command in leaked if isinstance(leaked, list) else ():
+                found.append(
+                    Finding(
+                        FindingKind.LEAK, test, f"a process was left running, and was ended: {command[:200]}", *where
+                    )
+                )
+        yield from dict.fromkeys(found)
+
+
+def _stale_waivers(
+    cells: Sequence[Judged], files: TestFiles, waivers: Sequence[Waiver], today: date, findings: Sequence[Finding]
+) -> list[Finding]:
+    stale = []
+    for waiver in waivers:
+        excuses = any(finding.detail.endswith(f"(waived: {waiver.reason})") for finding in findings)
+        if is_expired(waiver, today):
+            why: str | None = f"it expired on {waiver.until}"
+        else:
+            why = None if excuses else _why_unused(waiver, cells, files)
+        if why:
+            stale.append(Finding(FindingKind.STALE_WAIVER, waiver.test, f"{why} ({waiver.reason})", blocking=True))
+    return stale
+
+
+def _why_unused(waiver: Waiver, cells: Sequence[Judged], files: TestFiles) -> str | None:
+    """Only where every cell that it could bear on is known."""
+    scope = [judged for judged in cells if applies(waiver, judged.cell.target, judged.cell.group)]
+    matched = [result for judged in scope for result in judged.results if names(waiver.test, result.test)]
+    file_pattern = waiver.test.partition("::")[0]
+    homes = {group for file, groups in files.items() if names(file_pattern, file) for group in groups}
+    homes |= {result.group for result in matched}
+    unknown = [judged for judged in scope if not judged.is_fully_known]
+    if len(unknown) == len(scope) or any(j.cell.group in homes or j.listing["commands"] for j in unknown):
+        return None
+    if not matched:
+        return "it matches no test"
+    outcomes = {result.outcome for result in matched} - NOT_RUN
+    return "its tests pass now" if outcomes and outcomes <= {Outcome.PASSED, Outcome.XFAILED} else None

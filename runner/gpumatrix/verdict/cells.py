@@ -1,0 +1,116 @@
+"""Judges one cell."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date
+
+from gpumatrix.events.log import Event
+from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
+from gpumatrix.matrix.model import Waiver
+from gpumatrix.verdict.merge import Merged, merge
+from gpumatrix.verdict.model import Cell, CellStatus, GpuInfo, Result
+from gpumatrix.verdict.results import result_of
+from gpumatrix.verdict.runs import Part, Problem
+from gpumatrix.verdict.waivers import covering
+
+
+@dataclass(frozen=True)
+class Judged:
+    cell: Cell
+    listing: Event
+    merged: Merged | None = None
+    results: list[Result] = field(default_factory=list)  # in step with merged.slots
+
+    @property
+    def is_fully_known(self) -> bool:
+        """All of its tests were collected, and all have a result."""
+        merged = self.merged
+        complete = merged is not None and merged.planned and merged.whole and not merged.filtered
+        return complete and Outcome.MISSING not in self.cell.counts
+
+
+def judge_uncovered(listing: Event) -> Judged:
+    status = CellStatus.UNAVAILABLE
+    if listing["state"] == "deselected":
+        status = CellStatus.DESELECTED
+    elif listing["required"]:
+        status = CellStatus.INCOMPLETE
+    return Judged(Cell(listing["target"], listing["group"], status, listing["reason"]), listing)
+
+
+def judge_covered(
+    listing: Event, parts: Sequence[Part], all_shards: bool, waivers: Sequence[Waiver], today: date
+) -> Judged:
+    target, group = listing["target"], listing["group"]
+    merged = merge(parts, all_shards=all_shards)
+    why_missing = merged.problems[0].reason if merged.problems else "no result came for it"
+    results = [result_of(slot, target, group, why_missing) for slot in merged.slots]
+    for place, result in enumerate(results) if waivers else ():
+        if result.outcome in RED and (waiver := covering(waivers, today, result.test, target, group)):
+            results[place] = replace(result, outcome=Outcome.WAIVED, waiver=waiver.reason)
+    counts = Counter(result.outcome for result in results)
+    status, problems = _status(merged, results, counts, parts[-1].listing["allow_empty"])
+    imaged = next((part for part in reversed(parts) if part.image), parts[-1])
+    cell = Cell(
+        target,
+        group,
+        status,
+        "; ".join(problem.reason for problem in problems[:3]) or None,
+        next((problem.detail for problem in problems if problem.detail), None),
+        dict(counts),
+        sum(part.seconds for part in parts),
+        _gpus(parts),
+        imaged.run.runtime,
+        imaged.image.get("reference"),
+        imaged.image.get("digest"),
+    )
+    return Judged(cell, listing, merged, results)
+
+
+def _status(
+    merged: Merged, results: Sequence[Result], counts: Counter[Outcome], allow_empty: bool
+) -> tuple[CellStatus, list[Problem]]:
+    problems = sorted(merged.problems, key=lambda problem: problem.status != "failed")
+    if not problems and not merged.planned:
+        problems.append(Problem("incomplete", "its tests were never collected"))
+    if not problems and merged.filtered and not any(part.tests for part in merged.parts):
+        return CellStatus.DESELECTED, [Problem("", "the filter leaves it no test")]
+    if not problems and counts[Outcome.MISSING]:
+        problems.append(Problem("incomplete", f"{counts[Outcome.MISSING]:,} of its tests got no result"))
+    if not allow_empty:
+        for slot in merged.slots:
+            if any("ran_nothing" in remark for remark in slot.remarks):
+                problems.append(Problem("incomplete", f"{slot.attempts[-1].message}: {slot.test.id}"))
+        if not problems and merged.whole and counts.keys() <= NOT_RUN:
+            problems.append(Problem("incomplete", _why_nothing_ran(results)))
+    if counts.keys() & RED or any(problem.status == "failed" for problem in problems):
+        return CellStatus.FAILED, problems
+    return (CellStatus.INCOMPLETE if problems else CellStatus.PASSED), problems
+
+
+def _why_nothing_ran(results: Sequence[Result]) -> str:
+    if not results:
+        return "no test was collected"
+    (outcome, reason), count = Counter((result.outcome, result.message) for result in results).most_common(1)[0]
+    share = "all" if count == len(results) else f"{count:,} of"
+    return f"no test ran: {share} {len(results):,} {outcome.value} ({reason})"
+
+
+def _gpus(parts: Sequence[Part]) -> tuple[GpuInfo, ...]:
+    found = {
+        gpu["uuid"]: GpuInfo(
+            gpu["uuid"],
+            gpu["name"],
+            gpu["capability"],
+            gpu["memory_mib"],
+            part.run.header["driver"],
+            part.run.header["host"],
+        )
+        for part in parts
+        for gpu in part.run.header["gpus"]
+        if gpu["uuid"] in part.gpus
+    }
+    return tuple(found.values())

@@ -1,0 +1,159 @@
+"""The verdict on one run, or on several merged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timezone
+
+from gpumatrix.agent.naming import is_within
+from gpumatrix.errors import ExitCode
+from gpumatrix.events.log import Event
+from gpumatrix.matrix.model import Waiver
+from gpumatrix.verdict import waivers as waiver_rules
+from gpumatrix.verdict.audit import audit
+from gpumatrix.verdict.cells import Judged, judge_covered, judge_uncovered
+from gpumatrix.verdict.model import CellStatus, RunInfo, RunStatus, Verdict
+from gpumatrix.verdict.runs import CellKey, Run
+
+NO_MATCH = "the filter matches no test"
+_EXIT_CODES = {
+    RunStatus.PASSED: ExitCode.GREEN,
+    RunStatus.FAILED: ExitCode.FAILED,
+    RunStatus.INCOMPLETE: ExitCode.INCOMPLETE,
+}
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What the runs are judged against."""
+
+    merging: bool = False  # every shard is due, and an interrupted run is only an incomplete one
+    strict: bool = False
+    cells: Sequence[Event] = ()  # the cells that are asked for, as in a run's header; else those of the runs
+    waivers: Sequence[Waiver] | None = None  # else those of the latest run
+    problems: Sequence[str] = ()
+
+
+def judge(runs: Sequence[Run], terms: Terms) -> Verdict:
+    runs = sorted(runs, key=lambda run: run.header["time"])
+    latest: Event = runs[-1].header if runs else {"time": 0, "waivers": [], "repeat": 1}
+    today = datetime.fromtimestamp(latest["time"], timezone.utc).date()
+    waivers = terms.waivers if terms.waivers is not None else [waiver_rules.from_event(w) for w in latest["waivers"]]
+
+    cells = []
+    for key, listing in _listings(runs, terms).items():
+        parts = [run.parts[key] for run in runs if key in run.parts and run.parts[key].listing["state"] == "selected"]
+        if parts and listing["state"] != "deselected":
+            cells.append(judge_covered(listing, parts, terms.merging, waivers, today))
+        else:
+            cells.append(judge_uncovered(listing))
+
+    files = {file: groups for run in runs for file, groups in (run.test_files or {}).items()}
+    findings = audit(cells, files, waivers, today, terms.strict)
+    problems = list(dict.fromkeys((*terms.problems, *_problems_of_runs(runs), *_unmet_wishes(runs, cells))))
+    statuses = {judged.cell.status for judged in cells}
+    if CellStatus.FAILED in statuses:
+        status = RunStatus.FAILED
+    elif CellStatus.INCOMPLETE in statuses or problems or any(finding.blocking for finding in findings):
+        status = RunStatus.INCOMPLETE
+    else:
+        status = RunStatus.PASSED
+    interrupted = not terms.merging and bool(runs) and runs[-1].interrupted
+    if interrupted and status is RunStatus.PASSED:
+        status = RunStatus.INCOMPLETE
+    commits = {run.header["commit"] for run in runs}
+    order = [judged.cell for judged in cells]
+    return Verdict(
+        status,
+        ExitCode.INTERRUPTED if interrupted else _EXIT_CODES[status],
+        tuple(dict.fromkeys(cell.target for cell in order)),
+        tuple(
+            sorted(
+                {cell.group: None for cell in order}, key={j.cell.group: j.listing["row"] for j in cells}.__getitem__
+            )
+        ),
+        tuple(order),
+        tuple(result for judged in cells for result in judged.results),
+        tuple(findings),
+        tuple(problems),
+        {cause: text for run in runs for cause, text in run.advice.items()},
+        tuple(_info(run) for run in runs),
+        commits.pop() if len(commits) == 1 else None,
+        interrupted,
+        latest["repeat"],
+    )
+
+
+def _listings(runs: Sequence[Run], terms: Terms) -> dict[CellKey, Event]:
+    """What is asked of each cell, with the reason to give if no run covers it."""
+    seen: dict[CellKey, Event] = {}
+    weight = {"deselected": 0, "unavailable": 1, "selected": 2}
+    for run in runs:
+        for key, part in run.parts.items():
+            known, new = seen.get(key), part.listing
+            if known is None or (weight[new["state"]], new["required"]) >= (weight[known["state"]], known["required"]):
+                seen[key] = new
+    listings = {}
+    for asked in terms.cells:
+        key = asked["target"], asked["group"]
+        known = seen.get(key)
+        listing = {**asked, "reason": asked["reason"] or "none of the folders holds a run of it"}
+        if asked["state"] != "deselected" and known is not None:
+            if known["state"] != "deselected":
+                listing |= {name: asked[name] or known[name] for name in ("required", "named")}
+                listing["reason"] = known["reason"]
+            elif not (asked["required"] or asked["named"]):
+                listing = known
+        # An optional group that was run is shown without being asked for again.
+        elif asked.get("if_run") and known is not None and known["state"] != "deselected":
+            listing = known
+        listings[key] = listing
+    return listings | {key: listing for key, listing in seen.items() if key not in listings}
+
+
+def _problems_of_runs(runs: Sequence[Run]) -> Iterator[str]:
+    for run in runs:
+        if not run.resumed and not _was_run_again(run, runs):
+            yield from run.problems
+    commits = {run.header["commit"]: run.name for run in runs if run.header["commit"]}
+    if len(commits) > 1:
+        yield "the runs are of different commits: " + ", ".join(f"{c[:10]} in {name}" for c, name in commits.items())
+
+
+def _was_run_again(run: Run, runs: Sequence[Run]) -> bool:
+    """A CI job that was retried answers for its earlier try."""
+    same = ("request", "shard")
+    return any(
+        other.header["time"] > run.header["time"]
+        and other.ended
+        and all(other.header[k] == run.header[k] for k in same)
+        for other in runs
+    )
+
+
+def _unmet_wishes(runs: Sequence[Run], cells: Sequence[Judged]) -> Iterator[str]:
+    wanted = [judged for judged in cells if judged.merged or judged.cell.status is not CellStatus.DESELECTED]
+    covered = [judged for judged in wanted if judged.merged]
+    if wanted and not covered and all(judged.cell.status is CellStatus.UNAVAILABLE for judged in wanted):
+        yield "no selected cell could run"
+    elif covered:
+        ran = {judged.cell.group for judged in covered}
+        for group in dict.fromkeys(j.cell.group for j in wanted if j.listing["named"] and j.cell.group not in ran):
+            yield f'the group "{group}" was named, and ran on no target'
+    if not any(run.header["names_tests"] for run in runs) or any(j.merged and not j.merged.planned for j in covered):
+        return
+    tests = [test.id for judged in covered if judged.merged for part in judged.merged.parts for test in part.tests]
+    if not tests:
+        yield NO_MATCH
+        return
+    exactly = set(tests)
+    for name in dict.fromkeys(name for run in runs for name in run.header["only"]):
+        if name not in exactly and not any(is_within(test, name) or is_within(name, test) for test in tests):
+            yield f"no selected test matches {name}"
+
+
+def _info(run: Run) -> RunInfo:
+    header = run.header
+    shard = (header["shard"][0], header["shard"][1]) if header["shard"] else None
+    return RunInfo(header["id"], header["host"], header["time"], header["commit"], shard, run.runtime or "none")

@@ -1,0 +1,140 @@
+"""Puts together what several runs did in one cell: its shards, a retried job, a resumed run."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gpumatrix.agent.naming import match
+from gpumatrix.events.log import Event
+from gpumatrix.verdict.model import Attempt
+from gpumatrix.verdict.runs import Part, Planned, Problem
+
+
+@dataclass(slots=True)
+class Slot:
+    """One planned test, and all that any run saw of it."""
+
+    test: Planned
+    part: Part  # the last one that ran it, or else the first that planned it
+    attempts: list[Attempt] = field(default_factory=list)
+    remarks: tuple[Event, ...] = ()
+    due: bool = False
+
+
+@dataclass(frozen=True)
+class Merged:
+    parts: Sequence[Part]
+    slots: list[Slot]
+    problems: list[Problem]
+    whole: bool  # it holds every shard, so the cell as a whole can be judged
+    planned: bool
+    filtered: bool  # every run of it left tests out
+
+
+def merge(parts: Sequence[Part], *, all_shards: bool) -> Merged:
+    """With `all_shards`, a shard that no run covers is absent; without, it is another job's business."""
+    # The first shard's ids name the tests, since those of a set of objects differ from shard to shard.
+    parts = sorted(parts, key=lambda part: (part.shard[0], part.run.header["time"]))
+    slots: list[Slot] = []
+    for part in parts:
+        mine = _slots_for(part, slots)
+        for slot, test in zip(mine, part.tests, strict=True):
+            slot.due = slot.due or all_shards or test.shard == part.shard[0]
+        for place, attempt in part.attempts:
+            mine[place].attempts.append(attempt)
+            mine[place].part = part
+        for remarked, remark in part.remarks:
+            if remarked is not None:
+                mine[remarked].remarks += (remark,)
+    planned = [part for part in parts if part.plan is not None]
+    problems = _own_problems(parts) + _disagreements(planned) + (_absent_shards(parts) if all_shards else [])
+    return Merged(
+        parts,
+        [slot for slot in slots if slot.due],
+        problems,
+        whole=all_shards or any(part.shard[1] == 1 for part in parts),
+        planned=bool(planned),
+        filtered=all(part.run.header["filtered"] for part in parts),
+    )
+
+
+def places_in(theirs: Sequence[Planned], mine: Sequence[Planned]) -> list[int | None]:
+    def names(tests: Sequence[Planned]) -> list[tuple[str, str, str]]:
+        return [(f"{test.entry}\0{test.function}", test.case, f"{test.entry}\0{test.id}") for test in tests]
+
+    return match(names(theirs), names(mine))
+
+
+def _slots_for(part: Part, slots: list[Slot]) -> list[Slot]:
+    known = [slot.test for slot in slots]
+    if known == part.tests:
+        return list(slots)
+    places = places_in(part.tests, known) if known else [None] * len(part.tests)
+    mine = [Slot(test, part) if place is None else slots[place] for test, place in zip(part.tests, places, strict=True)]
+    slots.extend(slot for slot, place in zip(mine, places, strict=True) if place is None)
+    return mine
+
+
+def _own_problems(parts: Sequence[Part]) -> list[Problem]:
+    """For each shard, those of its latest try that came to an end."""
+    tries: dict[tuple[tuple[int, int], bool], list[Part]] = defaultdict(list)
+    for part in parts:
+        tries[part.shard, part.run.header["filtered"]].append(part)
+    problems = []
+    for same in tries.values():
+        last = next((part for part in reversed(same) if _came_to_an_end(part)), same[-1])
+        problems += last.problems
+        problems += [p for part in same if part is not last and part.run.resumed for p in part.problems if p.lasting]
+        if not _came_to_an_end(last):
+            problems.append(Problem("incomplete", _why_unfinished(last)))
+    return list(dict.fromkeys(problems))
+
+
+def _came_to_an_end(part: Part) -> bool:
+    return part.finished and (part.run.ended or part.run.resumed)
+
+
+def _why_unfinished(part: Part) -> str:
+    if part.run.interrupted:
+        return "the run was interrupted"
+    if part.run.ended and part.run.problems:
+        return part.run.problems[0].partition("\n")[0]
+    index, count = part.shard
+    return f"{'the run' if count == 1 else f'shard {index}/{count}'} ends early: it was killed, or its log is cut off"
+
+
+def _disagreements(planned: Sequence[Part]) -> list[Problem]:
+    sharded = [part for part in planned if part.shard[1] > 1]
+    for part in sharded[1:]:
+        if reason := _difference(sharded[0], part):
+            names = ["{} ({}/{})".format(one.run.name, *one.shard) for one in (sharded[0], part)]
+            return [Problem("incomplete", f"the shards in {names[0]} and {names[1]} {reason}")]
+    return []
+
+
+def _difference(one: Part, other: Part) -> str | None:
+    assert one.plan is not None and other.plan is not None
+    if one.shard[1] != other.shard[1]:
+        return "split the tests into different numbers of shards"
+    if one.run.header["source"] != other.run.header["source"]:
+        return "ran different source code"
+    if one.plan["collection"] != other.plan["collection"]:
+        odd = sorted({test.id for test in one.tests} ^ {test.id for test in other.tests})
+        return "collected different tests" + (f", such as {odd[0]}" if odd else "")
+    if one.plan["digest"] != other.plan["digest"]:
+        return "followed different plans: give every shard the same --history"
+    return None
+
+
+def _absent_shards(parts: Sequence[Part]) -> list[Problem]:
+    if any(part.shard[1] == 1 and not part.run.header["filtered"] for part in parts):
+        return []
+    count = max(part.shard[1] for part in parts)
+    present = {part.shard[0] for part in parts if part.shard[1] == count}
+    absent = [f"{index}/{count}" for index in range(1, count + 1) if index not in present]
+    if not absent:
+        return []
+    named = ", ".join(absent[:8]) + (f" and {len(absent) - 8} more" if len(absent) > 8 else "")
+    return [Problem("incomplete", f"shard {named} is absent" if len(absent) == 1 else f"shards {named} are absent")]

@@ -1,0 +1,47 @@
+"""Which waiver covers what."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from datetime import date
+
+from gpumatrix.events.log import Event
+from gpumatrix.matrix.model import Waiver
+
+
+def to_event(waiver: Waiver) -> Event:
+    return {**vars(waiver), "until": waiver.until and waiver.until.isoformat()}
+
+
+def from_event(event: Event) -> Waiver:
+    until = date.fromisoformat(event["until"]) if event["until"] else None
+    return Waiver(event["test"], event["reason"], until, tuple(event["targets"]), tuple(event["groups"]))
+
+
+@functools.cache
+def _pattern(text: str) -> re.Pattern[str]:
+    """Only * is special, since ids are full of brackets. A file, class or function stands for its tests."""
+    return re.compile(".*".join(map(re.escape, re.split(r"\*+", text.rstrip("/")))) + r"(?:\Z|/|::|\[)", re.DOTALL)
+
+
+def names(pattern: str, test: str) -> bool:
+    return _pattern(pattern).match(test) is not None
+
+
+def applies(waiver: Waiver, target: str | None, group: str | None) -> bool:
+    """None stands for something that belongs to no one target or group."""
+    return all(
+        name is None or not listed or name in listed
+        for name, listed in ((target, waiver.targets), (group, waiver.groups))
+    )
+
+
+def is_expired(waiver: Waiver, today: date) -> bool:
+    return waiver.until is not None and waiver.until < today
+
+
+def covering(waivers: Sequence[Waiver], today: date, test: str, target: str | None, group: str | None) -> Waiver | None:
+    live = (waiver for waiver in waivers if not is_expired(waiver, today))
+    return next((waiver for waiver in live if applies(waiver, target, group) and names(waiver.test, test)), None)
