@@ -1,0 +1,1 @@
+"""The commands' flows, and what ties the pure rooms to this machine. Start at flow.py."""

@@ -1,0 +1,32 @@
+import os
+import sys
+from pathlib import Path
+
+import nox
+
+try:
+    import gpumatrix.nox
+except ModuleNotFoundError as error:
+    # Somebody's own nox: hand over to the launcher, which installs the project.
+    if error.name != "gpumatrix" or Path(sys.prefix).name == "launcher":
+        raise
+    os.execv(sys.executable, [sys.executable, str(Path(__file__).with_name("nox")), *sys.argv[1:]])
+
+gpumatrix.nox.sessions()
+
+
+@nox.session(default=False, reuse_venv=True)
+def selftest(session):
+    """Test the runner itself. Arguments after -- go to pytest."""
+    session.install("--quiet", "--editable", ".[test]")
+    session.run("pytest", "-rs", "--numprocesses=auto", "--maxprocesses=8", *session.posargs)
+
+
+@nox.session(default=False, reuse_venv=True)
+def lint(session):
+    """Check style, types and the direction of imports."""
+    session.install("--quiet", "--editable", ".[lint]")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+    session.run("lint-imports")

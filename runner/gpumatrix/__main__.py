@@ -1,0 +1,5 @@
+import sys
+
+from gpumatrix.cli import main
+
+sys.exit(main())

@@ -1,0 +1,28 @@
+"""Sorts what follows `nox --` into gpumatrix's own flags and pytest's arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from gpumatrix.cli.parser import NOT_BUILT, flags_by_command
+
+
+def for_command(command: str, posargs: Sequence[str], *, keep_words: bool = False) -> list[str]:
+    """Every selected session gets the same arguments, so each takes those that it knows."""
+    flags = flags_by_command()
+    takes_value = {flag: takes for known in flags.values() for flag, takes in known.items()}
+    own: list[str] = []
+    rest: list[str] = []
+    words = iter(posargs)
+    for word in words:
+        flag, equals, _ = word.partition("=")
+        if word == "--":
+            rest += words
+        elif flag in takes_value:
+            value = [next(words, "")] if takes_value[flag] and not equals else []
+            own += [word, *value] if flag in flags[command] else []
+        else:
+            (own if flag in NOT_BUILT and flag.startswith("-") else rest).append(word)
+    if command == "run":
+        return [*own, "--", *rest] if rest else own
+    return [*rest, *own] if keep_words else own

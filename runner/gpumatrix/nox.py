@@ -1,0 +1,112 @@
+"""The matrix as nox sessions. In a noxfile:
+
+import gpumatrix.nox
+
+gpumatrix.nox.sessions()
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import nox
+import nox.command
+
+from gpumatrix.cli.posargs import for_command
+from gpumatrix.errors import GpumatrixError
+from gpumatrix.matrix.load import find_matrix, load_matrix
+from gpumatrix.matrix.model import Matrix
+from gpumatrix.run.sessions import current_folders, matched_nothing, session_folder
+
+__all__ = ["sessions"]
+
+_STOP_SECONDS = 30.0  # nox would kill a child after half a second, and leave its containers
+
+
+def sessions(matrix: str | os.PathLike[str] | None = None) -> None:
+    """Register `matrix` (the default), `build(TARGET)`, `test(TARGET-GROUP)` and `report`.
+
+    `matrix` is the matrix file; without it, matrix.yaml is searched upwards from the noxfile.
+    """
+    try:
+        loaded = load_matrix(find_matrix(None if matrix is None else Path(matrix), Path.cwd()))
+    except GpumatrixError as error:
+        print(f"gpumatrix: {error}", file=sys.stderr)
+        raise SystemExit(int(error.exit_code)) from None
+    cells = [
+        (target, group) for target in loaded.targets for group in loaded.groups.values() if target in group.targets
+    ]
+    ran: list[Path] = []  # the test sessions' folders, in this call of nox
+
+    @nox.session(name="matrix", python=False)
+    def everything(session: nox.Session) -> None:
+        """Run all that this machine can, and print the table."""
+        _call(session, loaded, "run", session.posargs)
+
+    @nox.session(python=False, default=False)
+    @nox.parametrize("target", [nox.param(name, id=name, tags=[name]) for name in dict(cells)])
+    def build(session: nox.Session, target: str) -> None:
+        """Build a target's image."""
+        only_optional = all(group.optional for name, group in cells if name == target)
+        _call(session, loaded, "build", session.posargs, ["--target", target, *["--optional"] * only_optional])
+
+    @nox.session(python=False, default=False)
+    @nox.parametrize(
+        "target,group",
+        [
+            # An optional group runs only when it is named.
+            nox.param(t, g.name, id=f"{t}-{g.name}", tags=[g.name, *(() if g.optional else (t, *g.tags))])
+            for t, g in cells
+        ],
+    )
+    def test(session: nox.Session, target: str, group: str) -> None:
+        """Run one group on one target."""
+        out = session_folder(loaded, target, group)
+        own = ["--target", target, "--group", group, "--out", _shown(out)]
+        if "--out" not in {word.partition("=")[0] for word in session.posargs}:
+            ran.append(out)
+        try:
+            _call(session, loaded, "run", session.posargs, own)
+        except nox.command.CommandFailed:
+            if out not in ran or not matched_nothing(out):
+                raise
+            # As with pytest, a filter need only match somewhere. The report fails if it matched nowhere.
+            session.notify("report", posargs=[])
+            session.skip("the filter leaves it no test")
+
+    @nox.session(python=False, default=False)
+    def report(session: nox.Session) -> None:
+        """Merge the test sessions' results, or the folders given after --."""
+        given = [] if ran else [word for word in session.posargs if os.path.isdir(word)]
+        folders = [] if given else ran or current_folders(loaded)
+        if not given and not folders:
+            session.error("no test session has run on this source; run some first, or name folders after --")
+        _call(session, loaded, "report", session.posargs, list(map(_shown, folders)), keep_words=not ran)
+
+
+def _call(
+    session: nox.Session,
+    matrix: Matrix,
+    command: str,
+    posargs: Sequence[str],
+    own: Sequence[str] = (),
+    keep_words: bool = False,
+) -> None:
+    where = [] if matrix.path == Path.cwd() / "matrix.yaml" else ["--matrix", _shown(matrix.path)]
+    arguments = [command, *where, *own, *for_command(command, posargs, keep_words=keep_words)]
+    session.run(
+        sys.executable,
+        "-m",
+        "gpumatrix",
+        *arguments,
+        external=True,
+        interrupt_timeout=_STOP_SECONDS,
+        terminate_timeout=_STOP_SECONDS,
+    )
+
+
+def _shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

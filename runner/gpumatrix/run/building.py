@@ -1,0 +1,37 @@
+"""`gpumatrix build`: the images alone. It needs no GPU."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+
+from gpumatrix.errors import ExitCode, GpumatrixError, UsageError
+from gpumatrix.planning.selection import select
+from gpumatrix.reports.progress import open_progress
+from gpumatrix.run.images import prepare_images
+from gpumatrix.run.request import Request, matrix_for, runtime_for
+
+
+def build(request: Request, *, push: bool) -> ExitCode:
+    matrix = matrix_for(request)
+    choices = [choice for choice in select(matrix, request.selection) if choice.state == "selected"]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    outcomes: dict[str, None] = {}
+    code = ExitCode.GREEN
+    with open_progress(sys.stdout, os.environ) as progress:
+        runtime = runtime_for(request, matrix, progress.say)
+        try:
+            for choice, image in prepare_images(runtime, choices, progress.build_line, push=push):
+                if isinstance(image, UsageError):
+                    raise image
+                if isinstance(image, GpumatrixError):
+                    code = image.exit_code
+                    outcomes[f"{choice.target.name}: {image}"] = None
+                else:
+                    outcomes[f"{choice.target.name}: {image.reference} ({image.origin}{', pushed' * push})"] = None
+        finally:
+            runtime.cancel()
+        for line in outcomes:
+            progress.say(line)
+    return code

@@ -1,0 +1,63 @@
+"""Turns the scheduler, on this machine, until the jobs are done or a signal says stop."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from queue import Empty
+
+from gpumatrix.causes.classify import Causes
+from gpumatrix.reports.progress import Progress
+from gpumatrix.run.machine import LocalMachine
+from gpumatrix.runtimes.protocol import Runtime
+from gpumatrix.scheduling.ports import ImageReady, Job, Journal, World
+from gpumatrix.scheduling.scheduler import Scheduler
+
+_TICK_SECONDS = 0.05
+_NEWS_PER_TURN = 64
+
+
+@contextlib.contextmanager
+def stop_signals() -> Iterator[threading.Event]:
+    """Within it, Ctrl-C and its like only set the event, so that containers are removed and reports written."""
+    stop = threading.Event()
+    # One that was ignored, as under nohup, stays so.
+    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
+    before = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
+    try:
+        yield stop
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def drive(
+    jobs: Sequence[Job],
+    runtime: Runtime,
+    journal: Journal,
+    causes: Causes,
+    progress: Progress,
+    stop: threading.Event,
+    save: Callable[[], None] = lambda: None,
+    max_failures: int | None = None,
+) -> None:
+    with LocalMachine(runtime, [job.choice for job in jobs], progress.build_line) as machine:
+        scheduler = Scheduler(jobs, World(machine, journal, causes, time.monotonic), max_failures)
+        while not scheduler.done and not stop.is_set():
+            with contextlib.suppress(Empty):
+                for turn in range(_NEWS_PER_TURN):
+                    news = machine.inbox.get(block=turn == 0, timeout=_TICK_SECONDS)
+                    if isinstance(news, BaseException):
+                        raise news
+                    if isinstance(news, ImageReady) and news.error is None:
+                        image = machine.images[news.cell]
+                        journal.record(news.cell, "image", {"reference": image.reference, "digest": image.digest})
+                    scheduler.hear(news)
+            scheduler.advance()
+            save()
+            progress.tick()
+        if stop.is_set():
+            journal.say("interrupted: stopping the tests")

@@ -1,0 +1,87 @@
+"""What `--resume` and `--failed` take from the run that the output folder holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from gpumatrix.errors import UsageError
+from gpumatrix.events.log import FILE_NAME, Event, is_event_log, read_events
+from gpumatrix.events.outcome import RED, Outcome
+from gpumatrix.planning.selection import CellKey
+from gpumatrix.planning.shards import Plan
+from gpumatrix.run.request import entry_names
+from gpumatrix.scheduling.ports import Job
+from gpumatrix.verdict.judge import Terms, judge
+from gpumatrix.verdict.merge import Slot, merge, places_in
+from gpumatrix.verdict.model import CellStatus
+from gpumatrix.verdict.results import decide
+from gpumatrix.verdict.runs import Planned, Run, read_runs
+
+
+def runs_in(folder: Path) -> list[Run]:
+    log = folder / FILE_NAME
+    return read_runs(read_events(log), str(folder)) if is_event_log(log) else []
+
+
+def failures_in(folder: Path) -> dict[CellKey, tuple[str, ...] | None]:
+    runs = runs_in(folder)
+    if not runs:
+        raise UsageError(
+            f"--failed: {folder} holds no earlier run. Run the tests first, or name its folder with --out."
+        )
+    verdict = judge(runs, Terms())
+    failed: dict[CellKey, tuple[str, ...] | None] = {}
+    for cell in verdict.cells:
+        if cell.status is CellStatus.FAILED:
+            key = cell.target, cell.group
+            red = [
+                result.test
+                for result in verdict.results
+                if (result.target, result.group) == key and result.outcome in RED
+            ]
+            # A cell that failed as a whole runs as a whole.
+            failed[key] = tuple(red) or None
+    return failed
+
+
+def what_remains(folder: Path, header: Event, jobs: Sequence[Job]) -> list[Job]:
+    """The jobs that the folder's run did not finish, each told which of its tests have a result."""
+    runs = runs_in(folder)
+    if not runs:
+        return list(jobs)
+    first = runs[0].header
+    for keys, what in (
+        (("commit", "source"), "the source has changed"),
+        (("request", "shard"), "it selected other tests"),
+    ):
+        if any(first[key] != header[key] for key in keys):
+            raise UsageError(f"Cannot resume the run in {folder}: {what}. Leave out --resume to start again.")
+    remaining = []
+    for job in jobs:
+        key = job.choice.key
+        parts = [run.parts[key] for run in runs if key in run.parts and run.parts[key].plan is not None]
+        merged = merge(parts, all_shards=False)
+        done = [slot for slot in merged.slots if decide(slot.attempts)[0] is not Outcome.MISSING]
+        if parts and parts[-1].finished and not parts[-1].problems and len(done) == len(merged.slots):
+            continue
+        # Commands build on each other, so they start over.
+        if parts and not job.choice.group.commands:
+            job = replace(job, finished=_finished(job, done, parts[0].plan or {}, folder))
+        remaining.append(job)
+    return remaining
+
+
+def _finished(job: Job, done: Sequence[Slot], before: Event, folder: Path) -> Callable[[Plan], set[int]]:
+    def places(plan: Plan) -> set[int]:
+        if job.shard[1] > 1 and plan.digest != before["digest"]:
+            raise UsageError(
+                f"Cannot resume the run in {folder}: the plan of {job.choice.label} has changed. "
+                "Give the same --history, or leave out --resume to start again."
+            )
+        entries = entry_names(job.choice.group)
+        tests = [Planned(entries[test.entry], test.id, test.function, test.case, 0) for test in plan.tests]
+        return {place for place in places_in([slot.test for slot in done], tests) if place is not None}
+
+    return places

@@ -1,0 +1,92 @@
+"""`gpumatrix run`, from the matrix to the reports."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from gpumatrix.causes.classify import Causes
+from gpumatrix.errors import ExitCode, GpumatrixError, InfrastructureError
+from gpumatrix.events.log import EventLog
+from gpumatrix.hardware.inventory import read_inventory
+from gpumatrix.planning.selection import place_on, select
+from gpumatrix.planning.survey import survey
+from gpumatrix.reports.progress import open_progress
+from gpumatrix.run import earlier, folder
+from gpumatrix.run.drive import drive, stop_signals
+from gpumatrix.run.header import run_header
+from gpumatrix.run.journal import FileJournal
+from gpumatrix.run.publish import publish
+from gpumatrix.run.request import Request, jobs_for, matrix_for, runtime_for, selection_for
+from gpumatrix.run.secrets import Masker
+from gpumatrix.run.source import read_source
+from gpumatrix.verdict.judge import Terms, judge
+
+
+def run(request: Request) -> ExitCode:
+    with contextlib.ExitStack() as stack:
+        progress = open_progress(sys.stdout, os.environ)
+        with progress, _no_stale_reports(request):
+            matrix = matrix_for(request)
+            out = request.out or folder.state_folder(matrix, "run")
+            selection = selection_for(request, matrix)
+            if request.failed:
+                selection = replace(selection, narrowing=replace(selection.narrowing, failed=earlier.failures_in(out)))
+            inventory = read_inventory(os.environ)
+            choices = place_on(inventory, select(matrix, selection))
+            jobs = jobs_for(request, matrix, selection, [c for c in choices if c.state == "selected"], progress.say)
+            masker = Masker(secret for job in jobs for secret in job.secrets.values())
+            source = read_source(matrix)
+            header = run_header(request, matrix, selection, choices, inventory, source)
+            header["repro"] = masker.data(header["repro"])
+
+            stack.enter_context(folder.claim(out, progress.say))
+            if request.resume:
+                jobs = earlier.what_remains(out, header, jobs)
+            runtime, trouble = None, None
+            try:
+                runtime = runtime_for(request, matrix, progress.say) if jobs else None
+            except InfrastructureError as error:
+                trouble = error
+
+            stop = stack.enter_context(stop_signals())
+            (folder.discard_reports if request.resume else folder.clear)(out)
+            log = stack.enter_context(contextlib.closing(EventLog(out)))
+            log.begin(header)
+            causes = Causes(matrix.causes)
+            journal = FileJournal(out, log, choices, progress, causes, masker)
+            try:
+                if runtime is not None:
+                    log.add("runtime", {"name": runtime.name})
+                    drive(jobs, runtime, journal, causes, progress, stop, log.flush, request.max_failures)
+            except InfrastructureError as error:
+                trouble = error
+            if trouble is not None:
+                log.add("problem", {"reason": str(trouble)})
+            log.add("survey", {"files": survey(matrix, source.files, journal.patterns)})
+            log.add("end", {"interrupted": stop.is_set()})
+            log.flush()
+
+        verdict = judge(earlier.runs_in(out), Terms(strict=request.strict))
+        publish(verdict, out, {matrix.root / path: cells for path, cells in journal.junit.items()})
+        return verdict.exit_code
+
+
+@contextlib.contextmanager
+def _no_stale_reports(request: Request) -> Iterator[None]:
+    """CI uploads the folder whatever happens, so a run that fails to start must not leave an older verdict there."""
+    try:
+        yield
+    except (GpumatrixError, KeyboardInterrupt):
+        out = request.out
+        if out is not None and not (request.resume or request.failed or _holds(out, request.history)):
+            folder.discard_reports(out)
+        raise
+
+
+def _holds(out: Path, history: Path | None) -> bool:
+    return history is not None and history.resolve().is_relative_to(out.resolve())

@@ -1,0 +1,109 @@
+"""Writes down what the scheduler does: to the event log, the per-test logs and the progress display."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from gpumatrix.agent.wire import clip
+from gpumatrix.causes.classify import Causes
+from gpumatrix.events.log import EventLog, cannot_write
+from gpumatrix.events.outcome import RED, Outcome
+from gpumatrix.planning.selection import CellKey, Choice
+from gpumatrix.planning.shards import Plan
+from gpumatrix.planning.tests import Test
+from gpumatrix.reports.progress import Progress
+from gpumatrix.reports.text import readable
+from gpumatrix.run.folder import LOGS
+from gpumatrix.run.request import entry_names
+from gpumatrix.run.secrets import Masker
+
+# The per-test log has more. These keep the memory of a run with thousands of failures flat.
+_IN_EVENTS = {"message": 4096, "traceback": 8192, "output": 4096}
+_USERS_TEXT = ("message", "traceback", "output", "leaked", "reason", "detail", "commands", "deselected")
+
+
+class FileJournal:
+    def __init__(
+        self, folder: Path, log: EventLog, choices: Sequence[Choice], progress: Progress, causes: Causes, masker: Masker
+    ) -> None:
+        self._folder, self._log, self._progress, self._causes, self._masker = folder, log, progress, causes, masker
+        self._cells = {choice.key: (number, choice, choice.label) for number, choice in enumerate(choices)}
+        self._advised: set[str] = set()
+        self.patterns: set[str] = set()  # what the suites call a test file
+        self.junit: dict[str, set[CellKey]] = {}  # where pytest was told to write its own, and by which cells
+
+    def say(self, text: str) -> None:
+        self._progress.say(self._masker.text(text))
+
+    def record(self, cell: CellKey, kind: str, fields: dict[str, Any]) -> None:
+        number, _, label = self._cells[cell]
+        self._log.add(kind, {"cell": number, **self._masked(fields)})
+        if kind == "started":
+            self._progress.cell_started(label, None)
+        elif kind == "finished":
+            self._progress.cell_finished(label, fields["seconds"])
+        elif kind == "problem":
+            self.say(f"[{label}] {fields['reason']}")
+
+    def planned(self, cell: CellKey, plan: Plan, to_run: int, fields: dict[str, Any]) -> None:
+        _, choice, label = self._cells[cell]
+        self.patterns.update(fields.pop("patterns"))
+        for path in fields.pop("junit"):
+            self.junit.setdefault(path, set()).add(cell)
+        mask = self._masker.text
+        tests = [
+            [test.entry, mask(test.id), test.case, shard, *_unless_evident(mask(test.function), test.id)]
+            for test, shard in zip(plan.tests, plan.shards, strict=True)
+        ]
+        digests = {"collection": plan.collection_digest, "digest": plan.digest}
+        self.record(cell, "plan", {"entries": entry_names(choice.group), **digests, "tests": tests, **fields})
+        self._progress.cell_started(label, to_run)
+
+    def test_started(self, cell: CellKey, worker: int, test: Test) -> None:
+        self._progress.test_started(self._cells[cell][2], worker, self._masker.text(test.id))
+
+    def test_finished(
+        self, cell: CellKey, worker: int, test: Test, outcome: Outcome, final: bool, fields: dict[str, Any]
+    ) -> None:
+        number, choice, label = self._cells[cell]
+        name = self._masker.text(test.id)
+        fields = self._masked(fields)
+        if outcome in RED or "output" in fields:
+            fields["log"] = self._write_log(choice, test.entry, name, outcome, fields)
+        if outcome not in RED:
+            fields.pop("output", None)
+        for key, limit in _IN_EVENTS.items():
+            if key in fields:
+                fields[key] = clip(fields[key], limit)
+        cause = fields.get("cause")
+        if cause is not None and cause not in self._advised:
+            self._advised.add(cause)
+            self._log.add("advice", {"cause": cause, "text": self._causes.advice(cause)})
+        self._log.add("attempt", {"cell": number, "outcome": outcome.value, "worker": worker, **fields})
+        self._progress.test_finished(label, worker, name, outcome, final)
+
+    def _masked(self, fields: dict[str, Any]) -> dict[str, Any]:
+        return {key: self._masker.data(value) if key in _USERS_TEXT else value for key, value in fields.items()}
+
+    def _write_log(self, choice: Choice, entry: int, name: str, outcome: Outcome, fields: dict[str, Any]) -> str:
+        """One file for each test, with its attempts in turn. CI systems refuse most characters of an id in a path."""
+        digest = hashlib.sha256(f"{entry} {name}".encode("utf-8", "backslashreplace")).hexdigest()[:8]
+        stem = re.sub(r"[^A-Za-z0-9_]+", "-", name.rpartition("::")[2] or name).strip("-")[:40]
+        relative = f"{LOGS}/{choice.target.name}-{choice.group.name}/{stem}-{digest}.log"
+        parts = [f"===== {name}: {outcome.value}", *(fields.get(key) for key in _IN_EVENTS)]
+        path = self._folder / relative
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a", encoding="utf-8") as file:
+                file.write(readable("\n\n".join(filter(None, parts))) + "\n\n")
+        except OSError as error:
+            raise cannot_write(path, error) from None
+        return relative
+
+
+def _unless_evident(function: str, node_id: str) -> tuple[str, ...]:
+    return () if node_id.partition("[")[0] == function else (function,)

@@ -1,0 +1,42 @@
+"""`gpumatrix gpus`: this machine's GPUs, and the targets that each serves."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+
+from gpumatrix.errors import ExitCode
+from gpumatrix.hardware.inventory import read_inventory
+from gpumatrix.hardware.matching import matching
+from gpumatrix.reports.stream import SafeStream
+from gpumatrix.run.header import describe_gpu
+from gpumatrix.run.request import Request, matrix_if_any
+
+
+def list_gpus(request: Request, *, as_json: bool) -> ExitCode:
+    matrix = matrix_if_any(request)
+    targets = matrix.targets.values() if matrix else ()
+    inventory = read_inventory(os.environ)
+    gpus = [
+        {**describe_gpu(gpu), "targets": [t.name for t in targets if t.gpu is not None and matching(t.gpu, [gpu])]}
+        for gpu in inventory.gpus
+    ]
+    if as_json:
+        facts = {key: getattr(inventory, key) for key in ("driver", "cuda", "broken", "notes")}
+        lines = [json.dumps({"version": 1, "gpus": gpus, **facts}, indent=1)]
+    elif gpus:
+        from tabulate import tabulate
+
+        rows = [
+            [g["name"], g["capability"], f"{g['memory_mib']} MiB", ", ".join(g["targets"]), g["uuid"]] for g in gpus
+        ]
+        table = tabulate(rows, ["GPU", "capability", "memory", "targets", "UUID"], disable_numparse=True)
+        lines = [table, "", f"Driver {inventory.driver}, for CUDA up to {inventory.cuda}.", *inventory.notes]
+    else:
+        absent = (
+            "No GPU is usable." if inventory.driver else "No NVIDIA driver: only targets with `gpu: none` run here."
+        )
+        lines = [inventory.broken or absent, *inventory.notes]
+    SafeStream(sys.stdout).write("\n".join(lines) + "\n")
+    return ExitCode.INCOMPLETE if inventory.broken else ExitCode.GREEN

@@ -1,0 +1,160 @@
+"""The real machine behind the scheduler's port. Whatever blocks runs in a thread, and reports to one inbox."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+from gpumatrix.agent.wire import Lines, Message, encode
+from gpumatrix.errors import GpumatrixError
+from gpumatrix.hardware.leases import Leases
+from gpumatrix.hardware.model import Gpu, Usage
+from gpumatrix.hardware.monitor import Monitor
+from gpumatrix.images.model import Image
+from gpumatrix.planning.selection import CellKey, Choice
+from gpumatrix.run import resources
+from gpumatrix.run.images import prepare_images
+from gpumatrix.runtimes.protocol import Container, Launch, Runtime
+from gpumatrix.scheduling.ports import Ended, ImageReady, News, Said, Sampled
+
+_SAMPLE_EVERY = 0.025
+_GRACE_SECONDS = 5.0
+_UNHEARD_BATCHES = 64  # past this an agent waits, so that a noisy suite cannot fill the host's memory
+
+Inbox = SimpleQueue[News | BaseException]
+
+
+def launch_for(choice: Choice, image: Image, gpus: Sequence[Gpu]) -> Launch:
+    group = choice.group
+    return Launch(image, tuple(gpus), choice.label, group.user, group.memory_limit, bool(group.setup or group.commands))
+
+
+@dataclass
+class _Link:
+    outbox: SimpleQueue[bytes | None] = field(default_factory=SimpleQueue)
+    stopping: threading.Event = field(default_factory=threading.Event)
+    container: Container | None = None
+
+
+class LocalMachine:
+    def __init__(self, runtime: Runtime, choices: Sequence[Choice], log: Callable[[str, str], None]) -> None:
+        self._runtime, self._log = runtime, log
+        self._choices = {choice.key: choice for choice in choices}
+        self._links: dict[int, _Link] = {}
+        self._threads: list[threading.Thread] = []
+        self._leases = Leases()
+        self._monitor = Monitor()
+        self._watched: frozenset[str] = frozenset()
+        self._closing = threading.Event()
+        self.inbox: Inbox = SimpleQueue()
+        self.images: dict[CellKey, Image] = {}
+        self.cores = resources.usable_cores()
+
+    def __enter__(self) -> LocalMachine:
+        self._in_thread(self._prepare_images)
+        if any(choice.gpus for choice in self._choices.values()):
+            self._in_thread(self._sample)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closing.set()
+        self._runtime.cancel()
+        for link in self._links.values():
+            link.stopping.set()
+        for thread in self._threads:
+            thread.join(60)
+        self._leases.close()
+        self._monitor.close()
+
+    def start(self, station: int, cell: CellKey, gpus: Sequence[Gpu]) -> None:
+        link = self._links[station] = _Link()
+        self._in_thread(lambda: self._live(station, link, launch_for(self._choices[cell], self.images[cell], gpus)))
+
+    def send(self, station: int, message: Message) -> None:
+        self._links[station].outbox.put(encode(message))
+
+    def stop(self, station: int) -> None:
+        self._links[station].stopping.set()
+
+    def host_pid(self, station: int) -> int | None:
+        container = self._links[station].container
+        return None if container is None else container.host_pid
+
+    def look_at(self, uuid: str) -> Usage:
+        return self._monitor.sample(uuid)
+
+    def free_ram_mib(self) -> int | None:
+        return resources.free_ram_mib()
+
+    def lease(self, uuid: str, purpose: str) -> bool:
+        if got := self._leases.acquire(uuid, purpose):
+            self._watched |= {uuid}
+        return got
+
+    def release(self, uuid: str) -> None:
+        self._watched -= {uuid}
+        self._leases.release(uuid)
+
+    def holder(self, uuid: str) -> str:
+        return self._leases.holder(uuid)
+
+    def _in_thread(self, work: Callable[[], None], *, awaited: bool = True) -> threading.Thread:
+        def guarded() -> None:
+            try:
+                work()
+            except BaseException as error:  # or the scheduler would wait for ever
+                self.inbox.put(error)
+
+        thread = threading.Thread(target=guarded, daemon=True)
+        thread.start()
+        if awaited:
+            self._threads.append(thread)
+        return thread
+
+    def _prepare_images(self) -> None:
+        for choice, image in prepare_images(self._runtime, list(self._choices.values()), self._log):
+            if self._closing.is_set():
+                return
+            if isinstance(image, Image):
+                self.images[choice.key] = image
+            self.inbox.put(ImageReady(choice.key, None if isinstance(image, Image) else str(image)))
+
+    def _sample(self) -> None:
+        while not self._closing.wait(_SAMPLE_EVERY):
+            for uuid in self._watched:
+                self.inbox.put(Sampled(uuid, self._monitor.sample(uuid)))
+
+    def _live(self, station: int, link: _Link, launch: Launch) -> None:
+        try:
+            container = link.container = self._runtime.start(launch)
+        except GpumatrixError as error:
+            reason, _, detail = str(error).partition("\n")
+            self.inbox.put(Ended(station, reason, detail))
+            return
+        reader = self._in_thread(lambda: self._listen(station, link, container), awaited=False)
+        self._in_thread(lambda: _speak(link, container), awaited=False)
+        link.stopping.wait()
+        link.outbox.put(None)
+        ending = container.stop(_GRACE_SECONDS)
+        reader.join(_GRACE_SECONDS)
+        how = "vanished" if ending.exit_code is None else f"ended with code {ending.exit_code}"
+        what = "the agent" if self._runtime.name == "process" else "the container"
+        self.inbox.put(Ended(station, f"{what} {how}", ending.detail, ending.out_of_memory))
+
+    def _listen(self, station: int, link: _Link, container: Container) -> None:
+        lines = Lines()
+        try:
+            while data := container.read():
+                if messages := lines.feed(data):
+                    self.inbox.put(Said(station, messages))
+                while self.inbox.qsize() > _UNHEARD_BATCHES and not link.stopping.wait(0.002):
+                    pass
+        finally:
+            link.stopping.set()
+
+
+def _speak(link: _Link, container: Container) -> None:
+    while (data := link.outbox.get()) is not None:
+        container.write(data)

@@ -1,0 +1,123 @@
+"""`gpumatrix plan`: collects, and shows the shards without running a test."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from dataclasses import replace
+from typing import Any
+
+from gpumatrix.causes.classify import Causes
+from gpumatrix.errors import ExitCode
+from gpumatrix.events.outcome import Outcome
+from gpumatrix.hardware.inventory import read_inventory
+from gpumatrix.planning.selection import CellKey, place_on, select
+from gpumatrix.planning.shards import Plan
+from gpumatrix.planning.tests import Test
+from gpumatrix.reports.progress import Progress, open_progress
+from gpumatrix.reports.stream import SafeStream
+from gpumatrix.reports.text import one_line
+from gpumatrix.reports.wording import duration
+from gpumatrix.run.drive import drive, stop_signals
+from gpumatrix.run.request import Request, jobs_for, matrix_for, runtime_for, selection_for
+from gpumatrix.run.secrets import Masker
+from gpumatrix.scheduling.ports import Job
+from gpumatrix.verdict.judge import NO_MATCH
+
+
+class _PlanJournal:
+    def __init__(self, progress: Progress, masker: Masker) -> None:
+        self._progress, self._masker = progress, masker
+        self.plans: dict[CellKey, Plan] = {}
+        self.statuses: set[str] = set()
+
+    def say(self, text: str) -> None:
+        self._progress.say(self._masker.text(text))
+
+    def record(self, cell: CellKey, kind: str, fields: dict[str, Any]) -> None:
+        if kind == "problem":
+            self.statuses.add(fields["status"])
+            self.say(f"[{'/'.join(cell)}] {fields['reason']}\n{fields['detail']}".rstrip())
+
+    def planned(self, cell: CellKey, plan: Plan, to_run: int, fields: dict[str, Any]) -> None:
+        self.plans[cell] = plan
+        for test in plan.tests:
+            if test.settled and test.settled["outcome"] == "failed":
+                self.statuses.add("failed")
+                self.say(f"[{'/'.join(cell)}] {one_line(test.id)} cannot run: {one_line(test.settled['message'])}")
+
+    def test_started(self, cell: CellKey, worker: int, test: Test) -> None:
+        raise AssertionError("a plan runs no test")
+
+    def test_finished(
+        self, cell: CellKey, worker: int, test: Test, outcome: Outcome, final: bool, fields: dict[str, Any]
+    ) -> None:
+        raise AssertionError("a plan runs no test")
+
+
+def plan(request: Request, *, as_json: bool) -> ExitCode:
+    matrix = matrix_for(request)
+    selection = selection_for(request, matrix)
+    choices = [c for c in place_on(read_inventory(os.environ), select(matrix, selection)) if c.state != "deselected"]
+    with open_progress(sys.stderr, os.environ) as progress, stop_signals() as stop:
+        jobs = [
+            replace(job, plan_only=True, shard=request.shard or (1, job.choice.group.shards))
+            for job in jobs_for(request, matrix, selection, choices, progress.say)
+        ]
+        masker = Masker(secret for job in jobs for secret in job.secrets.values())
+        journal = _PlanJournal(progress, masker)
+        if absent := ", ".join(dict.fromkeys(c.target.name for c in choices if c.state == "unavailable")):
+            progress.say(f"approximate for {absent}: collected without a GPU, since this machine has none that fits")
+        drive(jobs, runtime_for(request, matrix, progress.say), journal, Causes(), progress, stop)
+        if stop.is_set():
+            return ExitCode.INTERRUPTED
+        shards = [shard for job in jobs for shard in _shards(job, journal.plans.get(job.choice.key), request, masker)]
+        nothing_matches = selection.narrowing.names_tests and not any(plan.tests for plan in journal.plans.values())
+        if nothing_matches:
+            progress.say(NO_MATCH)
+    text = json.dumps({"version": 1, "shards": shards}, indent=1) if as_json else _table(shards, bool(request.history))
+    SafeStream(sys.stdout).write(text + "\n")
+    if "failed" in journal.statuses:
+        return ExitCode.FAILED
+    return ExitCode.INCOMPLETE if journal.statuses or nothing_matches else ExitCode.GREEN
+
+
+def _shards(job: Job, plan: Plan | None, request: Request, masker: Masker) -> list[dict[str, Any]]:
+    if plan is None or (job.narrowing.filters and not plan.tests):
+        return []
+    count = job.shard[1]
+    return [
+        {
+            "target": job.choice.target.name,
+            "group": job.choice.group.name,
+            "index": index,
+            "count": count,
+            "tests": [masker.text(plan.tests[place].id) for place in places],
+            "seconds": round(sum(plan.seconds[place] for place in places), 3),
+            "approximate": job.choice.state == "unavailable",
+        }
+        for index in ([job.shard[0]] if request.shard else range(1, count + 1))
+        for places in [plan.places_in(index)]
+    ]
+
+
+def _table(shards: list[dict[str, Any]], timed: bool) -> str:
+    from tabulate import tabulate
+
+    rows = [
+        [
+            shard["target"] + " (approximate)" * shard["approximate"],
+            shard["group"],
+            f"{shard['index']}/{shard['count']}",
+            f"{len(shard['tests']):,}",
+            *[duration(shard["seconds"])] * timed,
+        ]
+        for shard in shards
+    ]
+    table = tabulate(rows, ["target", "group", "shard", "tests", *["time"] * timed], disable_numparse=True)
+    return (
+        table
+        if timed
+        else f"{table}\n\nBalanced by count. Pass --history with an earlier report.json to balance by time."
+    )

@@ -1,0 +1,65 @@
+"""`gpumatrix shell`: a prompt in the container that a cell's tests get."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shlex
+import sys
+import time
+
+from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
+from gpumatrix.hardware.inventory import read_inventory
+from gpumatrix.hardware.leases import Leases
+from gpumatrix.hardware.matching import pick
+from gpumatrix.hardware.model import Gpu
+from gpumatrix.planning.selection import Choice, place_on, select
+from gpumatrix.reports.progress import Progress, open_progress
+from gpumatrix.run.images import prepare_images
+from gpumatrix.run.machine import launch_for
+from gpumatrix.run.request import Request, matrix_for, runtime_for, secrets_of
+from gpumatrix.scheduling.briefs import environment
+
+
+def shell(request: Request) -> int:
+    matrix = matrix_for(request)
+    wanted = [
+        c for c in place_on(read_inventory(os.environ), select(matrix, request.selection)) if c.state != "deselected"
+    ]
+    possible = [choice for choice in wanted if choice.state == "selected"]
+    if not possible:
+        raise InfrastructureError(f"{wanted[0].label} {wanted[0].reason}. Use a machine that fits, or another target.")
+    if len(possible) > 1:
+        labels = ", ".join(choice.label for choice in possible[:8])
+        raise UsageError(f"A shell is for one cell. Choose with --target and --group among: {labels}.")
+    (choice,), group = possible, possible[0].group
+    with contextlib.closing(Leases()) as leases:
+        with open_progress(sys.stderr, os.environ) as progress:
+            runtime = runtime_for(request, matrix, progress.say)
+            ((_, image),) = prepare_images(runtime, [choice], progress.build_line)
+            if isinstance(image, GpumatrixError):
+                raise image
+            gpus = _wait_for_gpus(choice, leases, progress)
+            env = environment(choice, secrets_of(group, progress.say))
+        enter = f"cd {shlex.quote(group.workdir)}"
+        script = "\n".join(("set -o pipefail", '__root="$PWD"', f"{enter} 2>/dev/null", *group.setup))
+        return runtime.shell(
+            launch_for(choice, image, gpus), f'{script}\ncd "$__root" && {enter}\nexec bash --norc', env
+        )
+
+
+def _wait_for_gpus(choice: Choice, leases: Leases, progress: Progress) -> tuple[Gpu, ...]:
+    told = False
+    while choice.gpus:
+        free = [gpu for gpu in choice.gpus if leases.acquire(gpu.uuid, f"a shell in {choice.label}")]
+        chosen = pick(free, choice.group.gpus) or ()
+        for gpu in {*free} - {*chosen}:
+            leases.release(gpu.uuid)
+        if chosen:
+            return chosen
+        if not told:
+            told = True
+            busy = next(gpu for gpu in choice.gpus if gpu not in free)
+            progress.say(f"waiting for {busy.name} ({busy.uuid}), which is held by {leases.holder(busy.uuid)}")
+        time.sleep(0.2)
+    return ()

@@ -1,0 +1,121 @@
+"""What a command asks for, and the matrix and jobs that follow from it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from gpumatrix.errors import UsageError
+from gpumatrix.history import History, load_history
+from gpumatrix.matrix.load import find_matrix, load_matrix
+from gpumatrix.matrix.model import Group, ImageSpec, Matrix, RuntimeName, Workers
+from gpumatrix.matrix.suggest import did_you_mean
+from gpumatrix.planning.selection import Choice, Selection
+from gpumatrix.runtimes.choose import choose_runtime
+from gpumatrix.runtimes.protocol import Runtime
+from gpumatrix.scheduling.ports import Job
+
+
+@dataclass(frozen=True)
+class Request:
+    matrix: Path | None = None
+    selection: Selection = field(default_factory=Selection)
+    runtime: RuntimeName | None = None
+    python: str | None = None
+    images: Mapping[str | None, str] = field(default_factory=dict)  # by target; None for all
+    workers: Workers | None = None
+    retries: int | None = None
+    shard: tuple[int, int] | None = None
+    history: Path | None = None
+    out: Path | None = None
+    strict: bool = False
+    resume: bool = False
+    failed: bool = False
+    repeat: int = 1
+    max_failures: int | None = None
+
+
+def matrix_for(request: Request) -> Matrix:
+    """The matrix, with the command line's overrides."""
+    matrix = load_matrix(find_matrix(request.matrix, Path.cwd()))
+    for target in request.images:
+        if target is not None and target not in matrix.targets:
+            raise UsageError(f'--image: there is no target "{target}".{did_you_mean(target, list(matrix.targets))}')
+    return replace(matrix, groups={name: _overridden(group, request) for name, group in matrix.groups.items()})
+
+
+def matrix_if_any(request: Request) -> Matrix | None:
+    if request.matrix is None and request.selection == Selection():
+        try:
+            find_matrix(None, Path.cwd())
+        except UsageError:
+            return None
+    return matrix_for(request)
+
+
+def _overridden(group: Group, request: Request) -> Group:
+    images = dict(group.images)
+    for target, spec in images.items():
+        if name := request.images.get(target) or request.images.get(None):
+            images[target] = ImageSpec(name=name, network=spec.network)
+    workers = group.workers if request.workers is None or group.commands else request.workers
+    retries = group.retries if request.retries is None else request.retries
+    return replace(group, images=images, workers=workers, retries=retries)
+
+
+def selection_for(request: Request, matrix: Matrix) -> Selection:
+    """With test names relative to the matrix file, wherever the command was typed."""
+
+    def relative(name: str) -> str:
+        path, separator, rest = name.partition("::")
+        in_project = not os.path.isabs(path) and (matrix.root / path).exists() and path not in (".", "..")
+        if not in_project and os.path.exists(path):
+            path = os.path.relpath(os.path.realpath(path), os.path.realpath(matrix.root))
+        return os.path.normpath(path) + separator + rest
+
+    narrowing = request.selection.narrowing
+    narrowing = replace(
+        narrowing, tests=tuple(map(relative, narrowing.tests)), paths=tuple(map(relative, narrowing.paths))
+    )
+    return replace(request.selection, narrowing=narrowing)
+
+
+def runtime_for(request: Request, matrix: Matrix, say: Callable[[str], None]) -> Runtime:
+    name = request.runtime or ("auto" if request.python else matrix.runtime)
+    if request.images and (name == "process" or request.python):
+        raise UsageError(
+            "--image names a container image, which the process runtime cannot use. Use `--runtime docker`."
+        )
+    return choose_runtime("docker" if request.images else name, matrix, request.python, say)
+
+
+def secrets_of(group: Group, say: Callable[[str], None]) -> dict[str, str]:
+    for name in group.secrets:
+        if name not in os.environ:
+            say(f"[{group.name}] the secret {name} is not set here, so its tests run without it")
+    return {name: os.environ[name] for name in group.secrets if name in os.environ}
+
+
+def jobs_for(
+    request: Request, matrix: Matrix, selection: Selection, choices: Sequence[Choice], say: Callable[[str], None]
+) -> list[Job]:
+    history = load_history(request.history) if request.history else History()
+    secrets = {group.name: secrets_of(group, say) for group in {c.group.name: c.group for c in choices}.values()}
+    return [
+        Job(
+            choice,
+            selection.narrowing,
+            request.shard or (1, 1),
+            [history.durations(*choice.key, name) for name in entry_names(choice.group)],
+            secrets[choice.group.name],
+            [matrix.targets[name] for name in choice.group.targets if name != choice.target.name],
+            repeat=request.repeat,
+        )
+        for choice in choices
+    ]
+
+
+def entry_names(group: Group) -> list[str | None]:
+    return [entry.name for entry in group.entries] or [None]

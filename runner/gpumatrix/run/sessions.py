@@ -1,0 +1,30 @@
+"""The folders in which nox's test sessions leave their results for its report session."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from gpumatrix.matrix.model import Matrix
+from gpumatrix.run.earlier import runs_in
+from gpumatrix.run.folder import state_folder
+from gpumatrix.run.source import read_source
+from gpumatrix.verdict.judge import NO_MATCH, Terms, judge
+
+
+def session_folder(matrix: Matrix, target: str, group: str) -> Path:
+    return state_folder(matrix, "sessions") / f"{target}-{group}"
+
+
+def current_folders(matrix: Matrix) -> list[Path]:
+    """Those whose run was of the source as it is now."""
+    digest = read_source(matrix).digest
+    folders = sorted(state_folder(matrix, "sessions").glob("*"))
+    return [folder for folder in folders if any(run.header["source"] == digest for run in runs_in(folder))]
+
+
+def matched_nothing(folder: Path) -> bool:
+    """Whether all that is wrong with its run is that a filter left it no test."""
+    if not (folder / "report.json").exists():
+        return False
+    verdict = judge(runs_in(folder), Terms())
+    return verdict.problems == (NO_MATCH,) and all(cell.status.value == "deselected" for cell in verdict.cells)

@@ -1,0 +1,81 @@
+"""The project's files and commit, to tell whether two runs are of the same code."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import subprocess
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpumatrix.matrix.model import Matrix
+
+# Tests write files too, so of those that git does not track only these count.
+_SOURCE = (".py", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".sh", ".toml", ".ini", ".cfg")
+_NOT_THE_PROJECT = frozenset({"__pycache__", "node_modules", "build", "dist", "site-packages"})
+_MOST_FILES = 200_000
+
+
+@dataclass(frozen=True)
+class Source:
+    commit: str | None
+    digest: str
+    files: list[str]  # relative to the matrix
+
+
+def read_source(matrix: Matrix) -> Source:
+    root = matrix.root
+    head = _git(root, "rev-parse", "HEAD")
+    tracked = _git(root, "ls-files", "-z") if head else None
+    if not head or not tracked:
+        files = _walk(root)
+        return Source(
+            None, _digest(root, [matrix.path.name, *(file for file in files if file.endswith(_SOURCE))]), files
+        )
+    commit = head[0].strip()
+    untracked = _outside_environments(_git(root, "ls-files", "-z", "--others", "--exclude-standard") or [])
+    changed = _git(root, "diff", "-z", "--name-only", "--no-renames", "--relative", "HEAD") or []
+    counted = [matrix.path.name, *changed, *(file for file in untracked if file.endswith(_SOURCE))]
+    return Source(commit, _digest(root, counted, commit), tracked + untracked)
+
+
+def _git(root: Path, *arguments: str) -> list[str] | None:
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", *arguments], cwd=root, capture_output=True, stdin=subprocess.DEVNULL
+        )
+    except OSError:
+        return None
+    return None if done.returncode else [name for name in os.fsdecode(done.stdout).split("\0") if name]
+
+
+def _outside_environments(files: list[str]) -> list[str]:
+    environments = tuple(file.removesuffix("pyvenv.cfg") for file in files if file.endswith("/pyvenv.cfg"))
+    return [file for file in files if not file.startswith((".", *environments))]
+
+
+def _walk(root: Path) -> list[str]:
+    found: list[str] = []
+    for folder, folders, files in os.walk(root):
+        is_environment = "pyvenv.cfg" in files or "conda-meta" in folders
+        if (is_environment and folder != str(root)) or len(found) > _MOST_FILES:
+            folders.clear()
+            continue
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in _NOT_THE_PROJECT)
+        found += [os.path.relpath(os.path.join(folder, name), root) for name in files]
+    return found
+
+
+def _digest(root: Path, files: Iterable[str], commit: str = "") -> str:
+    digest = hashlib.sha256(commit.encode())
+    for file in sorted(set(files)):
+        digest.update(os.fsencode(file) + b"\0")
+        try:
+            if (root / file).is_file():
+                with (root / file).open("rb") as opened:
+                    while block := opened.read(1 << 20):
+                        digest.update(block)
+        except OSError:
+            digest.update(b"unreadable")
+    return digest.hexdigest()[:16]
