@@ -5,6 +5,7 @@ import pytest
 
 from gpumatrix.errors import UsageError
 from gpumatrix.images.architectures import architecture_flags, base_image
+from gpumatrix.images.progress import Cancellation, Progress
 from gpumatrix.images.recipe import make_recipe, repository
 from gpumatrix.images.requirements import gather_requirements
 from gpumatrix.matrix.gpu_spec import parse_capability
@@ -169,3 +170,16 @@ def test_targets_share_an_own_dockerfile_unless_it_asks_for_their_flags(tmp_path
     write(tmp_path / "Dockerfile", "FROM x\nARG CUDAARCHS\n")
     assert own(tmp_path, ADA).address != own(tmp_path, HOPPER).address
     assert own(tmp_path, ADA).args == {"CUDAARCHS": "89"}
+
+
+@pytest.mark.parametrize(
+    ("output", "reason"),
+    [
+        ("E: harmless\nStep 2/2 : RUN check || echo error: no\nworking", "exit code 1"),
+        ("\x1b[91merror: no kernel\n\x1b[0m+ make || echo error: no\n", "error: no kernel"),
+    ],
+)
+def test_the_reason_comes_from_the_output_of_the_step_that_failed(output, reason):
+    progress = Progress(print, Cancellation())
+    progress.feed(output)
+    assert str(progress.failure("failed", "exit code 1")).splitlines()[0] == f"failed: {reason}"

@@ -9,6 +9,7 @@ import subprocess
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import IO
 
@@ -17,6 +18,7 @@ from gpumatrix.errors import InfrastructureError
 _KEPT_LINES = 30
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _COMPLAINT = re.compile(r"\b(error|fatal|E):|: (command )?not found$", re.IGNORECASE)
+_STEP = re.compile(r"Step \d+/\d+ : ")
 
 
 class Cancellation:
@@ -70,9 +72,11 @@ class Progress:
         self.feed("\n")
 
     def failure(self, what: str, fallback: str) -> InfrastructureError:
-        """One line of reason, which quotes the last complaint in the output, and then the last lines."""
+        """One line of reason, which quotes the failed step's last complaint, and then the last lines."""
         self.flush()
-        complaint = next((line for line in reversed(self._last) if _COMPLAINT.search(line)), fallback)
+        last_step = takewhile(lambda line: not _STEP.match(line), reversed(self._last))
+        output = (line for line in last_step if not line.startswith("+ "))  # these echo commands
+        complaint = next(filter(_COMPLAINT.search, output), fallback)
         return InfrastructureError("\n".join([f"{what}: {' '.join(complaint.split())[:300]}", *self._last]))
 
     def run(
