@@ -177,6 +177,7 @@ def test_targets_share_an_own_dockerfile_unless_it_asks_for_their_flags(tmp_path
     [
         ("E: harmless\nStep 2/2 : RUN check || echo error: no\nworking", "exit code 1"),
         ("\x1b[91merror: no kernel\n\x1b[0m+ make || echo error: no\n", "error: no kernel"),
+        pytest.param("error: early\n" + "noise\n" * 100, "error: early", id="scrolled-away"),
     ],
 )
 def test_the_reason_comes_from_the_output_of_the_step_that_failed(output, reason):

@@ -9,7 +9,6 @@ import subprocess
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import takewhile
 from pathlib import Path
 from typing import IO
 
@@ -55,6 +54,7 @@ class Progress:
         self._log = log
         self._last: deque[str] = deque(maxlen=_KEPT_LINES)
         self._unfinished = ""
+        self._complaint: str | None = None
 
     def say(self, line: str) -> None:
         self.flush()
@@ -65,6 +65,10 @@ class Progress:
         *lines, self._unfinished = re.split(r"[\r\n]", self._unfinished + text)
         for line in lines:
             if line := _COLOUR.sub("", line).rstrip():
+                if _STEP.match(line):
+                    self._complaint = None
+                elif _COMPLAINT.search(line) and not line.startswith("+ "):  # which echoes a command
+                    self._complaint = line
                 self._last.append(line)
                 self._log(line)
 
@@ -74,9 +78,7 @@ class Progress:
     def failure(self, what: str, fallback: str) -> InfrastructureError:
         """One line of reason, which quotes the failed step's last complaint, and then the last lines."""
         self.flush()
-        last_step = takewhile(lambda line: not _STEP.match(line), reversed(self._last))
-        output = (line for line in last_step if not line.startswith("+ "))  # these echo commands
-        complaint = next(filter(_COMPLAINT.search, output), fallback)
+        complaint = self._complaint or fallback
         return InfrastructureError("\n".join([f"{what}: {' '.join(complaint.split())[:300]}", *self._last]))
 
     def run(
@@ -89,6 +91,7 @@ class Progress:
     ) -> None:
         """Run a command, and raise `failure(what)` if it fails."""
         self.cancellation.check()
+        self._complaint = None
         with subprocess.Popen(
             command,
             cwd=cwd,

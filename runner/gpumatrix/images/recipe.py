@@ -85,7 +85,8 @@ def _shipped_recipe(target: Target, spec: ImageSpec, root: Path) -> Recipe:
         re.sub(r"(?m)^FROM .*", lambda line: line[0] + declared, shipped_dockerfile()),
         {
             **{f"requirements/{name}": source for name, source in requirements.items()},
-            "run.sh": f"set -e -o pipefail\n{script}".encode(),
+            # One stream, since the engine does not keep two in order.
+            "run.sh": f"exec 2>&1\nset -e -o pipefail\n{script}".encode(),
         },
         {**theirs, **ours, **{f"GPUMATRIX_{name}": value for name, value in flags.items()}},
     )
