@@ -27,3 +27,7 @@ groups:
   dcp:
     tests: tests/dcp
     targets: [hopper, blackwell, cpu]
+
+# A waiver excuses a known failure or audit finding, and says why.
+waivers:
+  - {test: tests/runner, reason: "the runner's own tests, which `./nox -s selftest` runs"}

@@ -8,6 +8,7 @@ gpumatrix.nox.sessions()
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -97,15 +98,13 @@ def _call(
 ) -> None:
     where = [] if matrix.path == Path.cwd() / "matrix.yaml" else ["--matrix", _shown(matrix.path)]
     arguments = [command, *where, *own, *for_command(command, posargs, keep_words=keep_words)]
-    session.run(
-        sys.executable,
-        "-m",
-        "gpumatrix",
-        *arguments,
-        external=True,
-        interrupt_timeout=_STOP_SECONDS,
-        terminate_timeout=_STOP_SECONDS,
-    )
+    # A signal may reach nox alone. It passes on a KeyboardInterrupt, as SIGTERM, and nothing else.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        program = [sys.executable, "-m", "gpumatrix"]
+        session.run(*program, *arguments, external=True, interrupt_timeout=0, terminate_timeout=_STOP_SECONDS)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _shown(path: Path) -> str:

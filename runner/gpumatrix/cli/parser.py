@@ -62,7 +62,7 @@ def flags_by_command() -> dict[str, dict[str, bool]]:
 def _refuse(word: str, kind: str, known: list[str], otherwise: str = "") -> NoReturn:
     if word in NOT_BUILT:
         raise UsageError(f"`{word}` is not built yet in gpumatrix {__version__}. See `gpumatrix --help` for what is.")
-    close = difflib.get_close_matches(word, known, 1, 0.7)
+    close = difflib.get_close_matches(word, known, 1, 0.65)
     hint = f' Did you mean "{close[0]}"?' if close else otherwise or " See `gpumatrix --help`."
     raise UsageError(f'Unknown {kind} "{word}".{hint}')
 

@@ -201,9 +201,18 @@ def _audit(findings: Sequence[Finding], limits: Limits) -> Section:
         ]
         return Item(label, Tone.WARNING, message=_message(first.detail), tests=tests)
 
-    groups = _largest_first(findings, lambda finding: (finding.kind, finding.detail, finding.blocking))
+    def reason(finding: Finding) -> Hashable:
+        return finding.kind, finding.detail, finding.blocking
+
+    # Most machines lack some target, and what follows from that must not push the table off the screen.
+    expected = [finding for finding in findings if finding.expected]
+    folded = len(expected) > limits.tests // 2
+    groups = _largest_first((finding for finding in findings if not (folded and finding.expected)), reason)
     groups.sort(key=lambda group: not group[0].blocking)
-    return _section("Audit", groups, item, replace(limits, tests=limits.tests // 2))
+    section = _section("Audit", groups, item, replace(limits, tests=limits.tests // 2))
+    rest = _largest_first(expected, reason) if folded else []
+    counted = [item(group, ()) for group in rest[: limits.items // 2]]
+    return Section("Audit", [*section.items, *counted], section.more_items + len(rest) - len(counted))
 
 
 def _problems(problems: Sequence[str], limits: Limits) -> Section:

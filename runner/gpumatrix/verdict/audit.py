@@ -26,7 +26,9 @@ def audit(
         waiver = covering(waivers, today, finding.test or "", finding.target, finding.group)
         # A waiver for some targets or groups says nothing of a test that runs nowhere at all.
         if waiver is not None and not (finding.kind is FindingKind.NO_GROUP and (waiver.targets or waiver.groups)):
-            finding = replace(finding, detail=f"{finding.detail} (waived: {waiver.reason})", blocking=False)
+            finding = replace(
+                finding, detail=f"{finding.detail} (waived: {waiver.reason})", blocking=False, expected=True
+            )
         findings.append(finding)
     findings += _stale_waivers(cells, files, waivers, today, findings)
     return [replace(finding, blocking=False) if finding.blocking and not strict else finding for finding in findings]
@@ -56,8 +58,8 @@ def _never_ran(cells: Sequence[Judged]) -> Iterator[Finding]:
         might = [target for target in dict.fromkeys(absent) if all(target in targets for targets in hopeful)]
         detail = "; ".join(dict.fromkeys(f"{result.target}: {result.message}" for result, _ in seen))
         if might:
-            detail += f". It might run on {', '.join(might)}, which this report lacks"
-        yield Finding(FindingKind.NEVER_RAN, test, detail, blocking=not absent)
+            detail += f". Might run on: {', '.join(might)}"
+        yield Finding(FindingKind.NEVER_RAN, test, detail, blocking=not absent, expected=bool(might))
 
 
 def _no_group(cells: Sequence[Judged], files: TestFiles) -> Iterator[Finding]:

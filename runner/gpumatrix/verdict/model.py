@@ -98,6 +98,7 @@ class Finding:
     target: str | None = None
     group: str | None = None
     blocking: bool = False  # it makes a --strict run incomplete
+    expected: bool = False  # a waiver covers it, or a target that the report lacks may settle it
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,29 @@
+import pytest
+
+from support.engine import require_engine
+from support.project import Project
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
+
+
+@pytest.fixture
+def in_docker(tmp_path):
+    project = Project(tmp_path, require_engine())
+    yield project
+    assert project.containers() == []
+
+
+@pytest.fixture(params=["process", "docker"])
+def anywhere(request):
+    return request.getfixturevalue({"process": "project", "docker": "in_docker"}[request.param])
+
+
+@pytest.fixture(params=["forked after collection", "collecting in each worker"])
+def either_way(request, project):
+    """A project whose workers start in one of the two ways."""
+    if request.param == "collecting in each worker":
+        project.write("conftest.py", "def pytest_sessionfinish(): pass\n")
+    return project

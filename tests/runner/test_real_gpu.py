@@ -1,0 +1,75 @@
+"""The faults that only a real GPU has. These need one, and torch in the interpreter that runs them."""
+
+import importlib.util
+import os
+
+import pytest
+
+pytestmark = [
+    pytest.mark.needs_gpu,
+    pytest.mark.skipif(importlib.util.find_spec("torch") is None, reason="torch is not installed"),
+]
+USES_THE_GPU = "assert torch.ones(3, device='cuda').sum().item() == 3"
+
+
+@pytest.fixture
+def project(project):
+    del project.env["CUDA_VISIBLE_DEVICES"]
+    project.env.update({name: value for name, value in os.environ.items() if name.startswith("CUDA_")})
+    return project
+
+
+def matrix(project, **group):
+    project.matrix({"targets": {"gpu": {"gpu": "any"}}}, **group)
+
+
+@pytest.mark.parametrize("on_import", ["", "torch.cuda.is_available()"], ids=["forked", "CUDA on import"])
+def test_each_cuda_fault_costs_one_test(project, on_import):
+    matrix(project)
+    project.suite(f"""
+        import torch
+        {on_import}
+        def out_of_bounds(): return torch.zeros(2, device="cuda")[torch.tensor([5], device="cuda")]
+        def most_of_the_card(): return int(torch.cuda.mem_get_info()[1] * 0.7)
+        def test_before(): {USES_THE_GPU}
+        def test_device_side_assert(): out_of_bounds().cpu()
+        def test_between(): {USES_THE_GPU}
+        def test_late_fault():
+            values, index = torch.zeros(2, device="cuda"), torch.tensor([5], device="cuda")
+            values[index - 5]
+            torch.cuda._sleep(10**9)
+            values[index]
+        def test_out_of_memory(): torch.empty(2**42, device="cuda")
+        def test_leaks_a_server():
+            code = f"import time, torch; x = torch.empty({{most_of_the_card()}}, dtype=torch.int8, device='cuda')"
+            command = [sys.executable, "-c", code + "; print(flush=True); time.sleep(1000)"]
+            assert subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True).stdout.readline()
+        def test_needs_the_room():
+            held = torch.empty(most_of_the_card(), dtype=torch.int8, device="cuda")
+            time.sleep(0.5)
+        def test_graph_capture():
+            graph, x = torch.cuda.CUDAGraph(), torch.ones(3, device="cuda")
+            with torch.cuda.graph(graph): x += 1
+            graph.replay()
+        def test_after(): {USES_THE_GPU}
+    """)
+    run = project.run()
+    red = {"test_device_side_assert": "cuda-fault", "test_late_fault": "cuda-fault", "test_out_of_memory": "cuda-oom"}
+    assert {name: r["cause"] for name, r in run.results.items() if r["outcome"] != "passed"} == red, run
+    assert "left the CUDA context spoiled" in run.results["test_late_fault"]["message"]
+    assert list(run.findings("leak")) == ["tests/test_suite.py::test_leaks_a_server"]
+    assert run.results["test_needs_the_room"]["peak_memory_mib"] > 0.7 * run.cell["gpus"][0]["memory_mib"] * 0.9
+
+
+@pytest.mark.parametrize(("on_import", "collections"), [("", 1), ("torch.cuda.is_available()", 4)])
+def test_isolated_workers_reach_the_gpu_in_both_ways(project, on_import, collections):
+    matrix(project, isolate="test", workers=2)
+    project.suite(f"""
+        import torch
+        {on_import}
+        with open("imports", "a") as file: print("x", file=file)
+        @pytest.mark.parametrize("n", range(4))
+        def test_n(n): {USES_THE_GPU}
+    """)
+    run = project.run()
+    assert (run.code, len(project.lines("imports"))) == (0, collections), run
