@@ -134,7 +134,8 @@ def test_peak_memory_is_charged_to_the_test_and_its_children(anywhere):
         def test_own():
             stub_gpu.allocate(1000); time.sleep(2); stub_gpu.free()
         def test_child():
-            subprocess.run([sys.executable, "-c", "import stub_gpu, time; stub_gpu.allocate(5000); time.sleep(2)"], check=True)
+            code = "import stub_gpu, time; stub_gpu.allocate(5000); time.sleep(2)"
+            subprocess.run([sys.executable, "-c", code], check=True)
     """)
     peaks = {name: result["peak_memory_mib"] for name, result in anywhere.run().results.items()}
     assert peaks == {"test_own": 1600, "test_child": 5600}
@@ -145,7 +146,8 @@ def test_a_leaked_server_does_not_starve_the_next_test(project):
     project.suite("""
         def test_leaks():
             code = "import stub_gpu, time; stub_gpu.allocate(70000); print(flush=True); time.sleep(1000)"
-            subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, start_new_session=True).stdout.readline()
+            command = [sys.executable, "-c", code]
+            subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True).stdout.readline()
         def test_needs_the_room(): stub_gpu.allocate(70000)
     """)
     run = project.run()

@@ -86,7 +86,8 @@ def test_a_secret_reaches_the_tests_and_nothing_else(anywhere):
         token = os.environ["TOKEN"]
         def test_has_it():
             assert len(token) == 52
-            assert not any(token.encode() in path.read_bytes() for path in Path("/proc").glob("[0-9]*/cmdline") if path.exists())
+            listed = subprocess.run("cat /proc/[0-9]*/cmdline", shell=True, capture_output=True).stdout
+            assert b"zygote" in listed and token.encode() not in listed
         def test_prints(): print(token); assert token == "other"
         def test_crashes(): print(token); os.abort()
         def test_skips(): pytest.skip(token)

@@ -3,6 +3,9 @@
 import os
 import resource
 import signal
+import subprocess
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -81,6 +84,21 @@ def test_a_removed_container_is_replaced(in_docker):
     run = in_docker.finish(process)
     assert (run.code, run.cell["counts"]) == (0, {"passed": 4}), run
     assert sorted(in_docker.lines("ran")) == ["0", "1", "2", "2", "3"]
+
+
+def test_when_the_engine_goes_the_finished_results_are_kept(in_docker):
+    if os.geteuid():
+        pytest.skip("no Docker engine to spare: starting a second one needs root")
+    script = Path(__file__).parents[2] / ".ci" / "engine"
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            subprocess.run([script, "start", folder], check=True, capture_output=True)
+            in_docker.env["DOCKER_HOST"] = f"unix://{folder}/docker.sock"
+            process = blocked_run(in_docker)
+        finally:
+            subprocess.run([script, "stop", folder], check=True)
+        run = in_docker.finish(process)
+    assert (run.code, run.outcomes, in_docker.processes()) == (3, HALF, {}), run
 
 
 def test_a_test_that_kills_the_agent_is_blamed_the_second_time(project):

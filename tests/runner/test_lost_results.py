@@ -114,6 +114,19 @@ def test_a_leftover_process_is_ended_before_the_next_test(anywhere):
     assert "sleep 1001" in leaks["test_setsid"]
 
 
+def test_a_process_is_there_until_its_last_thread_ends(project):
+    project.suite("""
+        CODE = "import ctypes, threading, time; threading.Timer(1000, print).start(); ctypes.CDLL(None).pthread_exit(0)"
+        pids = []
+        def test_leaks():
+            pids.append(subprocess.Popen([sys.executable, "-c", CODE]).pid)
+            while ") Z" not in Path(f"/proc/{pids[0]}/stat").read_text(): time.sleep(0.01)
+        def test_threads_gone(): assert len(os.listdir(f"/proc/{pids[0]}/task")) == 1
+    """)
+    run = project.run()
+    assert (run.code, list(run.findings("leak"))) == (0, ["tests/test_suite.py::test_leaks"])
+
+
 def test_a_process_with_an_owner_is_no_leak(anywhere):
     anywhere.suite("""
         import multiprocessing

@@ -55,7 +55,7 @@ def test_each_cuda_fault_costs_one_test(project, on_import):
     """)
     run = project.run()
     red = {"test_device_side_assert": "cuda-fault", "test_late_fault": "cuda-fault", "test_out_of_memory": "cuda-oom"}
-    assert {name: r["cause"] for name, r in run.results.items() if r["outcome"] != "passed"} == red, run
+    assert {name: r["cause"] for name, r in run.results.items() if r["outcome"] != "passed"} == red, run.output
     assert "left the CUDA context spoiled" in run.results["test_late_fault"]["message"]
     assert list(run.findings("leak")) == ["tests/test_suite.py::test_leaks_a_server"]
     assert run.results["test_needs_the_room"]["peak_memory_mib"] > 0.7 * run.cell["gpus"][0]["memory_mib"] * 0.9

@@ -17,7 +17,8 @@ def test_only_a_transient_failure_is_retried_and_in_a_fresh_worker(project):
         def test_timeout_nccl_out_of_memory():
             print("UserWarning: NCCL timeout, out of memory")
             assert 1 == 2
-        def test_child(): subprocess.run([sys.executable, "-c", "raise RuntimeError('CUDA out of memory.')"], check=True)
+        def test_child():
+            subprocess.run([sys.executable, "-c", "raise RuntimeError('CUDA out of memory.')"], check=True)
         def test_chain():
             try: raise OSError(28, "No space left on device")
             except OSError as error: raise ValueError("cannot save") from error

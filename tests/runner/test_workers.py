@@ -68,7 +68,7 @@ def test_fixtures_are_set_up_and_torn_down_as_under_pytest(either_way):
         import pytest
         def noting(scope):
             def fixture(request):
-                with open("trace", "a") as file: print("up", scope, request.node.name if scope != "session" else "", file=file)
+                with open("trace", "a") as file: print("up", scope, request.node.nodeid, file=file)
                 yield
                 with open("trace", "a") as file: print("down", scope, file=file)
             return pytest.fixture(scope=scope, autouse=True, name=scope + "_fixture")(fixture)

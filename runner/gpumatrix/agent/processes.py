@@ -10,6 +10,7 @@ import time
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_THREAD_COUNT = 17  # in _status
 _libc = ctypes.CDLL(None)
 
 # Libraries start these for themselves, and they end with their parent.
@@ -50,8 +51,9 @@ def _status(pid: int) -> list[str]:
 
 
 def is_alive(pid: int) -> bool:
+    """A process shows as a zombie once its first thread ends, but holds its GPU memory until the last one does."""
     status = _status(pid)
-    return bool(status) and status[0] not in "ZX"
+    return bool(status) and (status[0] not in "ZX" or int(status[_THREAD_COUNT]) > 1)
 
 
 def session_of(pid: int) -> int | None:
