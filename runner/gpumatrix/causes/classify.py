@@ -6,7 +6,7 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from gpumatrix.causes.capability import needed_capability
 from gpumatrix.causes.passages import Line, Passage, Weight, read_passages
 from gpumatrix.causes.patterns import built_in
 from gpumatrix.causes.pytest_log import read_pytest_log
+from gpumatrix.causes.wording import vocabulary
 
 if TYPE_CHECKING:
     from gpumatrix.matrix.model import CausePattern
@@ -103,12 +104,14 @@ class Causes:
         last_ordinary = max(ordinary, default=-1)
         blamed = bool(ordinary) or any(_is_uncaught(p) and not _by_built_in_rules(p) for p in embedded)
 
-        moved_on = [line.number for line in _lines_of(passages) if built_in().moved_on.occurs_in(line.searched)]
-        last_sign_of_life = max([last_ordinary, *moved_on])
+        @cache
+        def last_sign_of_life() -> int:
+            moved_on = [line.number for line in _lines_of(passages) if built_in().moved_on.occurs_in(line.searched)]
+            return max([last_ordinary, *moved_on])
 
         def stands(passage: Passage, found: _Finding) -> bool:
             if self.is_transient(found.cause):
-                return found.last_line_number >= last_sign_of_life
+                return found.last_line_number >= last_sign_of_life()
             return passage.raised or found.last_line_number >= last_ordinary
 
         root = _root([known, *(found for passage, found in findings if found and stands(passage, found))])
@@ -140,10 +143,11 @@ def _by_built_in_rules(passage: Passage) -> _Finding | None:
     if not lines:
         return None
     text = "\n".join(line.searched for line in lines)
+    words = vocabulary(text)
     starts = list(accumulate((len(line.searched) + 1 for line in lines), initial=0))
     exceptions = "\n".join(line.searched for line in lines if line.raises)
     for rank, rule in enumerate(built_in().rules):
-        offsets = {bisect_right(starts, offset) - 1: offset for offset in rule.wording.offsets(text)}
+        offsets = {bisect_right(starts, offset) - 1: offset for offset in rule.wording.offsets(text, words)}
         hits = [
             index
             for index in offsets

@@ -2,28 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 
-
-class Wording:
-    """Alternative regular expressions for lower-cased text."""
-
-    def __init__(self, sources: list[str]) -> None:
-        self.sources = sources
-
-    @cached_property
-    def _pattern(self) -> re.Pattern[str]:
-        return re.compile("|".join(self.sources) or "(?!)", re.MULTILINE)
-
-    def occurs_in(self, lowered: str) -> bool:
-        return self._pattern.search(lowered) is not None
-
-    def offsets(self, lowered: str) -> list[int]:
-        return [match.start() for match in self._pattern.finditer(lowered)]
+from gpumatrix.causes.wording import Wording
 
 
 @dataclass(frozen=True)

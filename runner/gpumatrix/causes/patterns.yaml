@@ -1,4 +1,5 @@
 # Patterns are regular expressions for one lower-cased line. Every repeat is bounded, which keeps matching linear.
+# An alternative is tried only on text that holds its plain words, so give each one a distinctive word.
 
 causes:
   cuda-oom:
@@ -50,6 +51,9 @@ rules:
       - 'nvrm: xid .{0,40}: (48|62|64|74|79|94|95|119|120|140),'
       - 'rminitadapter failed'
       - 'invalid access of peer gpu memory over nvlink or a hardware error'
+      - 'cuda_?error_?contained\b|gpu requires restart|uncontained (ecc |memory )?error|uncorrectable (memory|remapping) error'
+      - 'nvml_?error_?(irq_?issue|corrupted_?inforom|insufficient_?power)|corrupted inforom|insufficient external power'
+      - '\bxid[ :=]{1,2}(48|62|64|74|79|94|95|119|120|140)\b|gpu (has fallen|fell) off|gpu reset (is )?required'
 
   - cause: driver
     asserted: true
@@ -71,6 +75,13 @@ rules:
       - 'cuda driver (library cannot be found|initialization failed)|error at driver init'
       - 'cuda unknown error - this may be due to'
       - 'unsatisfied condition: cuda>=|could not select device driver'
+      - 'nvml/rm version mismatch|lib_rm_version_mismatch|nvrm: api mismatch|nvml_error_(library_not_found|driver_not_loaded)'
+      - 'device_?not_?licensed|valid grid license|software_?validity_?not_?established|jit_?compilation_?disabled|ptx jit compilation was disabled'
+      - 'error_?mps_?(connection_?failed|rpc_?failure|server_?not_?ready)|mps client failed|mps server is not ready'
+      - '(cuda|nvidia|gpu) driver .{0,40}(too old|is older than|is not (installed|running|sufficient)|(was )?not (found|detected))'
+      - 'no (nvidia|cuda) driver|gpu driver library is required|cudasupporterror[:(]|nvcuda\.dll.{0,40}(not|fail)'
+      - 'nvidia-container-cli: (initialization|requirement|device|detection) error|kernel driver does not appear to be running'
+      - '(requires?|needs?) (an? )?(nvidia|cuda) driver (version |release )?(>=? ?)?\d|(update|upgrade) your (nvidia |gpu |cuda )driver'
 
   - cause: wrong-arch
     asserted: true
@@ -89,13 +100,20 @@ rules:
       - 'unsupported (compute|cuda|device) capability|no compiled \w{1,40} for .{0,60}capability'
       - '(requires?|needs?|only (support(s|ed)?|available|works?)|(supported|available) only) .{0,60}(capabilit(y|ies)[ a-z(:>=]{0,20}\d|\d\.\d capability)'
       - '(requires?|needs?|only (support(s|ed)?|available|works?)|(supported|available) only) .{0,40}\b(sm[_ ]?(>= ?)?\d\d|ampere|hopper|blackwell|turing|ada lovelace)'
-      - 'capability must be|expected (is_)?sm\d\d.{0,40} to be true|is for sm\d\d.{0,20}but was built for sm'
+      - 'capability must be|expected .{0,20}\b(is_?)?sm\d[\dx].{0,60} to be true|is for sm\d\d.{0,20}but was built for sm'
       - '(built|compiled) (only )?for (sm_?|compute_|compute capability )\d.{0,60}\b(but|current|running)\b'
       - 'too old to be supported by the triton gpu compiler|(gpu|device) does(n.t| not) support (bf16|bfloat16|fp8)'
       - 'no kernel found to launch|unsupported (gpu|architectur|sm\b|sm_?\d|compute arch)|no supported cuda arch'
       - '(your|this|current) (gpu|device) (architecture )?(is|was) (not supported|too old)|no (engine|kernel)s? .{0,40}for (sm_?\d|this gpu)'
       - '(does not|doesn.t) support (sm_? ?\d|compute capability|this gpu)|generated on an incompatible device'
       - '(sm_?\d{2,3}[af]?|target sm \d{1,3}) is (not supported|unsupported)'
+      - 'arch(itecture)?_mismatch|architecture mismatch|feature absent from the device architecture|errorarchmismatch'
+      - 'expects? (the )?(arch|architecture|(compute )?capability) .{0,80}(sm_?\d|\d\.\d)|unsupported (\w{1,20} ){1,2}architecture family'
+      - '(does not|doesn.t|do not) support .{0,30}((gpu|compute|cuda|device) (capability|arch)|\bcc \d)|capability [\d.]{1,5} is not a validated'
+      - '(cannot run|can.t run|not (supported|implemented|available)|only) (on|for) (gpus? (with|of) )?(sm_? ?\d\d|(pre-)?(pascal|volta|turing|ampere|hopper|blackwell)\b)'
+      - '(requires?|needs?) .{0,30}\b(volta|pascal|[ah]100)\b.{0,20}(gpu|or (newer|later|higher|above))|is for sm_?\d\d.{0,40}got \d'
+      - '(no longer supports|dropped support for) this gpu|not (built|compiled) (with support )?for (sm_?\d|this gpu|your gpu|compute)'
+      - 'minimum required (cuda|compute) capability|unsupported conversion from (bf16|f8\w{0,8}) to|conversion from/to f8\w{0,8} is only supported'
 
   - cause: shm
     match:
@@ -108,6 +126,9 @@ rules:
       - 'dataloader worker .{0,30}killed by signal: bus error'
       - '(unable|failed|could not|cannot) (to )?(initialize|increase|allocate|create|map|resize|grow) (the )?shared memory (key|pool|segment|region|object|file)'
       - '(exceeds|not enough|insufficient|out of) .{0,40}/dev/shm|use .?--shm-size|increase (the )?(.?--shm-size|shm.size)'
+      - '(insufficient|not enough) (free )?space.{0,200}(--shm-size|--ipc=host)|(shmget|shm_open|posix_fallocate).{0,60}/dev/shm'
+      - 'unable to allocate shared memory|/dev/shm.{0,60}(out of space|exhausted)'
+      - '\b(ran|run|runs|running|are|is) out of shared memory|(increase|raise) (the |your )?shared memory (size|limit)'
     unless: ['too many open files']
 
   - cause: shm
@@ -124,6 +145,9 @@ rules:
       - 'operation not supported on global/shared address space'
       - 'invalid __(global|shared|local)__ (read|write|atomic)|warp (illegal|out.of.range|misaligned) '
       - 'nvrm: xid .{0,40}: (13|31|43),'
+      - 'cuda_?error_?(prior_?launch_?failure|tensor_?memory_?leak)|tensor memory not completely freed|invalid program counter'
+      - 'misaligned_?address|an? illegal (address|instruction) was|(cuda|gpu).{0,60}illegal (address|instruction)|device[- ]side assert(ion)? (was )?(triggered|failed)'
+      - 'memory access fault by gpu|warp assert|lane user stack overflow|\bxid[ :=]{1,2}(13|31|43)\b'
 
   - cause: host-oom
     match:
@@ -131,6 +155,10 @@ rules:
       - 'node running low on memory|killed due to memory pressure|rayoutofmemoryerror|ray\.exceptions\.outofmemoryerror'
       - 'oom when allocating .{0,200}by allocator (mkl)?cpu'
       - 'oom[-_]kill event|oomkilled|out of memory: kill(ed)? process|memory cgroup out of memory'
+      - 'host_allocation_failed|(cudahostalloc|cudamallochost|cumemhostalloc|cumemallochost).{0,100}out.of.memory'
+      - '(failed|unable|cannot|could not) (to )?alloc(ate)? .{0,40}\b(host|pinned|cpu) (memory|buffer)|out of host memory'
+      - 'available memory on node .{0,100}is less than|(not enough|insufficient|out of) (free )?(cpu memory|system memory|host memory|ram\b)'
+      - 'killed by (the )?oom.killer|invoked oom-killer'
 
   - cause: cuda-oom
     match:
@@ -150,12 +178,21 @@ rules:
       - 'failed to allocate memory for requested buffer|cuda::error.{0,200}out of memory|error_?out_?of_?device_?memory'
       - '(failed|unable|cannot|could not) (to )?allocate .{0,60}(on (the )?(gpu|device)|from device|(gpu|device|cuda\d{0,2}) (memory|buffer))'
       - 'out of memory error on gpu|requested amount of gpu memory .{0,40}could not be allocated|resourceexhaustederror:.{0,200}memory'
+      - '\b(cumem|cuda|cuarray|cuctx|cumodule|cudevice|custream)\w{0,30}(\(.{0,100}\))? (failed|returned).{0,20}out.of.memory'
+      - '(failed|unable|cannot|can.t|could not) (to )?(m|re)?alloc(ate)? .{0,40}\b(gpu|device|cuda|video) (memory|ram)|allocating <= available failed'
+      - '(gpu|device|cuda) (memory )?(allocation (has )?failed|memory (is )?exhausted)|error allocating .{0,40}(device|gpu) memory|\b(cuda|gpu) oom\b'
+      - 'out of memory.{0,60}\bon (the )?(gpu|cuda|device)|out of memory while (warming up|capturing)|free memory on device .{0,80}is less than'
+      - '(cublas|cusolver|cusparse|cudnn|cufft).{0,100}(resource )?allocation failed|cusparse_status_insufficient_resources|(cutensor|cudss)_status_alloc_failed'
+      - '(no|not enough|insufficient) (available |free )?(gpu )?memory (available |left )?for (the )?kv.cache|cuda ?(runtime )?(error|failure)[ :(]{1,3}2\b'
 
   - cause: host-oom
     match:
-      - '(^|\W)(_?array)?memoryerror(:|$)|std::bad_alloc|: bad allocation$|\benomem\b'
+      - '(^|\W)(_?array|arrow)?memoryerror(:|$)|std::bad_alloc|: bad allocation$|\benomem\b'
       - 'cannot allocate memory($|[^ ]| (?!in static tls))|unable to allocate [\d.]{1,8} [kmgtpe]ib for an array'
       - 'killed signal terminated program|virtual memory exhausted|memory allocation of \d{1,20} bytes failed'
+      - '\[errno 12\]|llvm error: out of memory|(cc1plus|cicc|ptxas|fatal error).{0,12}(out of memory|memory allocation failure)'
+      - '\b(m|re|c)alloc of size \d{1,20} failed|paging file is too small|internal compiler error: killed|ld terminated with signal 9'
+      - 'openblas.{0,40}memory allocation|\(insufficient memory\)|java\.lang\.outofmemoryerror|mkl.{0,40}(not enough|insufficient) memory'
 
   - cause: disk-full
     symptom: true
@@ -163,6 +200,9 @@ rules:
       - 'no space left on device|disk quota exceeded|\benospc\b|storagefull'
       - '(not enough|insufficient|out of) (free )?(disk space|space on (the )?disk)|disk (is )?full'
       - 'pytorchstreamwriter failed writing file|no usable temporary directory found'
+      - '\[errno (28|122)\]|\(os error (28|112|122)\)|\bedquot\b|\[winerror 112\]|errno = (28|122)\b'
+      - '(not enough|insufficient|no) (free |available )?(space (left |available )?(on|in) (the )?(disk|device|drive|file ?system|volume|/)|storage)|don.t have enough free space'
+      - '(file ?system|volume|storage) is full|oserror: \d{1,20} requested and \d{1,20} written|inline_container.{0,40}unexpected pos \d'
     unless: ['inotify|file watchers']
 
   - cause: auth
@@ -180,6 +220,11 @@ rules:
       - '<response \[40[13]\]>|\berror[ :]{1,2}40[13]\b|(error|status|forbidden|unauthorized) \(40[13]\)|code.?[=:] ?40[13]\b|statuscode\.unauthenticated'
       - '(do not|don.t|does not) have (permission to access|(\S{1,40} )?access to (the|this) (repo|model|dataset|resource|google))|not authorized to|(must|need to) be (logged|signed) in'
       - '(access to model .{0,200}|repo.{0,200}) is (restricted|gated)|could not find kaggle\.json|(could not|cannot) automatically determine credentials'
+      - '\b407:? proxy authentication|\b40[13], message=|<code>(accessdenied|invalidaccesskeyid|expiredtoken|signaturedoesnotmatch)<'
+      - '\((signaturedoesnotmatch|invalidtoken|invalidclienttokenid|unrecognizedclientexception)\)|(no|partial|default)credentialserror[:(]'
+      - 'statuscode\.permission_denied|unauthenticatederror[:(]|\bunauthenticated: |anonymous caller does not have|openai\.permissiondeniederror'
+      - '(invalid|expired|revoked) (hf |hugging ?face |auth |bearer |oauth )token|invalid token passed|unauthorized: (authentication|access|incorrect)'
+      - '(hf_token|hugging_face_hub_token).{0,30}(not set|is missing|is required|not found|is invalid)|awaiting a review from the repo'
     unless:
       - &loopback '(host=.|host |//|to |tcp |\(.)(localhost|127\.0\.[01]\.1|0\.0\.0\.0|\[?::1\]?|testserver)(?![\w.])'
       - 'rate limit'
@@ -194,6 +239,7 @@ rules:
     symptom: true
     match:
       - '(cublas|cudnn|cusolver|cusparse)_status_(execution_failed|mapping_error)|the gpu program failed to execute'
+      - 'cufft_exec_failed|curand_status_(launch|preexisting)_failure|access to gpu memory space failed'
       - 'gpu sync failed'
 
   - cause: driver
@@ -205,6 +251,11 @@ rules:
       - 'device(\(s\) is/are|s are) busy or unavailable|error_?devices?_?unavailable'
       - 'device kernel image is invalid'
       - '(cuda( driver)?|nvml) (failed to initialize|initialization (error|failure))|(failed|unable) to initialize (nvml|cuda)|nvidia-smi has failed'
+      - 'cuda_?error_?(initialization_?error|invalid_?(kernel_?)?image|invalid_?source|startup_?failure)|startup failure in cuda runtime'
+      - 'cuda (runtime )?error.{0,10}: initialization error|cuinit.{0,20}(failed|error)|failed to infer device type|\b0 active drivers'
+      - 'no (nvidia |cuda |cuda-capable )(gpus?|devices?) ((is|are|was|were) )?(found|detected|available)|no (gpus?|gpu devices?) ((is|are|was|were) )?(found|detected)'
+      - 'no supported devices found for platform cuda|no platforms that are instances of gpu|processgroupnccl is only supported with gpus'
+      - 'deserialize object on a cuda device but torch\.cuda\.is_available'
 
   - cause: host-oom
     symptom: true
@@ -215,6 +266,14 @@ rules:
       - 'address (already |is already )?in use|\beaddrinuse\b|only one usage of each socket address'
       - 'port.{0,30} (is|was|are) (already )?(in use|allocated|taken|occupied)|port.{0,8} already in use'
       - 'cannot find empty port|failed to bind to address .{0,60}grpc'
+      - '\[(errno|winerror) (98|10048)\]|\(os error (98|10048)\)|\baddrinuse\b|wsaeaddrinuse'
+      - 'port \d{1,5} .{0,20}(is (not available|unavailable|busy|not free)|(already )?(being )?used by)|could not bind to port \d{1,5}.{0,20}in use'
+
+  # c10d gives the reason in a warning of its own.
+  - cause: port-in-use
+    symptom: true
+    match: ['server socket has failed to listen on any']
+    unless: ['permission denied|\beacces\b|cannot assign|eaddrnotavail|not supported|too many open files']
 
   - cause: network
     match:
@@ -234,9 +293,16 @@ rules:
       - 'curl: \((6|7|18|28|35|52|56|92)\)|rpc failed; curl|failed to connect to \S{1,100} port \d|dial tcp .{0,100}i/o timeout'
       - 'cas service error|error sending request for url|error while downloading from https?:|condahttperror'
       - 'consistency check failed: file should be of size'
+      - '\b(ehostunreach|enetunreach|enetdown|ehostdown)\b|host is (unreachable|down)|\[errno (-[235]|10[01]|11[23]|1100[14])\]'
+      - 'clientconnectordnserror|clientproxyconnectionerror|clienthttpproxyerror|tunnel connection failed: 5|endpointconnectionerror'
+      - '\b(408|429|50[0234]), message=.{0,200}url=|(client|server) error .(408|429|52\d) |\b500:? internal server error for url'
+      - '\((slowdown|throttling\w{0,10}|requesttimeout|serviceunavailable|internalerror|50[0234])\) when calling'
+      - 'xetdownloaderror[:(]|inferencetimeouterror[:(]|overloadederror[:(]|distant resource does not seem to be on|error occurred while downloading using .hf_transfer'
+      - '(retriev|download|fetch|request)\w{0,3}.{0,30}(: |status( code)?[ :=]{1,2})(429|50[234])$'
+      - 'url fetch failure on .{0,300}(timed out|: 5\d\d)|gnutls(_handshake\(\) failed| recv error)|ssl_error_syscall|tls connection was non-properly terminated'
     unless: &not-the-network
       - *loopback
-      - '\b404:? (client error|not found)|http error 404'
+      - '\b(40[0245]|410|422):? (client error|not found|bad request|gone)|http error (40[0245]|410|422)'
       - 'outgoing traffic has been disabled|offline ?mode ?is ?enabled'
       - 'certificate.verify.failed'
       - 'nccl (error|warn)|gloo[/:]|c10d|tcpstore|dist(network|store|backend)error|socketstartconnect|socketprogress'
@@ -244,14 +310,23 @@ rules:
   - cause: nccl
     symptom: true
     match:
-      - 'nccl (error|failure)\b|nccl_error_\w|nccl(unhandledcuda|system|internal|remote)error\b|ncclinvalid(usage|argument):'
+      - 'nccl (error|failure)\b|nccl_error_\w|nccl(unhandledcuda|system|internal|remote)error\b|ncclinvalidusage:'
       - 'nccl operation .{0,200}failed|nccl(allreduce|comminitrank|allgather|broadcast|groupend)\w{0,10}(\(.{0,200}\))? failed'
       - 'nccl communicator was aborted|setting up nccl communicator|nccl operations have failed or timed out'
       - 'watchdog caught collective|detected by watchdog at work|watchdog (thread terminated with exception|got stuck)'
       - 'nccl warn .{0,120}(failed ?: |connection (closed|refused|reset)|got completion|cuda failure|timed out)'
-      - 'dist(backend|store|network)error:|timed out initializing process group|monitoredbarrier in \d'
+      - 'dist(backend|store|network)error:|timed out initializing process group|monitoredbarrier( in \d|, but)'
       - 'gloo/.{0,100}(connection (closed|reset|refused)|timed out|read error|connect timeout)|gloo connectfullmesh failed'
       - 'client socket has (timed out|failed to connect)|rendezvous(timeout|connection)error(:|$)'
+      - 'nccl warn .{0,120}(failed with|timeout|truncated|no socket interface)|nccl.{0,60}(unhandled (system|cuda) error|remote process exited)'
+      - 'rendezvous(closed|state)error(:|$)|failed to (meet|join|complete) (the )?rendezvous|rendezvous.{0,60}timed out|connection to the c10d store has failed'
+      - 'timed out after \d{1,6} seconds waiting for clients|wait timeout after \d{1,10}ms, keys|timed out waiting \d{1,10}ms for (send|recv)'
+      - '(tcpstore|c10d).{0,100}(timed out|broken pipe|connection (reset|was likely closed))|gloo/.{0,100}(broken pipe|socket (unexpectedly )?closed)'
+      - '(deadline_exceeded|unavailable|aborted).{0,100}(barrier|coordination|heartbeat)|coordination service.{0,100}(deadline_exceeded|unavailable)|collective ops is aborted'
+      - 'timeout at nccl work|nccl.{0,40}(operation|collective|communicator|work).{0,40}(timed out|aborted)|collective (operation )?time(d )?out'
+      - 'failed to pass monitoredbarrier|processgroupnccl.{0,100}(heartbeat|dump signal|taking the entire process down)'
+    # A bad argument is the program's own mistake.
+    unless: ['nccl.{0,200}invalid[ _]?(argument|data ?type)']
 
   # These name no host, so the other end may be a server of the test's own that died.
   - cause: network
@@ -263,6 +338,9 @@ rules:
       - 'couldn.t (connect to|reach) .?(https?:|[\w/.-]{1,200}. on the hub)|(check|make sure) your (internet )?connection'
       - 'the remote end hung up unexpectedly|fatal: early eof'
       - 'fstimeouterror|(server|socket)timeouterror|socket\.timeout:|\beconnreset\b|\betimedout\b|\bi/o timeout'
+      - '(httpx|httpcore|h2)\.(\w{1,12}\.)?(remote)?protocolerror.{0,10}(connectionterminated|streamreset)|invalidchunklength[:(]'
+      - '(httpx|httpcore)\.(networkerror|closeerror|timeoutexception)|(client)?connection(timeout|aborted)error[:(]|apitimeouterror[:(]|\beconnaborted\b'
+      - '(failed|error|unable|could not|couldn.t) (to |while |when )?(download|fetch)(ing)? (the )?(url |file |from )?.?https?://'
     unless: *not-the-network
 
 # A failure that says no more than that another process died or never answered. Its cause is in the output.
@@ -298,8 +376,8 @@ harmless:
   - 'falling back|fall(s)? back to|\bignor(ed|ing)\b|\bskipp(ed|ing)\b|\brecovered\b|cannot use fa version'
 
 never_harmless:
-  - 'nccl warn|userwarning: cuda initialization|is not compatible with the current pytorch'
-  - 'retry\(total=0|giving up|^w: failed to fetch'
+  - 'nccl warn|userwarning: cuda initialization|is not compatible with the current pytorch|ignoring (visible )?gpu device'
+  - 'retry\(total=0|giving up|attempt (\d{1,3})(/| of )\1\b|^w: failed to fetch'
 
 # After one of these, an earlier transient error is not what ended the process.
 moved_on:
