@@ -47,13 +47,15 @@ rules:
       - 'fallen off (of )?the bus'
       - 'gpu is lost|gpu_?is_?lost|gpu requires (a )?reset|nvml_?error_?reset_?required'
       - 'initialize nvml: unknown error|nvmlerror_unknown'
-      - 'unable to determine the device handle for'
+      - 'unable to (determine|detect|get) (the )?device handle for'
       - 'nvrm: xid .{0,40}: (48|62|64|74|79|94|95|119|120|140),'
       - 'rminitadapter failed'
       - 'invalid access of peer gpu memory over nvlink or a hardware error'
       - 'cuda_?error_?contained\b|gpu requires restart|uncontained (ecc |memory )?error|uncorrectable (memory|remapping) error'
       - 'nvml_?error_?(irq_?issue|corrupted_?inforom|insufficient_?power)|corrupted inforom|insufficient external power'
-      - '\bxid[ :=]{1,2}(48|62|64|74|79|94|95|119|120|140)\b|gpu (has fallen|fell) off|gpu reset (is )?required'
+      - '\bxid:? (48|62|64|74|79|94|95|119|120|140)\b|gpu (has fallen|fell) off|gpu reset (is )?required'
+      - 'cuda.{0,80}(error code|\(code)[ :=(]{1,3}(214|220|226)\b|cuda ?(runtime |driver )?(error|failure)[ :=(]{1,3}(214|220|226)\b(?!\.\d)'
+      - 'nvrm: xid .{0,40}: (14[4-9]|150), .{0,40} fatal\b'
 
   - cause: driver
     asserted: true
@@ -76,12 +78,13 @@ rules:
       - 'cuda unknown error - this may be due to'
       - 'unsatisfied condition: cuda>=|could not select device driver'
       - 'nvml/rm version mismatch|lib_rm_version_mismatch|nvrm: api mismatch|nvml_error_(library_not_found|driver_not_loaded)'
-      - 'device_?not_?licensed|valid grid license|software_?validity_?not_?established|jit_?compilation_?disabled|ptx jit compilation was disabled'
+      - 'device_?not_?licensed|valid grid license|cuda error: integrity checks failed|software_?validity_?not_?established|jit_?compilation_?disabled|ptx jit compilation was disabled'
       - 'error_?mps_?(connection_?failed|rpc_?failure|server_?not_?ready)|mps client failed|mps server is not ready'
       - '(cuda|nvidia|gpu) driver .{0,40}(too old|is older than|is not (installed|running|sufficient)|(was )?not (found|detected))'
       - 'no (nvidia|cuda) driver|gpu driver library is required|cudasupporterror[:(]|nvcuda\.dll.{0,40}(not|fail)'
       - 'nvidia-container-cli: (initialization|requirement|device|detection) error|kernel driver does not appear to be running'
       - '(requires?|needs?) (an? )?(nvidia|cuda) driver (version |release )?(>=? ?)?\d|(update|upgrade) your (nvidia |gpu |cuda )driver'
+      - 'cuda.{0,80}(error code|\(code)[ :=(]{1,3}(34|35|36|222|802|803|804)\b|cuda ?(runtime |driver )?(error|failure)[ :=(]{1,3}(34|35|36|222|802|803|804)\b(?!\.\d)'
 
   - cause: wrong-arch
     asserted: true
@@ -107,13 +110,14 @@ rules:
       - '(your|this|current) (gpu|device) (architecture )?(is|was) (not supported|too old)|no (engine|kernel)s? .{0,40}for (sm_?\d|this gpu)'
       - '(does not|doesn.t) support (sm_? ?\d|compute capability|this gpu)|generated on an incompatible device'
       - '(sm_?\d{2,3}[af]?|target sm \d{1,3}) is (not supported|unsupported)'
-      - 'arch(itecture)?_mismatch|architecture mismatch|feature absent from the device architecture|errorarchmismatch'
+      - 'arch(itecture)?_mismatch|architecture mismatch|feature absent from the device architecture|error_?unsupported_?limit'
       - 'expects? (the )?(arch|architecture|(compute )?capability) .{0,80}(sm_?\d|\d\.\d)|unsupported (\w{1,20} ){1,2}architecture family'
       - '(does not|doesn.t|do not) support .{0,30}((gpu|compute|cuda|device) (capability|arch)|\bcc \d)|capability [\d.]{1,5} is not a validated'
       - '(cannot run|can.t run|not (supported|implemented|available)|only) (on|for) (gpus? (with|of) )?(sm_? ?\d\d|(pre-)?(pascal|volta|turing|ampere|hopper|blackwell)\b)'
       - '(requires?|needs?) .{0,30}\b(volta|pascal|[ah]100)\b.{0,20}(gpu|or (newer|later|higher|above))|is for sm_?\d\d.{0,40}got \d'
       - '(no longer supports|dropped support for) this gpu|not (built|compiled) (with support )?for (sm_?\d|this gpu|your gpu|compute)'
       - 'minimum required (cuda|compute) capability|unsupported conversion from (bf16|f8\w{0,8}) to|conversion from/to f8\w{0,8} is only supported'
+      - 'cuda.{0,80}(error code|\(code)[ :=(]{1,3}(98|209)\b|cuda ?(runtime |driver )?(error|failure)[ :=(]{1,3}(98|209)\b(?!\.\d)'
 
   - cause: shm
     match:
@@ -147,7 +151,8 @@ rules:
       - 'nvrm: xid .{0,40}: (13|31|43),'
       - 'cuda_?error_?(prior_?launch_?failure|tensor_?memory_?leak)|tensor memory not completely freed|invalid program counter'
       - 'misaligned_?address|an? illegal (address|instruction) was|(cuda|gpu).{0,60}illegal (address|instruction)|device[- ]side assert(ion)? (was )?(triggered|failed)'
-      - 'memory access fault by gpu|warp assert|lane user stack overflow|\bxid[ :=]{1,2}(13|31|43)\b'
+      - 'memory access fault by gpu|warp assert|lane user stack overflow|\bxid:? (13|31|43)\b'
+      - 'cuda.{0,80}(error code|\(code)[ :=(]{1,3}(700|702|710|71[4-9])\b|cuda ?(runtime |driver )?(error|failure)[ :=(]{1,3}(700|702|710|71[4-9])\b(?!\.\d)'
 
   - cause: host-oom
     match:
@@ -183,7 +188,8 @@ rules:
       - '(gpu|device|cuda) (memory )?(allocation (has )?failed|memory (is )?exhausted)|error allocating .{0,40}(device|gpu) memory|\b(cuda|gpu) oom\b'
       - 'out of memory.{0,60}\bon (the )?(gpu|cuda|device)|out of memory while (warming up|capturing)|free memory on device .{0,80}is less than'
       - '(cublas|cusolver|cusparse|cudnn|cufft).{0,100}(resource )?allocation failed|cusparse_status_insufficient_resources|(cutensor|cudss)_status_alloc_failed'
-      - '(no|not enough|insufficient) (available |free )?(gpu )?memory (available |left )?for (the )?kv.cache|cuda ?(runtime )?(error|failure)[ :(]{1,3}2\b'
+      - '(no|not enough|insufficient) (available |free )?(gpu )?memory (available |left )?for (the )?kv.cache'
+      - 'cuda.{0,80}(error code|\(code)[ :=(]{1,3}(2)\b|cuda ?(runtime |driver )?(error|failure)[ :=(]{1,3}(2)\b(?!\.\d)'
 
   - cause: host-oom
     match:
@@ -192,7 +198,7 @@ rules:
       - 'killed signal terminated program|virtual memory exhausted|memory allocation of \d{1,20} bytes failed'
       - '\[errno 12\]|llvm error: out of memory|(cc1plus|cicc|ptxas|fatal error).{0,12}(out of memory|memory allocation failure)'
       - '\b(m|re|c)alloc of size \d{1,20} failed|paging file is too small|internal compiler error: killed|ld terminated with signal 9'
-      - 'openblas.{0,40}memory allocation|\(insufficient memory\)|java\.lang\.outofmemoryerror|mkl.{0,40}(not enough|insufficient) memory'
+      - 'openblas.{0,40}memory allocation|\(insufficient memory\)|insufficient memory\W{1,3}failed to allocate|alloc\.cpp.{0,60}failed to allocate|java\.lang\.outofmemoryerror|mkl.{0,40}(not enough|insufficient) memory'
 
   - cause: disk-full
     symptom: true
@@ -298,7 +304,7 @@ rules:
       - '\b(408|429|50[0234]), message=.{0,200}url=|(client|server) error .(408|429|52\d) |\b500:? internal server error for url'
       - '\((slowdown|throttling\w{0,10}|requesttimeout|serviceunavailable|internalerror|50[0234])\) when calling'
       - 'xetdownloaderror[:(]|inferencetimeouterror[:(]|overloadederror[:(]|distant resource does not seem to be on|error occurred while downloading using .hf_transfer'
-      - '(retriev|download|fetch|request)\w{0,3}.{0,30}(: |status( code)?[ :=]{1,2})(429|50[234])$'
+      - '(retriev|download|fetch)\w{0,3}.{0,30}(: |status( code)?[ :=]{1,2})(429|50[234])$'
       - 'url fetch failure on .{0,300}(timed out|: 5\d\d)|gnutls(_handshake\(\) failed| recv error)|ssl_error_syscall|tls connection was non-properly terminated'
     unless: &not-the-network
       - *loopback
@@ -318,12 +324,12 @@ rules:
       - 'dist(backend|store|network)error:|timed out initializing process group|monitoredbarrier( in \d|, but)'
       - 'gloo/.{0,100}(connection (closed|reset|refused)|timed out|read error|connect timeout)|gloo connectfullmesh failed'
       - 'client socket has (timed out|failed to connect)|rendezvous(timeout|connection)error(:|$)'
-      - 'nccl warn .{0,120}(failed with|timeout|truncated|no socket interface)|nccl.{0,60}(unhandled (system|cuda) error|remote process exited)'
+      - 'nccl warn .{0,120}(failed with|\btimeout\b|no socket interface)|nccl.{0,60}(unhandled (system|cuda) error|remote process exited)'
       - 'rendezvous(closed|state)error(:|$)|failed to (meet|join|complete) (the )?rendezvous|rendezvous.{0,60}timed out|connection to the c10d store has failed'
       - 'timed out after \d{1,6} seconds waiting for clients|wait timeout after \d{1,10}ms, keys|timed out waiting \d{1,10}ms for (send|recv)'
       - '(tcpstore|c10d).{0,100}(timed out|broken pipe|connection (reset|was likely closed))|gloo/.{0,100}(broken pipe|socket (unexpectedly )?closed)'
       - '(deadline_exceeded|unavailable|aborted).{0,100}(barrier|coordination|heartbeat)|coordination service.{0,100}(deadline_exceeded|unavailable)|collective ops is aborted'
-      - 'timeout at nccl work|nccl.{0,40}(operation|collective|communicator|work).{0,40}(timed out|aborted)|collective (operation )?time(d )?out'
+      - 'timeout at nccl work|nccl.{0,40}(operation|collective|communicator|work).{0,40}(timed out|aborted)|collective (operation )?timed out'
       - 'failed to pass monitoredbarrier|processgroupnccl.{0,100}(heartbeat|dump signal|taking the entire process down)'
     # A bad argument is the program's own mistake.
     unless: ['nccl.{0,200}invalid[ _]?(argument|data ?type)']
@@ -340,8 +346,17 @@ rules:
       - 'fstimeouterror|(server|socket)timeouterror|socket\.timeout:|\beconnreset\b|\betimedout\b|\bi/o timeout'
       - '(httpx|httpcore|h2)\.(\w{1,12}\.)?(remote)?protocolerror.{0,10}(connectionterminated|streamreset)|invalidchunklength[:(]'
       - '(httpx|httpcore)\.(networkerror|closeerror|timeoutexception)|(client)?connection(timeout|aborted)error[:(]|apitimeouterror[:(]|\beconnaborted\b'
-      - '(failed|error|unable|could not|couldn.t) (to |while |when )?(download|fetch)(ing)? (the )?(url |file |from )?.?https?://'
+      - 'download.{0,60}\btimed[- ]out'
     unless: *not-the-network
+
+  # These give no reason, so any other reason in the chain is believed.
+  - cause: network
+    symptom: true
+    match: ['(failed|error|unable|could not|couldn.t) (to |while |when )?(download|fetch)(ing)? (the )?(url |file |from )?.?https?://']
+    unless:
+      - *loopback
+      - '\b4\d\d\b|not found|offline|certificate|checksum|mismatch|corrupt|invalid|unsupported|permission|no such file'
+      - '^(assertion|attribute|index|key|name|type|value|import|modulenotfound)error'
 
 # A failure that says no more than that another process died or never answered. Its cause is in the output.
 deaths:
@@ -376,7 +391,7 @@ harmless:
   - 'falling back|fall(s)? back to|\bignor(ed|ing)\b|\bskipp(ed|ing)\b|\brecovered\b|cannot use fa version'
 
 never_harmless:
-  - 'nccl warn|userwarning: cuda initialization|is not compatible with the current pytorch|ignoring (visible )?gpu device'
+  - 'nccl warn|userwarning: cuda initialization|is not compatible with the current pytorch|ignoring (visible )?gpu device|op_requires failed'
   - 'retry\(total=0|giving up|attempt (\d{1,3})(/| of )\1\b|^w: failed to fetch'
 
 # After one of these, an earlier transient error is not what ended the process.

@@ -28,14 +28,9 @@ class Wording:
         return any(branch.pattern.search(lowered) for branch in self._candidates(lowered))
 
     def offsets(self, lowered: str, words: str) -> list[int]:
-        """Where matches start, less those inside an earlier one. `words` is the text's vocabulary."""
-        matches = [match for branch in self._candidates(words) for match in branch.pattern.finditer(lowered)]
-        starts, end = [], 0
-        for match in sorted(matches, key=re.Match.start):
-            if match.start() >= end:
-                starts.append(match.start())
-                end = match.end()
-        return starts
+        """Where matches start. `words` is the text's vocabulary."""
+        found = "|".join(branch.source for branch in self._candidates(words) if branch.pattern.search(lowered))
+        return [match.start() for match in re.finditer(found, lowered, re.MULTILINE)] if found else []
 
     @cached_property
     def _clues(self) -> list[tuple[str, _Branch]]:
@@ -51,12 +46,12 @@ class _Branch:
     """One alternative at the top level of a regular expression."""
 
     def __init__(self, tokens: list[str]) -> None:
-        self._source = "".join(tokens)
+        self.source = "".join(tokens)
         self.needs = _needs(tokens)
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:
-        return re.compile(self._source, re.MULTILINE)
+        return re.compile(self.source, re.MULTILINE)
 
     def may_match(self, words: str) -> bool:
         return all(any(word in words for word in choice) for choice in self.needs)
