@@ -16,7 +16,7 @@ from pathlib import Path
 import nox
 import nox.command
 
-from gpumatrix.cli.posargs import for_command
+from gpumatrix.cli.posargs import for_command, value_of
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.matrix.load import find_matrix, load_matrix
 from gpumatrix.matrix.model import Matrix
@@ -65,23 +65,27 @@ def sessions(matrix: str | os.PathLike[str] | None = None) -> None:
     )
     def test(session: nox.Session, target: str, group: str) -> None:
         """Run one group on one target."""
-        out = session_folder(loaded, target, group)
-        own = ["--target", target, "--group", group, "--out", _shown(out)]
-        if "--out" not in {word.partition("=")[0] for word in session.posargs}:
-            ran.append(out)
+        if any(value_of(flag, session.posargs) for flag in ("--target", "--group", "--tag")):
+            session.error("this session is one cell; choose sessions with -s or -t, or pass that to -s matrix")
+        out = session_folder(loaded, target, group, value_of("--out", session.posargs))
+        ran.append(out)
         try:
-            _call(session, loaded, "run", session.posargs, own)
-        except nox.command.CommandFailed:
-            if out not in ran or not matched_nothing(out):
+            _call(session, loaded, "run", session.posargs, ["--target", target, "--group", group, "--out", _shown(out)])
+        except nox.command.CommandFailed as failure:
+            if not matched_nothing(out):
                 raise
             # As with pytest, a filter need only match somewhere. The report fails if it matched nowhere.
-            session.notify("report", posargs=[])
+            try:
+                session.notify("report", posargs=session.posargs)
+            except ValueError:  # under -j, where no session can speak for the others
+                raise failure from None
             session.skip("the filter leaves it no test")
 
     @nox.session(python=False, default=False)
     def report(session: nox.Session) -> None:
         """Merge the test sessions' results, or the folders given after --."""
-        given = [] if ran else [word for word in session.posargs if os.path.isdir(word)]
+        out = value_of("--out", session.posargs)
+        given = [] if ran else [word for word in session.posargs if os.path.isdir(word) and word != out]
         folders = [] if given else ran or current_folders(loaded)
         if not given and not folders:
             session.error("no test session has run on this source; run some first, or name folders after --")
@@ -97,7 +101,7 @@ def _call(
     keep_words: bool = False,
 ) -> None:
     where = [] if matrix.path == Path.cwd() / "matrix.yaml" else ["--matrix", _shown(matrix.path)]
-    arguments = [command, *where, *own, *for_command(command, posargs, keep_words=keep_words)]
+    arguments = [command, *where, *for_command(command, posargs, own, keep_words=keep_words)]
     # A signal may reach nox alone. It passes on a KeyboardInterrupt, as SIGTERM, and nothing else.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

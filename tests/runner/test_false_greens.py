@@ -65,6 +65,11 @@ def test_a_cell_that_only_skips_is_incomplete(project):
     assert project.run().code == 0
 
 
+def test_an_xfail_that_is_never_called_did_not_run(project):
+    project.suite("@pytest.mark.xfail(run=False)\ndef test_never(): pass")
+    assert project.run().code == 3
+
+
 def test_a_cell_without_tests_is_incomplete(project):
     project.suite("")
     run = project.run()
@@ -188,3 +193,33 @@ def test_a_pass_on_a_plugins_rerun_is_flaky(project):
     run = project.run()
     assert run.outcomes == HEALTHY | {"test_second_time": "flaky", "test_never": "failed"}
     assert [run.results[name]["attempts"] for name in ("test_second_time", "test_never")] == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "conftest",
+    [
+        "def pytest_sessionfinish(): pytest.exit('leak', returncode=7)",
+        "def pytest_sessionfinish(session): session.exitstatus = 1",
+        "def pytest_unconfigure(): assert not USED",
+        "atexit.register(lambda: USED and os.abort())",
+    ],
+    ids=["exit", "exitstatus", "unconfigure", "atexit"],
+)
+def test_checks_at_the_end_see_what_the_tests_did(project, conftest):
+    project.matrix({"waivers": [{"test": "*::test_known", "reason": "known"}]})
+    project.write("conftest.py", f"import atexit, os, pytest\nUSED = []\n{conftest}\n")
+    project.suite("import conftest\ndef test_uses(): conftest.USED.append(1)\ndef test_known(): assert False")
+    run = project.run()
+    assert (run.code, run.outcomes) == (1, {"test_uses": "passed", "test_known": "waived"})
+
+
+def test_a_hang_that_goes_away_alone_is_shown(project):
+    project.matrix(workers=2)
+    project.between_healthy_tests("""
+        @pytest.mark.timeout(1)
+        def test_deadlocks_once():
+            if not Path("hung").exists():
+                Path("hung").touch()
+                time.sleep(1000)
+    """)
+    assert project.run().outcomes == HEALTHY | {"test_deadlocks_once": "flaky"}

@@ -257,3 +257,30 @@ def test_a_mistaken_marker_fails_its_test(project):
     run = project.run()
     assert run.outcomes == HEALTHY | {"test_marked": "failed"}
     assert "80GB" in run.results["test_marked"]["message"]
+
+
+def test_an_error_message_alone_sets_no_gpu_aside(project):
+    project.with_gpus("H100")
+    project.between_healthy_tests("""
+        @pytest.mark.parametrize("n", range(4))
+        def test_n(n): raise RuntimeError("Failed to initialize NVML: Unknown Error")
+    """)
+    assert project.run("--retries", "0").cell["counts"] == {"passed": 2, "failed": 4}
+
+
+def test_a_case_is_never_reported_under_another_cases_name(project):
+    project.with_gpus("H100", "H100")
+    project.suite(
+        "@pytest.mark.needs_gpu(count=2)\n@pytest.mark.parametrize('n', [len(stub_gpu.uuids())])\ndef test_n(n): pass"
+    )
+    run = project.run()
+    assert (run.code, run.outcomes) == (3, {"test_n[1]": "missing"})
+
+
+def test_a_broken_entry_costs_only_itself_on_several_gpus(project):
+    project.with_gpus("H100", "H100")
+    project.matrix(tests=[{"name": name, "tests": name} for name in "ab"])
+    project.write("a/conftest.py", "import not_installed")
+    project.suite("time.sleep(3)\ndef test_ok(): pass", "b/test_b.py")
+    run = project.run()
+    assert (run.code, run.outcomes) == (1, {"test_ok": "passed"})

@@ -63,7 +63,8 @@ def test_commands_keep_their_state_and_go_on_after_a_failure(anywhere):
 
 
 @pytest.mark.parametrize(
-    ("command", "code"), [("pytest -q tests", 3), ("pytest -k nothing", 1), ("pytest -k no || true", 3)]
+    ("command", "code"),
+    [("pytest -q tests", 3), ("pytest -qq tests", 3), ("pytest -k nothing", 1), ("pytest -k no || true", 3)],
 )
 def test_a_pytest_command_that_runs_no_test_is_not_green(project, command, code):
     project.matrix(commands=["true", command])
@@ -114,3 +115,63 @@ def test_shell_opens_where_the_tests_run(anywhere):
     process = anywhere.start("shell", "--target", "cpu", "--group", "unit", stdin=subprocess.PIPE)
     output = process.communicate('echo "seen $A $B $(basename "$PWD")"; exit 5\n')[0]
     assert (process.returncode, "seen 1 2 tests" in output) == (5, True), output
+
+
+def test_an_entry_that_collects_nothing_is_not_green(project):
+    project.matrix(tests=["tests", {"name": "other", "tests": "tests", "args": "-k nothing"}])
+    project.suite("def test_ok(): pass")
+    run = project.run()
+    assert (run.code, run.cell["reason"]) == (3, 'no test was collected in the entry "other"')
+
+
+def test_ordinary_commands_are_not_taken_for_anything_else(project):
+    project.matrix(commands=["continue", "break", "echo 3 files in 0.5s", "pytest -qq tests"])
+    project.suite("@pytest.mark.parametrize('n', range(300))\ndef test_n(n): n and pytest.skip('only the first')")
+    assert project.run().cell["counts"] == {"passed": 4}
+
+
+def test_args_mean_what_they_would_in_the_workdir(project):
+    project.matrix(tests="package/tests", workdir="package", args="--deselect tests/test_a.py::test_b")
+    project.suite("def test_a(): pass\ndef test_b(): assert False", "package/tests/test_a.py")
+    assert [result["test"] for result in project.run().report["results"]] == ["package/tests/test_a.py::test_a"]
+
+
+def test_settings_and_tests_above_the_matrix_and_behind_links_are_seen(anywhere):
+    anywhere.matrix(tests="../tests")
+    anywhere.write("ci/matrix.yaml", (anywhere.root / "matrix.yaml").read_text())
+    anywhere.write("pytest.ini", "[pytest]\nxfail_strict = true\n")
+    anywhere.suite("@pytest.mark.xfail\ndef test_strict(): pass")
+    anywhere.suite("def test_linked(): assert False", "../outside/test_linked.py")
+    (anywhere.root / "tests/linked").symlink_to("../../outside")
+    run = anywhere.run("--matrix", "ci/matrix.yaml")
+    assert {result["test"]: result["outcome"] for result in run.report["results"]} == {
+        "../tests/linked/test_linked.py::test_linked": "failed",
+        "../tests/test_suite.py::test_strict": "failed",
+    }
+
+
+def test_a_users_own_junit_file_follows_the_mounts(in_docker):
+    in_docker.matrix({"mounts": "results:/results"}, args="--junitxml=/results/mine.xml")
+    in_docker.write("results/.keep", "")
+    in_docker.between_healthy_tests("")
+    assert in_docker.run().code == 0
+    assert "".join(in_docker.lines("results/mine.xml")).count("<testcase") == 2
+
+
+def test_coverage_is_measured_in_one_process_and_never_judged_in_parts(project):
+    project.write("library.py", "def one():\n    return 1\ndef two():\n    return 2\n")
+    project.suite("import library\ndef test_one(): library.one()\ndef test_two(): library.two()")
+    project.matrix(args="-p pytest_cov --cov=library --cov-fail-under=99")
+    assert project.run().code == 0
+    assert "Required test coverage" in project.run("--", "-k", "one").cell["detail"]
+    run = project.run("--workers", "2")
+    assert (run.code, "cannot be judged" in run.cell["reason"]) == (3, True)
+    project.matrix(args="-p pytest_cov --cov=library", workers=2)
+    run = project.run()
+    assert (run.code, "pytest-cov is turned off" in run.output) == (0, True)
+
+
+def test_a_workdir_that_is_not_there_is_named(project):
+    project.matrix(workdir="nowhere")
+    run = project.run()
+    assert (run.code, run.cell["reason"]) == (1, "workdir nowhere does not exist")

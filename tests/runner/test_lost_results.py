@@ -226,3 +226,80 @@ def test_the_time_limit_ends_the_group(anywhere):
     run = anywhere.run()
     assert run.outcomes == {"test_before": "passed", "test_slow": "timeout", "test_after": "missing"}
     assert "time_limit" in run.cell["reason"] and "still here" in run.log("test_slow")
+
+
+@pytest.mark.parametrize("clean_up", ["atexit.register(remove)", "def pytest_sessionfinish(): remove()"])
+@pytest.mark.parametrize(
+    ("gpus", "group"), [(1, {"workers": 2, "isolate": "test"}), (2, {})], ids=["isolated", "2 GPUs"]
+)
+def test_a_fixed_folder_outlasts_the_slowest_test(project, clean_up, gpus, group):
+    project.with_gpus(*["H100"] * gpus)
+    project.matrix(**group)
+    making = "import atexit, os, shutil\nos.makedirs('shared', exist_ok=True)\n"
+    project.write("conftest.py", f"{making}def remove(): shutil.rmtree('shared', True)\n{clean_up}\n")
+    project.suite('@pytest.mark.parametrize("n", [0.5, 3, 0.1, 0])\ndef test_n(n): time.sleep(n); os.listdir("shared")')
+    run = project.run()
+    assert (run.code, run.cell["counts"], (project.root / "shared").exists()) == (0, {"passed": 4}, False), run.output
+
+
+def test_a_worker_that_hangs_between_tests_is_ended(project):
+    project.matrix(workers=2, timeout=5)
+    project.suite("""
+        import threading
+        def test_leaves_a_thread():
+            def hog():
+                while not Path("second").exists(): time.sleep(0.01)
+                time.sleep(0.5)
+                ctypes.PyDLL(None).sleep(1000)
+            threading.Thread(target=hog, daemon=True).start()
+            while not Path("second").exists(): time.sleep(0.01)
+        def test_second(): Path("second").touch(); time.sleep(2)
+    """)
+    run = project.run()
+    assert (run.code, run.cell["reason"], run.cell["counts"]) == (1, "a worker hung between tests", {"passed": 2})
+
+
+def test_a_timeout_that_wakes_its_test_starts_no_other(project):
+    project.matrix(timeout=1)
+    project.suite("""
+        @pytest.mark.parametrize("n", range(14))
+        def test_n(n):
+            with open("ran", "a") as file: print(n, file=file)
+            if n == 7: ctypes.CDLL(None).sleep(1000)
+    """)
+    assert project.run().cell["counts"] == {"passed": 13, "timeout": 1}
+    assert project.lines("ran") == [str(n) for n in range(14)]
+
+
+def test_a_func_only_timeout_leaves_out_the_fixtures(project):
+    project.suite(
+        "@pytest.fixture\ndef slow(): time.sleep(1)\n@pytest.mark.timeout(0.2, func_only=True)\ndef test_it(slow): pass"
+    )
+    assert project.run().code == 0
+
+
+def test_a_fake_file_system_or_clock_does_not_reach_the_agent(project):
+    project.matrix(args="-p pyfakefs.pytest_plugin")
+    project.between_healthy_tests("""
+        import freezegun
+        @pytest.fixture(scope="module")
+        def frozen():
+            with freezegun.freeze_time("2020-01-01"): yield
+        def test_files(fs): print("x"); fs.create_file("/a")
+        def test_clock(frozen): subprocess.Popen(["sleep", "1000"])
+    """)
+    run = project.run()
+    assert (run.code, len(run.findings("leak"))) == (0, 1), run.output
+
+
+def test_a_fixtures_server_may_appear_after_its_setup(project):
+    project.suite("""
+        @pytest.fixture(scope="module")
+        def server():
+            subprocess.Popen("sleep 0.2; sleep 1000 & echo $! > pid", shell=True)
+            yield
+            os.kill(int(Path("pid").read_text()), signal.SIGKILL)
+        def test_waits(server): time.sleep(1)
+        def test_uses(server): assert b"1000" in Path(f"/proc/{int(Path('pid').read_text())}/cmdline").read_bytes()
+    """)
+    assert project.run("--strict").code == 0

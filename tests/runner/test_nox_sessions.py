@@ -75,3 +75,9 @@ def test_a_mistake_in_the_matrix_has_no_traceback(project):
     project.matrix(shard=2)
     run = nox(project, "-l")
     assert (run.code, 'Did you mean "shards"?' in run.output) == (2, True)
+
+
+def test_sessions_share_a_folder_without_overwriting_each_other(project):
+    run = nox(project, "-s", "test(cpu-unit)", "test(cpu-dcp)", "report", "--", "--out", "here", out="here")
+    assert (run.code, len(run.outcomes)) == (0, 3), run
+    assert nox(project, "-s", "test(cpu-unit)", "--", "--group", "dcp").code == 1

@@ -133,3 +133,19 @@ def test_repeat_counts_the_runs_that_failed(project):
         "passed": 8,
         "failed": 2,
     }
+
+
+def test_each_waiver_is_judged_by_itself_and_a_file_pattern_covers_the_import(project):
+    tests = ["tests/test_suite.py::test_skips", "tests/test_broken.py::*", "tests/test_gone.py::*"]
+    project.matrix({"waivers": [{"test": test, "reason": "known"} for test in tests]})
+    project.suite("def test_ok(): pass\ndef test_skips(): pytest.skip('no')")
+    project.suite("import not_installed", "tests/test_broken.py")
+    run = project.run()
+    assert (run.code, list(run.findings("stale-waiver"))) == (0, ["tests/test_gone.py::*"])
+
+
+def test_failed_does_not_call_an_unfinished_run_green(project):
+    project.suite("def test_skips(): pytest.skip('no')")
+    assert project.run().code == 3
+    run = project.run("--failed")
+    assert (run.code, "--resume" in run.output, run.report["status"]) == (2, True, "incomplete")

@@ -32,6 +32,9 @@ def project(project):
         ("--test tests/test_slow.py --test tests/test_fast.py::test_typo", 3, "slow"),
         ("-- tests/test_slow.py", 0, "slow"),
         ("-- -k nothing", 3, ""),
+        ("--group slow -- --deselect tests", 3, ""),
+        ("-- -rA tests/test_slow.py", 0, "slow"),
+        ("-- --setup-show tests", 0, "fast slow"),
         ("-- --tb short -W error", 0, "fast slow script"),
     ],
 )
@@ -63,6 +66,8 @@ def test_the_matrix_is_found_upwards_and_paths_are_taken_as_typed(project):
         ("run --workers many", "or auto"),
         ("run --traget cpu", 'Did you mean "--target"?'),
         ("run -k add", "after `--`"),
+        ("run -- --bogus", "unrecognized arguments: --bogus"),
+        ("run -- -k (", "Wrong expression"),
         ("run -- -n 4", "--workers"),
         ("run -- --collect-only", "gpumatrix plan"),
         ("run --baseline old.json", "not built yet"),
@@ -86,3 +91,9 @@ def test_a_mistake_gets_its_fix(project, arguments, said):
 def test_a_strangers_report_is_not_overwritten(project):
     project.write("out/report.md", "my notes")
     assert (project.run().code, project.lines("out/report.md")) == (2, ["my notes"])
+
+
+def test_a_file_that_skips_on_import_is_not_what_a_keyword_asked_for(project):
+    project.suite("pytest.importorskip('not_installed')", "tests/test_slow.py")
+    run = project.run("--", "-k", "mul")
+    assert (run.code, run.statuses["cpu/slow"]) == (0, "deselected")

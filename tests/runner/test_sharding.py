@@ -187,3 +187,22 @@ def test_split_and_xdist_group_keep_tests_together(project, split, sizes):
 def test_a_history_that_is_none_is_refused(project, content):
     run = project.run("--history", project.write("history.json", content))
     assert (run.code, "--history" in run.output) == (2, True)
+
+
+def test_a_fix_between_two_runs_is_not_taken_for_flakiness(project):
+    project.suite("def test_it(): assert False")
+    project.run(out="jobs/1")
+    project.suite("def test_it(): assert True")
+    project.run(out="jobs/2")
+    merged = project.merge("jobs")
+    assert (merged.code, "different source" in merged.cell["reason"]) == (3, True)
+
+
+def test_a_merge_says_when_a_filter_left_tests_out(project):
+    project.suite("def test_ok(): pass\ndef test_bad(): assert False")
+    project.run("--", "-k", "ok", out="some")
+    assert project.merge("some", "--all").cell["reason"] == "a filter left out some of its tests"
+    project.run(out="all")
+    merged = project.merge("all", "--test", "tests/test_suite.py::test_ok")
+    assert (merged.code, merged.outcomes) == (0, {"test_ok": "passed"})
+    assert project.merge("all", "--test", "tests/test_suite.py::test_typo").code == 3

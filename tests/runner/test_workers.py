@@ -135,3 +135,13 @@ def test_tests_in_an_installed_package_have_distinct_ids(project):
     project.matrix(tests=["library.test_a", "library.test_b"], args="--pyargs")
     ids = [result["test"] for result in project.run().report["results"]]
     assert ids == ["library/test_a.py::test_same", "library/test_b.py::test_same"]
+
+
+def test_isolated_tests_of_one_xdist_group_never_overlap(project):
+    project.matrix(workers=3, isolate="test")
+    project.suite("""
+        @pytest.mark.xdist_group("lock")
+        @pytest.mark.parametrize("n", range(4))
+        def test_n(n): os.mkdir("lock"); time.sleep(0.2); os.rmdir("lock")
+    """)
+    assert project.run().cell["counts"] == {"passed": 4}

@@ -6,16 +6,14 @@ pytest's own capture keeps it in nameless files, and reads them whole into memor
 from __future__ import annotations
 
 import io
-import os
 import sys
 from typing import NoReturn
 
 import pytest
 
 from .slot import Slot
+from .untouched import os
 from .wire import read_clipped
-
-_fstat, _lseek = os.fstat, os.lseek
 
 
 class _NoInput(io.TextIOBase):
@@ -39,7 +37,7 @@ class Capture:
         self._dirty = True
         # If a test closes this, it has closed pytest's descriptors too.
         self._canary = os.dup(slot.stdout)
-        self._canary_inode = _fstat(self._canary).st_ino
+        self._canary_inode = os.fstat(self._canary).st_ino
         self.damaged = False
 
     def begin_test(self) -> None:
@@ -52,7 +50,7 @@ class Capture:
 
     def end_phase(self, item: pytest.Item, phase: str) -> None:
         for name, descriptor in (("stdout", self._slot.stdout), ("stderr", self._slot.stderr)):
-            end = _lseek(descriptor, 0, os.SEEK_END)
+            end = os.lseek(descriptor, 0, os.SEEK_END)
             if end > self._offsets[name]:
                 item.add_report_section(phase, name, read_clipped(descriptor, self._offsets[name], end))
                 self._offsets[name] = end
@@ -63,7 +61,7 @@ class Capture:
 
     def _is_whole(self) -> bool:
         try:
-            whole = _fstat(self._canary).st_ino == self._canary_inode
+            whole = os.fstat(self._canary).st_ino == self._canary_inode
         except OSError:
             return False
         return whole and not self._streams[1].closed and not self._streams[2].closed

@@ -25,6 +25,8 @@ class Collection:
     def __init__(self, slot: Slot, spec: Message, safety: ForkSafety) -> None:
         self._slot, self._safety = slot, safety
         self._root = spec["root"]
+        self._by_module = "--pyargs" in spec["args"]
+        self._by_expression = bool(spec["keyword"] or spec["markexpr"])
         self._unsafe_files = set(spec["unsafe_files"])
         self._only: list[str] | None = spec["only"]
         self._only_exactly = set(self._only or ())
@@ -38,7 +40,8 @@ class Collection:
 
     def _find_path_id(self, path: Path) -> str:
         """Relative to the matrix file; or, for tests in an installed package, to where that is installed."""
-        homes = [self._root, *sorted((os.path.abspath(home) for home in sys.path), key=len, reverse=True)]
+        installed = sys.path if self._by_module or "-packages" in str(path) else []
+        homes = [self._root, *sorted(map(os.path.abspath, installed), key=len, reverse=True)]
         for home in homes:
             if path.is_relative_to(home) and "-packages" not in str(path.relative_to(home)):
                 return path.relative_to(home).as_posix()
@@ -121,7 +124,8 @@ class Collection:
         ]
         return {
             "tests": tests,
-            "files": self._files,
+            # No expression can match in a file that was skipped.
+            "files": [file for file in self._files if file["outcome"] != "skipped" or not self._by_expression],
             "deselected": self._deselected,
             "visited": sorted({*self._visited, *self._unsafe_files}),
             "patterns": session.config.getini("python_files"),
@@ -148,6 +152,7 @@ def _particulars(item: pytest.Item, identity: Identity) -> Message:
             found["together"] = str(mark.args[0] if mark.args else mark.kwargs.get("name", "default"))
         elif mark.name == "timeout" and (mark.args or "timeout" in mark.kwargs):
             found["timeout"] = _plain(mark.args[0] if mark.args else mark.kwargs["timeout"])
+            found["func_only"] = bool(mark.kwargs.get("func_only"))
     return found
 
 

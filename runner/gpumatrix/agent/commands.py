@@ -9,16 +9,19 @@ import time
 from .processes import describe_exit
 from .shell import Shell
 from .slot import Slot
-from .wire import FINISH, Message, read_output
+from .wire import FINISH, LAST, Message, read_output
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_PYTEST_SUMMARY = re.compile(r"^=* ?(no tests ran|\d+ [a-z ]+(?:, \d+ [a-z ]+)*) in \d+\.\d+s", re.MULTILINE)
+_IDLE = r"\d+ (?:skipped|deselected|warnings?)"
+# pytest's last line; or under -qq, which has none, a row of nothing but skips.
+_RAN_NOTHING = re.compile(rf"^=* ?(no tests ran|{_IDLE}(?:, {_IDLE})*) in \d+\.\d+s", re.MULTILINE)
+_ONLY_SKIPS = re.compile(r"(?<!%\]\n)^(?:s+ +\[ *\d\d?%\]\n)*s+ +\[100%\]$", re.MULTILINE)
 
 
 def run_commands(slot: Slot, spec: Message) -> None:
     shell = Shell(spec["scratch"], "commands", ".")
     slot.send({"op": "working", "pid": os.getpid()})
-    while (index := slot.next_record(idle=True)) != FINISH:
+    while (index := slot.next_record(idle=True)) not in (FINISH, LAST):
         if index < 0:
             continue
         slot.forget_output()
@@ -34,7 +37,9 @@ def run_commands(slot: Slot, spec: Message) -> None:
 def _judge(code: int, output: str) -> Message:
     if code != 0:
         return {"outcome": "failed", "message": f"the command {describe_exit(code)}"}
-    for summary in _PYTEST_SUMMARY.findall(_COLOUR.sub("", output)):
-        if not re.search(r"passed|failed|error", summary):
-            return {"outcome": "skipped", "message": f"pytest ran no test ({summary})", "ran_nothing": True}
+    text = _COLOUR.sub("", output)
+    summary = _RAN_NOTHING.search(text)
+    if summary or _ONLY_SKIPS.search(text):
+        message = f"pytest ran no test ({summary[1] if summary else 'all skipped'})"
+        return {"outcome": "skipped", "message": message, "ran_nothing": True}
     return {"outcome": "passed"}

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
 import fcntl
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from . import processes
 from .cuda import Driver
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 # Their end-of-session hooks can run in each forked worker.
 _KNOWN_PLUGINS = frozenset(
-    "_pytest _hypothesis_pytestplugin anyio gpumatrix_agent pytest_asyncio pytest_benchmark "  # noqa: SIM905
+    "_pytest _hypothesis_pytestplugin anyio gpumatrix_agent pytest_asyncio pytest_benchmark pytest_mock "  # noqa: SIM905
     "pytest_randomly pytest_rerunfailures pytest_timeout xdist".split()
 )
 _THREADS_THAT_SURVIVE_A_FORK = ("jemalloc_bg_thd",)
@@ -29,6 +30,7 @@ class ForkSafety:
         self._driver = Driver()
         self._files_before = _open_files()
         self._cuda_culprit: str | None = None
+        self._has_exit_handler = False
 
     def cuda_started(self) -> bool:
         return self._driver.initialised()
@@ -37,15 +39,26 @@ class ForkSafety:
         if self._cuda_culprit is None and self.cuda_started():
             self._cuda_culprit = file
 
+    def watch_exit_handlers(self, root: str) -> None:
+        register = atexit.register
+
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            caller = sys._getframe(1).f_code.co_filename
+            self._has_exit_handler |= caller.startswith(root + os.sep) and "-packages/" not in caller
+            return register(*args, **kwargs)
+
+        atexit.register = noting
+
+    def cleans_up(self, config: pytest.Config) -> bool:
+        """Whether the suite's own code runs as a session ends, and so may remove what other sessions use."""
+        return self._has_exit_handler or _unknown_hook(config, "conftest") is not None
+
     def hazard(self, config: pytest.Config) -> str | None:
         """Why a process that has collected cannot be forked, if it cannot."""
         if self.cuda_started():
             return f"{self._cuda_culprit or 'a hook'} starts CUDA on import"
-        for hook in (config.hook.pytest_sessionfinish, config.hook.pytest_runtestloop):
-            for implementation in hook.get_hookimpls():
-                module = getattr(implementation.function, "__module__", None) or implementation.plugin_name
-                if module.partition(".")[0] not in _KNOWN_PLUGINS:
-                    return f"{module} has a {hook.name} hook"
+        if hook := _unknown_hook(config):
+            return hook
         if is_measured():
             return "coverage is being measured"
         return self.process_hazard()
@@ -74,6 +87,15 @@ class ForkSafety:
         if target.startswith((self._slot.folder + os.sep, "/dev/null", "/dev/urandom", "/dev/random")):
             return True
         return target.startswith("/") and bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
+
+
+def _unknown_hook(config: pytest.Config, module_ending: str = "") -> str | None:
+    for hook in (config.hook.pytest_sessionfinish, config.hook.pytest_unconfigure, config.hook.pytest_runtestloop):
+        for implementation in hook.get_hookimpls():
+            module = getattr(implementation.function, "__module__", None) or implementation.plugin_name
+            if module.partition(".")[0] not in _KNOWN_PLUGINS and module.endswith(module_ending):
+                return f"{module} has a {hook.name} hook"
+    return None
 
 
 def is_measured() -> bool:

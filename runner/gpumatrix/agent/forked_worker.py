@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import sys
 import threading
 import traceback
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Callable, NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
@@ -17,8 +19,8 @@ from . import processes
 from .slot import Slot
 
 
-def disown_inheritance(config: pytest.Config, collector: Slot, slot: Slot) -> None:
-    # The collector's exit handlers clean up what all workers use, so only the collector runs them.
+def drop_exit_handlers() -> None:
+    """The collector's clean up what all workers use, so only the collector runs them."""
     atexit._clear()
     finalize: Any = weakref.finalize
     for inherited in list(finalize._registry):
@@ -27,6 +29,8 @@ def disown_inheritance(config: pytest.Config, collector: Slot, slot: Slot) -> No
     if "multiprocessing.util" in sys.modules:
         atexit.register(sys.modules["multiprocessing.util"]._exit_function)
 
+
+def renew(config: pytest.Config, collector: Slot, slot: Slot) -> None:
     # Plugins keep copies of the standard streams.
     for name in processes.listing("/proc/self/fd"):
         if int(name) > 2 and int(name) not in collector.descriptors():
@@ -40,15 +44,20 @@ def disown_inheritance(config: pytest.Config, collector: Slot, slot: Slot) -> No
         factory._given_basetemp, factory._basetemp = Path(slot.path("tmp")), None
 
 
-def work_and_exit(work: Callable[[], None], session: pytest.Session) -> NoReturn:
-    """It ends as a normal exit would for this process's own state, so that a crash or hang there shows."""
-    code = 0
+@contextlib.contextmanager
+def never_unwinding() -> Iterator[None]:
+    """An error must not climb the collector's stack, where it would run the collector's clean-up."""
     try:
-        work()
-        session.config.hook.pytest_sessionfinish(session=session, exitstatus=pytest.ExitCode.OK)
-        threading._shutdown()  # type: ignore[attr-defined]
-        atexit._run_exitfuncs()
+        yield
     except BaseException:
         traceback.print_exc()
-        code = 1
-    os._exit(code)
+        os._exit(1)
+
+
+def exit_early(session: pytest.Session, *, run_handlers: bool) -> NoReturn:
+    """Ends this process's own state as a normal exit would, so that a crash or hang there shows."""
+    session.config.hook.pytest_sessionfinish(session=session, exitstatus=pytest.ExitCode.OK)
+    threading._shutdown()  # type: ignore[attr-defined]
+    if run_handlers:
+        atexit._run_exitfuncs()
+    os._exit(0)

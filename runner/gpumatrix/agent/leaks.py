@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import os
 import signal
 import subprocess
 import sys
@@ -17,7 +16,9 @@ import pytest
 
 from . import processes
 from .slot import open_high
+from .untouched import os
 
+_MARK = "GPUMATRIX_FIXTURE"
 _TIME_TO_EXIT = 0.3  # for one that was told to stop, and not waited for
 
 
@@ -51,7 +52,10 @@ class Leaks:
             yield
             return
         before = self._processes()
+        # Inherited, so it also marks a daemon that appears only later. os.environ does not show it.
+        os.putenv(_MARK, str(id(fixturedef)))
         yield
+        os.unsetenv(_MARK)
         self._owned[fixturedef] = self._processes() - before
 
     def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
@@ -77,8 +81,13 @@ class Leaks:
         owned = {pid for pid, handle in self._handles.items() if handle() is not None}.union(*self._owned.values())
         # An owned server may start daemons of its own.
         sessions = {processes.session_of(pid) for pid in owned} - {self._me, None}
+        marks = {f"{_MARK}={id(fixture)}" for fixture in self._owned}
         return [
-            pid for pid in found - owned if processes.session_of(pid) not in sessions and not processes.is_helper(pid)
+            pid
+            for pid in found - owned
+            if processes.session_of(pid) not in sessions
+            and not processes.is_helper(pid)
+            and marks.isdisjoint(processes.read_proc(f"/proc/{pid}/environ").split("\0"))
         ]
 
 

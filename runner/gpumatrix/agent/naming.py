@@ -13,7 +13,7 @@ def is_within(node_id: str, wanted: str) -> bool:
     return wanted == "." or node_id == wanted or (node_id.startswith(wanted) and node_id[len(wanted)] in "/:[")
 
 
-def match(theirs: Sequence[Name], mine: Sequence[Name]) -> list[int | None]:
+def match(theirs: Sequence[Name], mine: Sequence[Name], *, by_position: bool = True) -> list[int | None]:
     """For each test that another process collected, the place of the same test in this collection."""
     by_case = {(function, case): place for place, (function, case, _) in enumerate(mine)}
     places = [by_case.get((function, case)) for function, case, _ in theirs]
@@ -31,7 +31,7 @@ def match(theirs: Sequence[Name], mine: Sequence[Name]) -> list[int | None]:
         if place is None:
             unmatched[theirs[index][0]].append(index)
     for function, indices in unmatched.items():
-        if len(indices) == len(spare[function]):
+        if by_position and len(indices) == len(spare[function]):
             for index, place in zip(indices, spare[function]):
                 places[index] = place
     return places

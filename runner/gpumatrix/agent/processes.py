@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import os
 import signal
-import time
+
+from .untouched import os, time
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
@@ -39,8 +39,11 @@ def signal_when_parent_dies(number: int) -> None:
 
 def read_proc(path: str) -> str:
     try:
-        with open(path, "rb") as file:
-            return file.read().decode("utf-8", "replace")
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            return b"".join(iter(lambda: os.read(descriptor, 1 << 16), b"")).decode("utf-8", "replace")
+        finally:
+            os.close(descriptor)
     except OSError:
         return ""
 
@@ -73,7 +76,7 @@ def threads_of(pid: int) -> list[str]:
 
 
 def children(pid: int) -> list[int]:
-    if os.path.exists(f"/proc/{pid}/task/{pid}/children"):
+    if os.access(f"/proc/{pid}/task/{pid}/children", os.R_OK):
         lists = (read_proc(f"/proc/{pid}/task/{thread}/children") for thread in threads_of(pid))
         return [int(child) for found in lists for child in found.split()]
     everyone = [int(name) for name in listing("/proc") if name.isdigit()]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from . import processes
 from .child import Child
 from .watch import WorkerWatch
-from .wire import Message
+from .wire import LAST, Message
 
 if TYPE_CHECKING:
     from .supervisor import Supervisor
@@ -35,6 +35,7 @@ class Session:
         self._zygote_ready = True
         self._unborn: list[Child] = []
         self._workers: dict[int, WorkerWatch] = {}
+        self._succeeded = False  # a worker has ended the session in the collector's place
         self._closing = False
         self._write("spec", self._spec)
         self._zygote = self._start_zygote()
@@ -47,12 +48,13 @@ class Session:
         op = message["op"]
         if op == "catalog":
             self._timeouts = message["timeouts"]
-            self._write("catalog", {"tests": message["tests"]})
+            self._write("catalog", {key: message[key] for key in ("tests", "same_gpus")})
         elif op == "spawn":
             self._spawn(message["worker"])
         elif op == "close":
             self._close()
         elif message["worker"] in self._workers:
+            self._succeeded |= self._forks_collected and LAST in message.get("records", ())
             self._workers[message["worker"]].obey(message)
 
     def _write(self, name: str, content: object) -> None:
@@ -89,6 +91,9 @@ class Session:
         else:
             remains = zygote.remains(None)
             zygote.close()
+            if self._collector is not None and self._collector.keeper is None:  # it will never be forked
+                self._collector.close()
+                self._collector = None
             self._broken(message.get("reason") or "the process that starts pytest died", remains)
 
     def _fork_unborn(self) -> None:
@@ -187,7 +192,7 @@ class Session:
         if self._collector is None:
             self._closed({})
         else:
-            self._collector.order({"op": "close"})
+            self._collector.order({"op": "close", "succeeded": self._succeeded})
             self._collector.allow(self._spec["shutdown_timeout"])
 
     def _closed(self, details: Message) -> None:

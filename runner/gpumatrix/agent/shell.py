@@ -23,7 +23,7 @@ __save() {
 }
 trap '{ __save; } 2>/dev/null' EXIT
 while { IFS= read -r -d '' -u 201 __command; } 2>/dev/null; do
-    eval "$__command" 201<&- 202>&-
+    for __once in 1; do eval "$__command"; done 201<&- 202>&-  # a stray `break` ends only this loop
     { __status=$?; __save; printf '%s\n' "$__status" >&202; } 2>/dev/null
 done
 """

@@ -7,18 +7,16 @@ from __future__ import annotations
 
 import faulthandler
 import fcntl
-import os
 import resource
 import select
 import signal
 from collections import deque
 
+from .untouched import os
 from .wire import AGAIN, RECORD, Lines, Message, encode, write_all
 
 # Nobody else wants this one, and faulthandler answers it even while C code holds the GIL.
 STACK_SIGNAL = getattr(signal, "SIGRTMAX", signal.SIGUSR2 + 3) - 3
-
-_read, _truncate = os.read, os.ftruncate
 
 
 def open_high(path: str, flags: int) -> int:
@@ -54,12 +52,13 @@ class Slot:
             os.dup2(descriptor, standard)
 
     def forget_output(self) -> None:
-        _truncate(self.stdout, 0)
-        _truncate(self.stderr, 0)
+        os.ftruncate(self.stdout, 0)
+        os.ftruncate(self.stderr, 0)
 
     def watch_stack(self) -> None:
         faulthandler.enable(self._stack, all_threads=True)
-        faulthandler.register(STACK_SIGNAL, self._stack, all_threads=True)
+        # Chained to the default action, so that a test which the signal wakes cannot go on to the next.
+        faulthandler.register(STACK_SIGNAL, self._stack, all_threads=True, chain=True)
 
     def descriptors(self) -> tuple[int, ...]:
         return (self.stdout, self.stderr, self._stack, self._stdin, self._events, self._orders, self._queue)
@@ -73,15 +72,15 @@ class Slot:
 
     def next_order(self) -> Message:
         while not self._unread:
-            self._unread.extend(self._lines.feed(_read(self._orders, 1 << 16)))
+            self._unread.extend(self._lines.feed(os.read(self._orders, 1 << 16)))
         return self._unread.popleft()
 
     def next_record(self, idle: bool) -> int:
-        """The next test, or PAUSE or FINISH. A worker that is not idle is inside a test, and is answered at once."""
+        """The next test, or a word such as PAUSE. A worker that is not idle is in a test, and is answered at once."""
         asked = False
         while True:
             try:
-                record: int = RECORD.unpack(_read(self._queue, RECORD.size))[0]
+                record: int = RECORD.unpack(os.read(self._queue, RECORD.size))[0]
             except BlockingIOError:
                 if not asked:
                     self.send({"op": "need", "idle": idle})

@@ -33,6 +33,7 @@ class WorkerWatch:
         )
         self._test: int | None = None
         self._started = 0.0
+        self._between_tests = 2 * spec["shutdown_timeout"]  # a thread that a test left may hold the GIL
         self._stage = "starting"
         self._retired = False
         self._expired: str | None = None
@@ -45,6 +46,8 @@ class WorkerWatch:
     def obey(self, message: Message) -> None:
         if message["op"] == "lease":
             self._child.enqueue(message["records"])
+            if self._test is None and self._stage == "between tests":
+                self._child.allow(self._between_tests)
         elif message["op"] == "reclaim":
             self._tell({"op": "returned", "tests": self._child.take_back()})
         elif message["op"] == "expire":
@@ -60,6 +63,8 @@ class WorkerWatch:
         elif op == "result":
             self._test = None
             self._retired = message.get("retire", False)
+            child.allow(self._between_tests)
+        elif op == "need" and self._test is None:
             child.allow(None)
         elif op == "working":
             self._stage = "between tests"

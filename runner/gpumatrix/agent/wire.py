@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
-import os
 import struct
 from typing import Any
+
+from .untouched import os
 
 Message = dict[str, Any]
 
@@ -14,12 +15,12 @@ RECORD = struct.Struct("<i")
 PAUSE = -1  # nothing for now
 FINISH = -2
 AGAIN = -3  # what was queued has been taken back
+LAST = -4  # finish; no worker will follow
 
 TEXT_LIMIT = 64 * 1024
 
-# Bound now, since tests patch json and os.
+# Bound now, since tests patch json.
 _encode = json.JSONEncoder(separators=(",", ":")).encode
-_write, _pread = os.write, os.pread
 
 
 def encode(message: Message) -> bytes:
@@ -28,7 +29,7 @@ def encode(message: Message) -> bytes:
 
 def write_all(descriptor: int, data: bytes) -> None:
     while data:
-        data = data[_write(descriptor, data) :]
+        data = data[os.write(descriptor, data) :]
 
 
 class Lines:
@@ -70,7 +71,7 @@ def read_clipped(descriptor: int, start: int, end: int) -> str:
     """`clip` for a part of a file, without reading its middle."""
 
     def text(offset: int, size: int) -> str:
-        return _pread(descriptor, size, offset).decode("utf-8", "replace")
+        return os.pread(descriptor, size, offset).decode("utf-8", "replace")
 
     if end - start <= TEXT_LIMIT:
         return text(start, end - start)
@@ -81,10 +82,13 @@ def read_clipped(descriptor: int, start: int, end: int) -> str:
 
 def read_file(path: str) -> str:
     try:
-        with open(path, "rb") as file:
-            return read_clipped(file.fileno(), 0, os.fstat(file.fileno()).st_size)
+        descriptor = os.open(path, os.O_RDONLY)
     except OSError:
         return ""
+    try:
+        return read_clipped(descriptor, 0, os.fstat(descriptor).st_size)
+    finally:
+        os.close(descriptor)
 
 
 def read_output(folder: str) -> str:

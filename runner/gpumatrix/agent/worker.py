@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import traceback
 from collections.abc import Generator
 from typing import Any
@@ -16,24 +15,24 @@ from .failures import error_chain
 from .leaks import Leaks
 from .slot import Slot
 from .tally import Tally
-from .wire import FINISH, PAUSE, Message, read_file, read_output
-
-_getpid = os.getpid
+from .untouched import os
+from .wire import FINISH, LAST, PAUSE, Message, read_file, read_output
 
 
 class Worker:
     def __init__(self, slot: Slot, session: pytest.Session, places: list[int | None], has_gpu: bool) -> None:
         self._slot, self._session, self._places = slot, session, places
-        self._pid = _getpid()
+        self._pid = os.getpid()
         self._driver = Driver() if has_gpu else None
         self._capture = Capture(slot)
         self._leaks = Leaks()
         self._tally = Tally()
         self._next: int | None = None
         self._forked = False
-        self.retired = False
+        self._retired = False
 
-    def run(self) -> None:
+    def run(self) -> int | None:
+        """Returns the word that ended it, or None if it retired."""
         manager = self._session.config.pluginmanager
         manager.register(self)
         manager.register(self._leaks)
@@ -42,7 +41,7 @@ class Worker:
         self._slot.watch_stack()
         self._slot.send({"op": "working", "pid": self._pid})
         record = PAUSE
-        while record != FINISH and not self.retired:
+        while record not in (FINISH, LAST) and not self._retired:
             if record == PAUSE:
                 record = self._slot.next_record(idle=True)
                 continue
@@ -51,11 +50,15 @@ class Worker:
             record = PAUSE if self._next is None else self._next
         self._capture.begin_test()
         self._slot.send({"op": "finishing"})
+        return None if self._retired else record
 
     def _run_one(self, index: int) -> Message:
         place, items = self._places[index], self._session.items
         if place is None:
-            return {"outcome": "missing", "message": "the process that was to run it collected other tests"}
+            return {
+                "outcome": "missing",
+                "message": "the process that was to run it collected other cases, perhaps as it sees more GPUs",
+            }
         self._tally = Tally()
         self._capture.begin_test()
         items[place]._report_sections.clear()  # of an earlier repeat
@@ -65,12 +68,12 @@ class Worker:
             following = items[place + 1] if place + 1 < len(items) else None
             items[place].config.hook.pytest_runtest_protocol(item=items[place], nextitem=following)
         except BaseException as error:  # pytest.exit, KeyboardInterrupt, or a plugin that broke
-            if _getpid() != self._pid:
+            if os.getpid() != self._pid:
                 os._exit(1)
             errors = error_chain(error)
             self._tally.fail(f"it ended the pytest session: {errors[0]}", errors, traceback.format_exc())
             extras["output"] = read_output(self._slot.folder)
-            self.retired = True
+            self._retired = True
         self._inspect(extras)
         return {**self._tally.result(), **extras}
 
@@ -80,7 +83,7 @@ class Worker:
             extras["used_gpu"] = True
             fault = self._driver.fault()
             if fault is not None:
-                self.retired = True
+                self._retired = True
                 extras["fault"] = fault
                 if self._tally.outcome != "xfailed":
                     self._tally.fail(
@@ -97,13 +100,13 @@ class Worker:
         if leaked := self._leaks.sweep():
             extras["leaked"] = leaked
         if self._capture.damaged or self._tally.outcome == "timeout":
-            self.retired = True
-        if self.retired:
+            self._retired = True
+        if self._retired:
             extras["retire"] = True
 
     def _choose_next_at_teardown(self, hook: str, _: object, arguments: Any) -> None:
         """`nextitem` decides which fixtures live on. Choosing it so late leaves the queue to idle workers."""
-        if hook == "pytest_runtest_teardown" and _getpid() == self._pid:
+        if hook == "pytest_runtest_teardown" and os.getpid() == self._pid:
             if self._next is None:
                 self._next = self._slot.next_record(idle=False)
             place = self._places[self._next] if self._next >= 0 else None
@@ -118,7 +121,7 @@ class Worker:
 
         def record(exception: Any, *args: Any, **kwargs: Any) -> None:
             original(exception, *args, **kwargs)
-            if _getpid() != pid:
+            if os.getpid() != pid:
                 with contextlib.suppress(OSError), open(path, "w", encoding="utf-8", errors="replace") as file:
                     file.write(exception.msg or "skipped")
 
@@ -126,9 +129,9 @@ class Worker:
         os.register_at_fork(after_in_parent=lambda: setattr(self, "_forked", True))
 
     def _phase(self, item: pytest.Item, phase: str) -> Generator[None, Any, None]:
-        pid = _getpid()
+        pid = os.getpid()
         outcome = yield
-        if _getpid() != pid:  # a forked child that would go on to run the rest of the suite
+        if os.getpid() != pid:  # a forked child that would go on to run the rest of the suite
             os._exit(_exit_code(outcome.excinfo[1] if outcome.excinfo else None))
         self._capture.end_phase(item, phase)
 

@@ -86,7 +86,7 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
             add(added)
         return added
 
-    run = command("run", "build, collect, run and report", _cells, _tests, _environment, _verdict)
+    run = command("run", "build, collect, run and report", _cells, _test_names, _tests, _environment, _verdict)
     run.epilog = "Arguments after `--` go to pytest, and only narrow what each group runs."
     run.add_argument("--resume", action="store_true", help="run only what the run in --out did not finish")
     run.add_argument("--failed", action="store_true", help="run only what failed in the run in --out")
@@ -94,9 +94,11 @@ def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser
         "--repeat", type=_count(1), default=1, metavar="N", help="run each test N times, to find flaky ones"
     )
     run.add_argument("--maxfail", type=_count(1), metavar="N", help="stop the whole run after N failures")
-    plan = command("plan", "collect, and show the shards without running a test", _cells, _tests, _environment)
+    plan = command(
+        "plan", "collect, and show the shards without running a test", _cells, _test_names, _tests, _environment
+    )
     plan.add_argument("--json", action="store_true", help="print JSON, with each shard's tests")
-    report = command("report", "merge the runs in some folders into one report", _cells, _verdict)
+    report = command("report", "merge the runs in some folders into one report", _cells, _test_names, _verdict)
     report.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="searched for runs, at any depth")
     build = command("build", "build the images; this needs no GPU", _cells, _environment)
     build.add_argument("--push", action="store_true", help="push each image to its `registry`")
@@ -123,8 +125,11 @@ def _cells(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--optional", action="store_true", help="include the optional groups")
 
 
-def _tests(parser: argparse.ArgumentParser) -> None:
+def _test_names(parser: argparse.ArgumentParser) -> None:
     _repeatable(parser, "--test", "ID", "only this test, function, class, file or folder")
+
+
+def _tests(parser: argparse.ArgumentParser) -> None:
     _repeatable(parser, "--entry", "NAME", "only this named entry of a group's `tests`")
     parser.add_argument("--shard", type=_shard, metavar="I/N", help="only shard I of N, counted from 1")
     parser.add_argument(

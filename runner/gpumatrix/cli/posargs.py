@@ -7,8 +7,15 @@ from collections.abc import Sequence
 from gpumatrix.cli.parser import NOT_BUILT, flags_by_command
 
 
-def for_command(command: str, posargs: Sequence[str], *, keep_words: bool = False) -> list[str]:
-    """Every selected session gets the same arguments, so each takes those that it knows."""
+def value_of(flag: str, posargs: Sequence[str]) -> str | None:
+    for word, following in zip(posargs, [*posargs[1:], ""], strict=False):
+        if word.partition("=")[0] == flag:
+            return word.partition("=")[2] or following
+    return None
+
+
+def for_command(command: str, posargs: Sequence[str], fixed: Sequence[str], *, keep_words: bool = False) -> list[str]:
+    """Every selected session gets the same arguments, so each takes those that it knows. `fixed` ones win."""
     flags = flags_by_command()
     takes_value = {flag: takes for known in flags.values() for flag, takes in known.items()}
     own: list[str] = []
@@ -23,6 +30,7 @@ def for_command(command: str, posargs: Sequence[str], *, keep_words: bool = Fals
             own += [word, *value] if flag in flags[command] else []
         else:
             (own if flag in NOT_BUILT and flag.startswith("-") else rest).append(word)
+    own += fixed
     if command == "run":
         return [*own, "--", *rest] if rest else own
     return [*rest, *own] if keep_words else own

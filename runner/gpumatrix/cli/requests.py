@@ -7,9 +7,11 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from gpumatrix.errors import UsageError
 from gpumatrix.planning.selection import Narrowing, Selection
+from gpumatrix.planning.survey import USUAL_PATTERNS
 from gpumatrix.run.request import Request
 
 # pytest's options whose value is the next word, and could be taken for a path.
@@ -17,7 +19,9 @@ _TAKES_A_PATH = frozenset(
     "-c -o -p -r -W --basetemp --config-file --confcutdir --cov --deselect --ignore --ignore-glob "  # noqa: SIM905
     "--junit-xml --junitxml --log-file --rootdir".split()
 )
-_TAKES_NOTHING = re.compile(r"-[vqsxl]+|--(verbose|quiet|showlocals|full-trace|runxfail|no-.*|disable-.*|strict.*)")
+_TAKES_NOTHING = re.compile(
+    r"-[vqsxl]|-[^-].+|--(verbose|quiet|showlocals|full-trace|runxfail|no-.*|disable-.*|strict.*)"
+)
 _INSTEAD = {
     ("--collect-only", "--co", "--setup-only", "--setup-plan", "--fixtures", "--markers"): "use `gpumatrix plan`",
     ("--lf", "--last-failed", "--ff", "--failed-first", "--sw", "--stepwise"): "use --failed",
@@ -113,4 +117,6 @@ def _is_path(word: str, before: str) -> bool:
     if not before.startswith("-") or "=" in before or _TAKES_NOTHING.fullmatch(before):
         return True
     # After a plugin's option, which may or may not take a value.
+    if os.path.isdir(word):
+        return any(any(Path(word).rglob(pattern)) for pattern in USUAL_PATTERNS)
     return "::" in word or (word.endswith(".py") and os.path.exists(word))

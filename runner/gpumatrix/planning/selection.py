@@ -28,9 +28,17 @@ class Narrowing:
     failed: Mapping[CellKey, tuple[str, ...] | None] | None = None  # from --failed; None for all of a cell
 
     @property
+    def expressions(self) -> tuple[tuple[str, str], ...]:
+        return ("-k", self.keyword), ("-m", self.markers)
+
+    @property
     def filters(self) -> bool:
-        leaves_out = any(arg.startswith(("--deselect", "--ignore")) for arg in self.args)
-        return self.names_tests or leaves_out or self.failed is not None
+        return self.must_match or self.failed is not None
+
+    @property
+    def must_match(self) -> bool:
+        """Whether it is a mistake that no test is left."""
+        return self.names_tests or any(arg.startswith(("--deselect", "--ignore")) for arg in self.args)
 
     @property
     def names_tests(self) -> bool:

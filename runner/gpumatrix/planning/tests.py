@@ -31,6 +31,7 @@ class Test:
     need: Need | None = None
     together: str | None = None  # its xdist_group
     timeout: float | None = None  # its own; 0 for no limit
+    func_only: bool = False  # its own timeout leaves out its fixtures
     settled: Mapping[str, Any] | None = None  # its result, where that is known without running it
 
     @property
@@ -88,6 +89,7 @@ def _test(entry: int, node_id: str, case: str, particulars: Mapping[str, Any]) -
         family=particulars.get("family"),
         whole=particulars.get("ambiguous", False),
         together=particulars.get("together"),
+        func_only=particulars.get("func_only", False),
     )
     try:
         return replace(test, need=_need(particulars), timeout=_timeout(particulars.get("timeout")))

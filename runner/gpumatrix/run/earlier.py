@@ -15,7 +15,7 @@ from gpumatrix.run.request import entry_names
 from gpumatrix.scheduling.ports import Job
 from gpumatrix.verdict.judge import Terms, judge
 from gpumatrix.verdict.merge import Slot, merge, places_in
-from gpumatrix.verdict.model import CellStatus
+from gpumatrix.verdict.model import CellStatus, RunStatus
 from gpumatrix.verdict.results import decide
 from gpumatrix.verdict.runs import Planned, Run, read_runs
 
@@ -43,6 +43,8 @@ def failures_in(folder: Path) -> dict[CellKey, tuple[str, ...] | None]:
             ]
             # A cell that failed as a whole runs as a whole.
             failed[key] = tuple(red) or None
+    if not failed and verdict.status is not RunStatus.PASSED:
+        raise UsageError(f"--failed: nothing failed in the run in {folder}, but it is incomplete. Use --resume.")
     return failed
 
 

@@ -20,7 +20,7 @@ from gpumatrix.run import earlier, folder
 from gpumatrix.run.drive import drive, stop_signals
 from gpumatrix.run.header import run_header
 from gpumatrix.run.journal import FileJournal
-from gpumatrix.run.publish import publish
+from gpumatrix.run.publish import junit_files, publish
 from gpumatrix.run.request import Request, jobs_for, matrix_for, runtime_for, selection_for
 from gpumatrix.run.secrets import Masker
 from gpumatrix.run.source import read_source
@@ -67,12 +67,13 @@ def run(request: Request) -> ExitCode:
                 trouble = error
             if trouble is not None:
                 log.add("problem", {"reason": str(trouble)})
+            junit = junit_files(journal.junit, matrix, runtime, progress.say)
             log.add("survey", {"files": survey(matrix, source.files, journal.patterns)})
             log.add("end", {"interrupted": stop.is_set()})
             log.flush()
 
         verdict = judge(earlier.runs_in(out), Terms(strict=request.strict))
-        publish(verdict, out, {matrix.root / path: cells for path, cells in journal.junit.items()})
+        publish(verdict, out, junit)
         return verdict.exit_code
 
 

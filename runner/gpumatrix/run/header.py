@@ -44,7 +44,7 @@ def run_header(
         "shard": list(request.shard) if request.shard else None,
         "repeat": request.repeat,
         "filtered": narrowing.filters,
-        "names_tests": narrowing.names_tests,
+        "must_match": narrowing.must_match,
         "only": [*narrowing.tests, *narrowing.paths],
         "driver": inventory.driver,
         "cuda": inventory.cuda,

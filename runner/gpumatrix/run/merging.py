@@ -14,7 +14,7 @@ from gpumatrix.planning.selection import Selection, select
 from gpumatrix.run import folder
 from gpumatrix.run.header import listings
 from gpumatrix.run.publish import publish
-from gpumatrix.run.request import Request, matrix_if_any
+from gpumatrix.run.request import Request, matrix_if_any, selection_for
 from gpumatrix.verdict.judge import Terms, judge
 from gpumatrix.verdict.runs import Run, read_runs
 
@@ -26,12 +26,13 @@ def report(request: Request, folders: Sequence[Path]) -> ExitCode:
     runs, problems = _gather(folders, out)
     terms = Terms(merging=True, strict=request.strict, problems=problems)
     if matrix is not None:
-        asked = listings(matrix, select(matrix, replace(request.selection, optional=True)))
+        selection = selection_for(request, matrix)
+        asked = listings(matrix, select(matrix, replace(selection, optional=True)))
         for listing in asked:
             group = matrix.groups[listing["group"]]
-            if group.optional and listing["state"] == "selected" and not _is_asked_for(group.name, request.selection):
+            if group.optional and listing["state"] == "selected" and not _is_asked_for(group.name, selection):
                 listing.update(state="deselected", reason="optional, and none of the folders ran it", if_run=True)
-        terms = replace(terms, cells=asked, waivers=matrix.waivers)
+        terms = replace(terms, cells=asked, waivers=matrix.waivers, only=selection.narrowing.tests)
     verdict = judge(runs, terms)
     with folder.claim(out, lambda text: print(text, file=sys.stderr)):
         folder.discard_reports(out)

@@ -73,7 +73,7 @@ def plan(request: Request, *, as_json: bool) -> ExitCode:
         if stop.is_set():
             return ExitCode.INTERRUPTED
         shards = [shard for job in jobs for shard in _shards(job, journal.plans.get(job.choice.key), request, masker)]
-        nothing_matches = selection.narrowing.names_tests and not any(plan.tests for plan in journal.plans.values())
+        nothing_matches = selection.narrowing.must_match and not any(plan.tests for plan in journal.plans.values())
         if nothing_matches:
             progress.say(NO_MATCH)
     text = json.dumps({"version": 1, "shards": shards}, indent=1) if as_json else _table(shards, bool(request.history))

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from gpumatrix.events.log import cannot_write
+from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.selection import CellKey
 from gpumatrix.reports.files import write_reports
 from gpumatrix.reports.junit import write_junit
 from gpumatrix.reports.stream import SafeStream, wants_colour
 from gpumatrix.reports.terminal import render_summary
+from gpumatrix.runtimes.protocol import Runtime
 from gpumatrix.verdict.model import Verdict
 
 
@@ -31,6 +33,23 @@ def publish(verdict: Verdict, out: Path, own_junit: Mapping[Path, Collection[Cel
         raise cannot_write(path, error) from None
     finally:
         stream.write(f"\n{summary}\n")
+
+
+def junit_files(
+    asked: Mapping[str, Collection[CellKey]], matrix: Matrix, runtime: Runtime | None, say: Callable[[str], None]
+) -> dict[Path, Collection[CellKey]]:
+    """From paths as the tests see them to this machine's."""
+    found = {}
+    for path, cells in asked.items():
+        around = [mount for mount in matrix.mounts if Path(path).is_relative_to(mount.destination)]
+        if not os.path.isabs(path) or runtime is None or runtime.name == "process":
+            found[matrix.root / path] = cells
+        elif around:
+            mount = max(around, key=lambda mount: len(mount.destination))
+            found[mount.source / Path(path).relative_to(mount.destination)] = cells
+        else:
+            say(f"--junitxml names {path}, which is gone with the container; use junit.xml among the reports")
+    return found
 
 
 def _only(verdict: Verdict, keys: Collection[CellKey]) -> Verdict:

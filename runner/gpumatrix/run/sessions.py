@@ -11,8 +11,8 @@ from gpumatrix.run.source import read_source
 from gpumatrix.verdict.judge import NO_MATCH, Terms, judge
 
 
-def session_folder(matrix: Matrix, target: str, group: str) -> Path:
-    return state_folder(matrix, "sessions") / f"{target}-{group}"
+def session_folder(matrix: Matrix, target: str, group: str, out: str | None) -> Path:
+    return (Path(out) if out else state_folder(matrix, "sessions")) / f"{target}-{group}"
 
 
 def current_folders(matrix: Matrix) -> list[Path]:

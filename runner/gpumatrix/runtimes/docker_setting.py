@@ -16,9 +16,9 @@ from gpumatrix.errors import InfrastructureError
 from gpumatrix.images.engine import Engine
 from gpumatrix.matrix.model import Matrix, Mount
 from gpumatrix.runtimes.caches import CACHE_FOLDER, cache_mounts
+from gpumatrix.runtimes.checkout import checkout_mounts
 from gpumatrix.runtimes.docker_request import Setting
 
-PROJECT_FOLDER = "/workspace"
 AGENT_FOLDER = "/gpumatrix/agent"
 
 _HOME = "/gpumatrix/home"
@@ -56,10 +56,9 @@ def make_setting(
     for mount in matrix.mounts:
         if not mount.source.exists():
             raise InfrastructureError(f"`mounts` names {mount.source}, which does not exist. Make it, or correct it.")
-    workdir = PROJECT_FOLDER if matrix.mount is True else matrix.mount or ""
+    workdir, project = checkout_mounts(matrix)
     other_user = None if is_root or is_caller else who
     caches, env = cache_mounts(matrix.caches, home, image_env, other_user, matrix.state_dir / "caches")
-    project = [Mount(matrix.root, workdir)] if workdir else []
     by_place = {mount.destination: mount for mount in (*caches, *project, *matrix.mounts)}
     mounts = (*by_place.values(), Mount(agent, AGENT_FOLDER, read_only=True))
     _make_mount_points(mounts)

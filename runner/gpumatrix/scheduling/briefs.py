@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from gpumatrix.agent.naming import is_within
 from gpumatrix.agent.wire import Message
+from gpumatrix.errors import UsageError
+from gpumatrix.matrix.model import Group
 from gpumatrix.planning.selection import Choice
 from gpumatrix.planning.tests import Test
 from gpumatrix.scheduling.ports import Job
@@ -46,18 +48,48 @@ def open_session(job: Job, entry: int, *, has_gpu: bool, threads: int | None, un
         "env": {name: value for name, value in session.env.items() if group.env.get(name) != value},
         "keyword": narrowing.keyword,
         "markexpr": narrowing.markers,
+        "spread": _is_spread(job),
+        "sole_worker": has_sole_worker(group),
         "only": _only(job),
         "unsafe_files": list(unsafe_files),
     }
 
 
-def catalog(job: Job, tests: Sequence[Test]) -> Message:
-    usual = job.choice.group.timeout
+def check_arguments(job: Job, complaint: str) -> None:
+    """A mistake on gpumatrix's own command line is bad usage, and no failure of the cell."""
+    narrowing = job.narrowing
+    for line in complaint.splitlines():
+        unknown = {*line.partition("unrecognized arguments:")[2].split()} & {*narrowing.args}
+        wrong = any(f"Wrong expression passed to '{flag}'" in line for flag, given in narrowing.expressions if given)
+        if unknown or wrong:
+            raise UsageError(f"pytest refuses what follows `--` in {job.choice.label}: {line.rpartition('error: ')[2]}")
+
+
+def catalog(job: Job, tests: Sequence[Test], gpus: int) -> Message:
     return {
         "op": "catalog",
         "tests": [(test.function, test.case, test.id) for test in tests],
-        "timeouts": [usual if test.timeout is None else test.timeout or None for test in tests],
+        "timeouts": [_timeout(test, job.choice.group.timeout) for test in tests],
+        "same_gpus": gpus <= job.choice.group.gpus,
     }
+
+
+def _timeout(test: Test, usual: float | None) -> float | None:
+    if test.timeout is None:
+        return usual
+    return (test.timeout + (usual or 0) * test.func_only) if test.timeout else None
+
+
+def has_sole_worker(group: Group) -> bool:
+    """Whether a container needs only one, so long as nothing goes wrong."""
+    return group.workers == 1 and group.isolate == "none"
+
+
+def _is_spread(job: Job) -> bool:
+    """Whether several processes share the tests of one session."""
+    group = job.choice.group
+    several_containers = len(job.choice.gpus) >= 2 * group.gpus
+    return not has_sole_worker(group) or job.shard[1] > 1 or several_containers
 
 
 def _only(job: Job) -> list[str] | None:

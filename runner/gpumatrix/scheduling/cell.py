@@ -117,18 +117,29 @@ class Cell:
 
     def _collected(self, station: Station, message: Message) -> None:
         station.phase = Phase.OPEN
-        if message.get("unsafe") and (self._group.workers != 1 or self._group.isolate != "none"):
+        station.cleans_up = message.get("cleans_up", False)
+        station.workers_clean_up = station.cleans_up and message["unsafe"] is not None
+        if message.get("unsafe") and not briefs.has_sole_worker(self._group):
             self._say_once(f"each worker collects for itself, which is slower, because {message['unsafe']}")
+        if message.get("coverage"):
+            limit = "coverage of tests that are spread over several processes is not built yet"
+            if message["coverage"] == "judged":
+                self.abandon("incomplete", f"--cov-fail-under cannot be judged: {limit}. Use one worker, GPU and shard")
+            else:
+                self._say_once(f"pytest-cov is turned off: {limit}")
         if station is self._collector:
             self._collecting.collected(message)
             if self._collecting.next_entry is not None:
                 self._close(station)
 
     def _broken(self, station: Station, message: Message) -> None:
+        briefs.check_arguments(self.job, message["detail"])
         if station is self._collector:
             self.problem("failed", message["reason"], message["detail"])
             self._collecting.give_up_entry()
             self._close(station)
+        elif self._running is None or not self._running.has_tests_in(station.entry):
+            self._close(station)  # it guessed the entry that the collector finds broken too
         else:
             self.lose_station(station, Ended(station.number, message["reason"], message["detail"]))
 
@@ -144,7 +155,7 @@ class Cell:
         cause = self._running.hear(station, worker, message)
         if cause == "gpu-lost" and station.gpus:
             for uuid in station.uuids:
-                self._pool.suspect(uuid, "tests lost it again and again")
+                self._pool.suspect(uuid)
             self._evacuate(station, "it was in a container that lost its GPU")
         elif message["op"] == "exited":
             if message.get("leaked") and not self._group.commands:
@@ -306,10 +317,14 @@ class Cell:
         if station.phase is not Phase.EMPTY or entry is None:
             return
         self._collector = self._collector or station
-        self._open(station, entry if station is self._collector else self._collecting.first_entry)
+        if station is self._collector:
+            self._open(station, entry)
+        elif not station.has_guessed:  # importing takes long, so it starts beside the collector
+            station.has_guessed = True
+            self._open(station, self._collecting.first_entry)
 
     def _open(self, station: Station, entry: int) -> None:
-        station.phase, station.entry, station.has_catalog = Phase.OPENING, entry, False
+        station.phase, station.entry, station.has_catalog, station.wound_down = Phase.OPENING, entry, False, False
         unsafe = self._collecting.unsafe_files(entry)
         threads = self._packing.threads
         self._send(

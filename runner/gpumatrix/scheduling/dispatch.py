@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Sequence
 
-from gpumatrix.agent.wire import FINISH, PAUSE
+from gpumatrix.agent.wire import FINISH, LAST, PAUSE
 from gpumatrix.matrix.model import Group
+from gpumatrix.scheduling.briefs import has_sole_worker
 from gpumatrix.scheduling.packing import Packing
 from gpumatrix.scheduling.ports import World
 from gpumatrix.scheduling.queue import Lane, Unit, WorkQueue
-from gpumatrix.scheduling.station import Mood, Station, Worker
+from gpumatrix.scheduling.station import Mood, Phase, Station, Worker
 
 _BATCH_SECONDS = 0.1
 _LARGEST_BATCH = 512
@@ -33,6 +34,8 @@ class Dispatch:
 
     def feed(self, station: Station) -> bool:
         """False once the session has nothing left to do, and no worker."""
+        if station.wound_down:
+            return bool(station.workers)
         for worker in list(station.workers.values()):
             if worker.mood in (Mood.ASKING, Mood.IDLE):
                 self._answer(station, worker)
@@ -40,13 +43,25 @@ class Dispatch:
         if lane is not None:
             self._add_workers(station, lane)
             return True
-        if any(worker.has_tests for worker in station.workers.values()) or self._expects_more(station):
+        # Idle workers end only when all are idle, since one's clean-up may remove what another still uses.
+        sharing = self._neighbours(station) if station.cleans_up else [station]
+        if any(map(self._is_at_work, sharing)) or self._expects_more(station):
             self._reclaim_for(station)
             return True
-        # Only now do idle workers end, since one's clean-up may remove what another still uses.
+        if any(worker.mood is Mood.BUSY for worker in station.workers.values()):
+            return True
+        station.wound_down = True
         for worker in station.workers.values():
-            self._finish(station, worker)
+            self._finish(station, worker, LAST if has_sole_worker(self._group) else FINISH)
         return bool(station.workers)
+
+    def _neighbours(self, station: Station) -> list[Station]:
+        """Those with the same session open, itself included."""
+        return [other for other in self._stations if other.phase is Phase.OPEN and other.entry == station.entry]
+
+    def _is_at_work(self, station: Station) -> bool:
+        has_more = not station.wound_down and self._lane_for(station) is not None
+        return has_more or any(worker.has_tests for worker in station.workers.values())
 
     def take_back(self, worker: Worker, count: int) -> None:
         """Return the last `count` of a worker's tests to the head of the queue."""
@@ -67,17 +82,27 @@ class Dispatch:
     def _answer(self, station: Station, worker: Worker) -> None:
         lane = self._lane_for(station)
         others = [other for other in station.workers.values() if other is not worker]
-        if lane is not None and not any(_is_alone(other) for other in others):
-            crowd = len([other for other in others if other.mood is not Mood.FINISHING])
-            if not self._queue.suits(lane, worker.number) or crowd >= self._limit(station, lane):
-                self._finish(station, worker)
-                return
-            if not (lane.fit.alone and others):
+        if lane is not None and not worker.spent and not any(_is_alone(other) for other in others):
+            crowd = len([other for other in others if other.mood is not Mood.FINISHING and not other.spent])
+            worker.spent = not self._queue.suits(lane, worker.number) or crowd >= self._limit(station, lane)
+            if not worker.spent and not (lane.fit.alone and others):
                 self._lease(station, worker, lane)
                 return
+        if worker.spent:
+            self._dismiss(station, worker)
         if worker.mood is Mood.ASKING:
             worker.mood = Mood.BUSY
             self._send(station, worker, [PAUSE])
+
+    def _dismiss(self, station: Station, worker: Worker) -> None:
+        """Where each worker's end runs the suite's clean-up, they end together, once none is in a test."""
+        if not station.workers_clean_up:
+            self._finish(station, worker)
+            return
+        everyone = [(home, other) for home in self._neighbours(station) for other in home.workers.values()]
+        if all(other.mood in (Mood.IDLE, Mood.FINISHING) for _, other in everyone):
+            for home, other in everyone:
+                self._finish(home, other)
 
     def _limit(self, station: Station, lane: Lane) -> int:
         return 1 if lane.fit.alone else self._packing.limit(station)
@@ -87,14 +112,15 @@ class Dispatch:
         most = 1 if isolated or self._group.commands else self._batch(worker, lane)
         units = self._queue.take(lane, worker.number, most)
         tests = [place for unit in units for place in unit.tests]
-        if self._group.isolate == "test" and len(tests) > 1:
-            self._queue.add(lane, Unit(tuple(tests[1:])), first=True)
-            del tests[1:]
         worker.leased.extend((place, lane) for place in tests)
         worker.divisible = len(units) > 1
-        worker.mood = Mood.FINISHING if isolated else Mood.BUSY
+        worker.spent = isolated
+        ends_by_itself = isolated and not station.workers_clean_up
+        worker.mood = Mood.FINISHING if ends_by_itself else Mood.BUSY
+        # The rest of a unit stays with the worker until it exits, so that no two of its tests overlap.
+        sent = tests[:1] if self._group.isolate == "test" else tests
         offset = self._offsets[station.entry]
-        self._send(station, worker, [place - offset for place in tests] + [FINISH] * isolated)
+        self._send(station, worker, [place - offset for place in sent] + [FINISH] * ends_by_itself)
 
     def _batch(self, worker: Worker, lane: Lane) -> int:
         """Batches grow while tests are fast, and shrink towards the end so that workers finish together."""
@@ -108,6 +134,10 @@ class Dispatch:
 
     def _add_workers(self, station: Station, lane: Lane) -> None:
         if any(_is_alone(worker) for worker in station.workers.values()):
+            return
+        if station.workers_clean_up and any(
+            worker.mood is Mood.FINISHING for home in self._neighbours(station) for worker in home.workers.values()
+        ):
             return
         coming = sum(worker.mood is Mood.BUSY and not worker.has_tests for worker in station.workers.values())
         for _ in range(min(self._limit(station, lane) - len(station.workers), self._queue.size(lane) - coming)):
@@ -143,10 +173,10 @@ class Dispatch:
                 worker.asked_back = True
                 self._world.machine.send(holder.number, {"op": "reclaim", "worker": worker.number})
 
-    def _finish(self, station: Station, worker: Worker) -> None:
+    def _finish(self, station: Station, worker: Worker, word: int = FINISH) -> None:
         if worker.mood in (Mood.ASKING, Mood.IDLE):
             worker.mood = Mood.FINISHING
-            self._send(station, worker, [FINISH])
+            self._send(station, worker, [word])
 
     def _send(self, station: Station, worker: Worker, records: list[int]) -> None:
         self._world.machine.send(station.number, {"op": "lease", "worker": worker.number, "records": records})

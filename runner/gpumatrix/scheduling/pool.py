@@ -11,7 +11,6 @@ from gpumatrix.planning.fit import Fit
 from gpumatrix.scheduling.ports import World
 
 _CROWDED_BELOW = 0.5  # of a GPU's memory free, before any test of ours is on it
-_LOSSES_TO_SET_ASIDE = 3
 _ASK_AGAIN_AFTER = 0.2
 
 
@@ -65,11 +64,9 @@ class Pool:
             self._held.remove(gpu.uuid)
             self._world.machine.release(gpu.uuid)
 
-    def suspect(self, uuid: str, evidence: str) -> None:
-        """A test saw it vanish, which a new container may mend."""
+    def suspect(self, uuid: str) -> None:
+        """A test saw it vanish. Others go first, but only NVML or a failed proof of hardware rules it out."""
         self._losses[uuid] += 1
-        if self._losses[uuid] >= _LOSSES_TO_SET_ASIDE:
-            self.lose(uuid, evidence)
 
     def lose(self, uuid: str, reason: str) -> None:
         if uuid not in self.set_aside:

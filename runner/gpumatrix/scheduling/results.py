@@ -55,7 +55,8 @@ class Results:
             self._retries.passed(place, result.get("duration", 0.0))
         elif self.may_retry:
             step = self._requeue(place, lane, result, cause, worker.shared and not lane.fit.alone)
-        if step is Next.ALONE:
+        # With no GPU shared, a hang that goes away is more likely the test's own, and shows as flaky.
+        if step is Next.ALONE and (station.gpus or result["outcome"] != "timeout"):
             fields["crowded"] = True
         self.failures += step is Next.NOTHING and Outcome(result["outcome"]) in RED
         self._record(worker.number, place, result["outcome"], step is Next.NOTHING, fields)

@@ -47,11 +47,14 @@ class Running:
     def begin(self, places: Sequence[int]) -> None:
         fill(self.queue, self.results, self._job, self._tests, places)
 
+    def has_tests_in(self, entry: int) -> bool:
+        return entry in self._offsets
+
     def feed(self, station: Station) -> bool:
         if not station.has_catalog:
             station.has_catalog = True
             own = [test for test in self._tests if test.entry == station.entry]
-            self._world.machine.send(station.number, briefs.catalog(self._job, own))
+            self._world.machine.send(station.number, briefs.catalog(self._job, own, len(station.gpus)))
         return self._dispatch.feed(station)
 
     def hear(self, station: Station, worker: Worker, message: Message) -> str | None:

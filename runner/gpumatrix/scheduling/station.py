@@ -41,6 +41,7 @@ class Worker:
     batch: int = 1
     leased_at: float | None = None
     results: int = 0
+    spent: bool = False  # it is to get no more tests
     memory_mib: int = 0
     peak_mib: int = 0  # during the running test
 
@@ -57,6 +58,10 @@ class Station:
     phase: Phase = Phase.STARTING
     entry: int = 0
     has_catalog: bool = False
+    has_guessed: bool = False  # it has opened a session before the plan was known
+    wound_down: bool = False  # its session takes no more workers
+    cleans_up: bool = False  # the end of its session may remove what the cell's other sessions use
+    workers_clean_up: bool = False  # so may the end of each worker
     workers: dict[int, Worker] = field(default_factory=dict)
     free_mib: dict[str, int] = field(default_factory=dict)
     _free_at_rest: dict[str, int] = field(default_factory=dict)

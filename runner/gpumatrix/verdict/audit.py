@@ -22,15 +22,17 @@ def audit(
 ) -> list[Finding]:
     """Each check marks as blocking what it is sure of; that stands only under `strict`, and without a waiver."""
     findings = []
+    excusing = set()
     for finding in (*_never_ran(cells), *_no_group(cells, files), *_unused_gpus(cells), *_remarks(cells)):
         waiver = covering(waivers, today, finding.test or "", finding.target, finding.group)
         # A waiver for some targets or groups says nothing of a test that runs nowhere at all.
         if waiver is not None and not (finding.kind is FindingKind.NO_GROUP and (waiver.targets or waiver.groups)):
+            excusing.add(waiver)
             finding = replace(
                 finding, detail=f"{finding.detail} (waived: {waiver.reason})", blocking=False, expected=True
             )
         findings.append(finding)
-    findings += _stale_waivers(cells, files, waivers, today, findings)
+    findings += _stale_waivers(cells, files, waivers, today, excusing)
     return [replace(finding, blocking=False) if finding.blocking and not strict else finding for finding in findings]
 
 
@@ -127,15 +129,14 @@ def _remarks(cells: Sequence[Judged]) -> Iterator[Finding]:
 
 
 def _stale_waivers(
-    cells: Sequence[Judged], files: TestFiles, waivers: Sequence[Waiver], today: date, findings: Sequence[Finding]
+    cells: Sequence[Judged], files: TestFiles, waivers: Sequence[Waiver], today: date, excusing: set[Waiver]
 ) -> list[Finding]:
     stale = []
     for waiver in waivers:
-        excuses = any(finding.detail.endswith(f"(waived: {waiver.reason})") for finding in findings)
         if is_expired(waiver, today):
             why: str | None = f"it expired on {waiver.until}"
         else:
-            why = None if excuses else _why_unused(waiver, cells, files)
+            why = None if waiver in excusing else _why_unused(waiver, cells, files)
         if why:
             stale.append(Finding(FindingKind.STALE_WAIVER, waiver.test, f"{why} ({waiver.reason})", blocking=True))
     return stale

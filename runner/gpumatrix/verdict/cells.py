@@ -10,7 +10,7 @@ from datetime import date
 from gpumatrix.events.log import Event
 from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
 from gpumatrix.matrix.model import Waiver
-from gpumatrix.verdict.merge import Merged, merge
+from gpumatrix.verdict.merge import Merged
 from gpumatrix.verdict.model import Cell, CellStatus, GpuInfo, Result
 from gpumatrix.verdict.results import result_of
 from gpumatrix.verdict.runs import Part, Problem
@@ -41,11 +41,8 @@ def judge_uncovered(listing: Event) -> Judged:
     return Judged(Cell(listing["target"], listing["group"], status, listing["reason"]), listing)
 
 
-def judge_covered(
-    listing: Event, parts: Sequence[Part], all_shards: bool, waivers: Sequence[Waiver], today: date
-) -> Judged:
-    target, group = listing["target"], listing["group"]
-    merged = merge(parts, all_shards=all_shards)
+def judge_covered(listing: Event, merged: Merged, waivers: Sequence[Waiver], today: date) -> Judged:
+    target, group, parts = listing["target"], listing["group"], merged.parts
     why_missing = merged.problems[0].reason if merged.problems else "no result came for it"
     results = [result_of(slot, target, group, why_missing) for slot in merged.slots]
     for place, result in enumerate(results) if waivers else ():
@@ -76,7 +73,7 @@ def _status(
     problems = sorted(merged.problems, key=lambda problem: problem.status != "failed")
     if not problems and not merged.planned:
         problems.append(Problem("incomplete", "its tests were never collected"))
-    if not problems and merged.filtered and not any(part.tests for part in merged.parts):
+    if not problems and merged.filtered and not merged.collected:
         return CellStatus.DESELECTED, [Problem("", "the filter leaves it no test")]
     if not problems and counts[Outcome.MISSING]:
         problems.append(Problem("incomplete", f"{counts[Outcome.MISSING]:,} of its tests got no result"))
@@ -84,11 +81,30 @@ def _status(
         for slot in merged.slots:
             if any("ran_nothing" in remark for remark in slot.remarks):
                 problems.append(Problem("incomplete", f"{slot.attempts[-1].message}: {slot.test.id}"))
-        if not problems and merged.whole and counts.keys() <= NOT_RUN:
+        if not problems and merged.whole and not any(map(_ran, results)):
             problems.append(Problem("incomplete", _why_nothing_ran(results)))
+        if not problems and not merged.filtered:
+            problems += [Problem("incomplete", f"no test was collected in {entry}") for entry in _empty_entries(merged)]
     if counts.keys() & RED or any(problem.status == "failed" for problem in problems):
         return CellStatus.FAILED, problems
-    return (CellStatus.INCOMPLETE if problems else CellStatus.PASSED), problems
+    if problems:
+        return CellStatus.INCOMPLETE, problems
+    # Whoever reads a merged report did not type the filter.
+    return CellStatus.PASSED, [Problem("", "a filter left out some of its tests")] * (
+        merged.filtered and merged.is_merge
+    )
+
+
+def _ran(result: Result) -> bool:
+    not_called = result.outcome is Outcome.XFAILED and (result.message or "").startswith("[NOTRUN]")
+    return result.outcome not in NOT_RUN and not not_called
+
+
+def _empty_entries(merged: Merged) -> list[str]:
+    full = [part for part in merged.parts if part.plan and part.tests and not part.run.header["filtered"]]
+    empty = {name for part in full if part.plan for name in part.plan["entries"]}
+    empty -= {test.entry for part in full for test in part.tests}
+    return sorted("its plain paths" if name is None else f'the entry "{name}"' for name in empty)
 
 
 def _why_nothing_ran(results: Sequence[Result]) -> str:

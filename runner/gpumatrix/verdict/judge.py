@@ -13,6 +13,7 @@ from gpumatrix.matrix.model import Waiver
 from gpumatrix.verdict import waivers as waiver_rules
 from gpumatrix.verdict.audit import audit
 from gpumatrix.verdict.cells import Judged, judge_covered, judge_uncovered
+from gpumatrix.verdict.merge import merge
 from gpumatrix.verdict.model import CellStatus, RunInfo, RunStatus, Verdict
 from gpumatrix.verdict.runs import CellKey, Run
 
@@ -32,6 +33,7 @@ class Terms:
     strict: bool = False
     cells: Sequence[Event] = ()  # the cells that are asked for, as in a run's header; else those of the runs
     waivers: Sequence[Waiver] | None = None  # else those of the latest run
+    only: Sequence[str] = ()  # the tests that are asked about; else all
     problems: Sequence[str] = ()
 
 
@@ -45,13 +47,15 @@ def judge(runs: Sequence[Run], terms: Terms) -> Verdict:
     for key, listing in _listings(runs, terms).items():
         parts = [run.parts[key] for run in runs if key in run.parts and run.parts[key].listing["state"] == "selected"]
         if parts and listing["state"] != "deselected":
-            cells.append(judge_covered(listing, parts, terms.merging, waivers, today))
+            cells.append(
+                judge_covered(listing, merge(parts, all_shards=terms.merging, only=terms.only), waivers, today)
+            )
         else:
             cells.append(judge_uncovered(listing))
 
     files = {file: groups for run in runs for file, groups in (run.test_files or {}).items()}
     findings = audit(cells, files, waivers, today, terms.strict)
-    problems = list(dict.fromkeys((*terms.problems, *_problems_of_runs(runs), *_unmet_wishes(runs, cells))))
+    problems = list(dict.fromkeys((*terms.problems, *_problems_of_runs(runs), *_unmet_wishes(runs, cells, terms.only))))
     statuses = {judged.cell.status for judged in cells}
     if CellStatus.FAILED in statuses:
         status = RunStatus.FAILED
@@ -132,7 +136,7 @@ def _was_run_again(run: Run, runs: Sequence[Run]) -> bool:
     )
 
 
-def _unmet_wishes(runs: Sequence[Run], cells: Sequence[Judged]) -> Iterator[str]:
+def _unmet_wishes(runs: Sequence[Run], cells: Sequence[Judged], only: Sequence[str]) -> Iterator[str]:
     wanted = [judged for judged in cells if judged.merged or judged.cell.status is not CellStatus.DESELECTED]
     covered = [judged for judged in wanted if judged.merged]
     if wanted and not covered and all(judged.cell.status is CellStatus.UNAVAILABLE for judged in wanted):
@@ -141,14 +145,15 @@ def _unmet_wishes(runs: Sequence[Run], cells: Sequence[Judged]) -> Iterator[str]
         ran = {judged.cell.group for judged in covered}
         for group in dict.fromkeys(j.cell.group for j in wanted if j.listing["named"] and j.cell.group not in ran):
             yield f'the group "{group}" was named, and ran on no target'
-    if not any(run.header["names_tests"] for run in runs) or any(j.merged and not j.merged.planned for j in covered):
+    must_match = only or any(run.header["must_match"] for run in runs)
+    if not must_match or any(j.merged and not j.merged.planned for j in covered):
         return
-    tests = [test.id for judged in covered if judged.merged for part in judged.merged.parts for test in part.tests]
+    tests = [test for judged in covered if judged.merged for test in judged.merged.collected]
     if not tests:
         yield NO_MATCH
         return
     exactly = set(tests)
-    for name in dict.fromkeys(name for run in runs for name in run.header["only"]):
+    for name in dict.fromkeys(only or (name for run in runs for name in run.header["only"])):
         if name not in exactly and not any(is_within(test, name) or is_within(name, test) for test in tests):
             yield f"no selected test matches {name}"
 

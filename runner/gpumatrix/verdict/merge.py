@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gpumatrix.agent.naming import match
+from gpumatrix.agent.naming import is_within, match
 from gpumatrix.events.log import Event
 from gpumatrix.verdict.model import Attempt
 from gpumatrix.verdict.runs import Part, Planned, Problem
@@ -26,14 +26,16 @@ class Slot:
 @dataclass(frozen=True)
 class Merged:
     parts: Sequence[Part]
+    collected: list[str]  # the ids of all its tests, those of other jobs' shards too
     slots: list[Slot]
     problems: list[Problem]
     whole: bool  # it holds every shard, so the cell as a whole can be judged
     planned: bool
     filtered: bool  # every run of it left tests out
+    is_merge: bool
 
 
-def merge(parts: Sequence[Part], *, all_shards: bool) -> Merged:
+def merge(parts: Sequence[Part], *, all_shards: bool, only: Sequence[str] = ()) -> Merged:
     """With `all_shards`, a shard that no run covers is absent; without, it is another job's business."""
     # The first shard's ids name the tests, since those of a set of objects differ from shard to shard.
     parts = sorted(parts, key=lambda part: (part.shard[0], part.run.header["time"]))
@@ -50,13 +52,17 @@ def merge(parts: Sequence[Part], *, all_shards: bool) -> Merged:
                 mine[remarked].remarks += (remark,)
     planned = [part for part in parts if part.plan is not None]
     problems = _own_problems(parts) + _disagreements(planned) + (_absent_shards(parts) if all_shards else [])
+    if only:
+        slots = [slot for slot in slots if any(is_within(slot.test.id, name) for name in only)]
     return Merged(
         parts,
+        [slot.test.id for slot in slots],
         [slot for slot in slots if slot.due],
         problems,
         whole=all_shards or any(part.shard[1] == 1 for part in parts),
         planned=bool(planned),
-        filtered=all(part.run.header["filtered"] for part in parts),
+        filtered=bool(only) or all(part.run.header["filtered"] for part in parts),
+        is_merge=all_shards,
     )
 
 
@@ -106,6 +112,9 @@ def _why_unfinished(part: Part) -> str:
 
 
 def _disagreements(planned: Sequence[Part]) -> list[Problem]:
+    for part in planned[1:]:
+        if part.run.header["source"] != planned[0].run.header["source"]:
+            return [Problem("incomplete", f"{planned[0].run.name} and {part.run.name} ran different source code")]
     sharded = [part for part in planned if part.shard[1] > 1]
     for part in sharded[1:]:
         if reason := _difference(sharded[0], part):
@@ -118,8 +127,6 @@ def _difference(one: Part, other: Part) -> str | None:
     assert one.plan is not None and other.plan is not None
     if one.shard[1] != other.shard[1]:
         return "split the tests into different numbers of shards"
-    if one.run.header["source"] != other.run.header["source"]:
-        return "ran different source code"
     if one.plan["collection"] != other.plan["collection"]:
         odd = sorted({test.id for test in one.tests} ^ {test.id for test in other.tests})
         return "collected different tests" + (f", such as {odd[0]}" if odd else "")

@@ -23,11 +23,14 @@ def from_event(event: Event) -> Waiver:
 @functools.cache
 def _pattern(text: str) -> re.Pattern[str]:
     """Only * is special, since ids are full of brackets. A file, class or function stands for its tests."""
-    return re.compile(".*".join(map(re.escape, re.split(r"\*+", text.rstrip("/")))) + r"(?:\Z|/|::|\[)", re.DOTALL)
+    return re.compile(
+        ".*".join(map(re.escape, re.split(r"\*+", text.rstrip("/")))) + r"(?:\Z|/|::|\[| #\d+(?:::)?\Z)", re.DOTALL
+    )
 
 
 def names(pattern: str, test: str) -> bool:
-    return _pattern(pattern).match(test) is not None
+    """`file.py::*` also names the file itself, which is a result where it cannot be imported."""
+    return _pattern(pattern).match(test if "::" in test else f"{test}::") is not None
 
 
 def applies(waiver: Waiver, target: str | None, group: str | None) -> bool:

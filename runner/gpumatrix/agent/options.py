@@ -1,0 +1,121 @@
+"""The pytest plugin that bends a project's options to the plan, and the arguments that pytest starts with."""
+
+from __future__ import annotations
+
+import glob
+import io
+import os
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from .slot import Slot
+from .wire import Message
+
+_MARKERS = (
+    "needs_gpu(count=1, memory=None, capability=None, exclusive=False): what a test needs of its GPUs",
+    "distributed(num_gpus): how many GPUs a test needs",
+    "xdist_group(name): tests that run in one process",
+    "timeout(seconds): a test's time limit",
+)
+
+# Options that would choose, stop or spread tests behind the plan's back, or write one file from every worker.
+_OVERRIDES = {
+    "numprocesses": 0,
+    "dist": "no",
+    "distload": False,
+    "tx": [],
+    "looponfail": False,
+    "maxfail": 0,
+    "lf": False,
+    "failedfirst": False,
+    "newfirst": False,
+    "stepwise": False,
+    "stepwise_skip": False,
+    "stepwise_reset": False,
+    "usepdb": False,
+    "trace": False,
+    "cacheclear": False,
+    "xmlpath": None,
+}
+
+
+def arguments(spec: Message) -> list[str]:
+    return [*_paths(spec), *spec["args"], "--capture=no", "--color=no", "-pno:gpumatrix"]
+
+
+def _paths(spec: Message) -> list[str]:
+    paths = []
+    for test in spec["tests"]:
+        path, separator, rest = test.partition("::")
+        whole = os.path.normpath(os.path.join(spec["root"], path))
+        if os.path.exists(whole):
+            # Relative, since pytest refuses brackets in an argument and the root may have them.
+            paths.append(os.path.join(".", os.path.relpath(whole)) + separator + rest)
+        elif matches := glob.glob(os.path.join(glob.escape(spec["root"]), path), recursive=True):
+            paths += sorted(os.path.join(".", os.path.relpath(found)) for found in matches)
+        else:
+            paths.append(test if "--pyargs" in spec["args"] else os.path.relpath(whole))
+    return paths
+
+
+class Options:
+    def __init__(self, slot: Slot, spec: Message) -> None:
+        self._slot, self._spec = slot, spec
+        self.junit: str | None = None  # where pytest was told to write its own report
+        self.coverage: str | None = None  # what was asked of pytest-cov, where it had to be turned off
+        self.summary = io.StringIO()  # what pytest would have shown
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, Any, None]:
+        """Each process would overwrite the others' coverage, and judge a threshold on its own part."""
+        options = early_config.known_args_namespace
+        if self._spec["spread"] and getattr(options, "cov_source", None) and not options.no_cov:
+            options.cov_source = []
+            self.coverage = "judged" if options.cov_fail_under else "measured"
+        yield
+
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, None]:
+        options = config.option
+        if getattr(options, "xmlpath", None):
+            self.junit = os.path.abspath(os.path.expanduser(os.path.expandvars(options.xmlpath)))
+            if self.junit.startswith(self._spec["root"] + os.sep):
+                self.junit = os.path.relpath(self.junit, self._spec["root"])
+        for name, value in _OVERRIDES.items():
+            if hasattr(options, name):
+                setattr(options, name, value)
+        for name in ("keyword", "markexpr"):
+            own, narrower = getattr(options, name), self._spec[name]
+            if narrower:
+                setattr(options, name, f"({own}) and ({narrower})" if own else narrower)
+        options.basetemp = self._slot.path("tmp")
+        yield
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        for marker in _MARKERS:
+            config.addinivalue_line("markers", marker)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        self._slot.watch_stack()  # pytest has pointed faulthandler elsewhere
+        manager = session.config.pluginmanager
+        for name in ("lfplugin", "nfplugin"):  # each worker would overwrite the user's cache with its own part
+            if manager.has_plugin(name):
+                manager.unregister(name=name)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> None:
+        """Plugins expect a terminal reporter, but its output must not land in a test's."""
+        manager = session.config.pluginmanager
+        standard: Any = manager.get_plugin("terminalreporter")
+        if standard is None:
+            return
+        standard._tw._file = self.summary
+        # Nor may it keep every report in memory.
+        manager.unregister(standard)
+        standard.pytest_runtest_logstart = standard.pytest_runtest_logreport = standard.pytest_runtest_logfinish = None
+        manager.register(standard, "terminalreporter")
+        self._slot.forget_output()
