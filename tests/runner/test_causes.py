@@ -7,7 +7,6 @@ import textwrap
 from pathlib import Path
 
 import pytest
-import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -104,6 +103,9 @@ def test_an_ordinary_failure_ignores_the_output(error, printed):
         (["AssertionError: Regex pattern did not match.\n Regex: 'x'", OOM], "", "cuda-oom"),
         ([DNS], traceback(OOM), "network"),
         ([NCCL], "", "nccl"),
+        (["RuntimeError: NCCL call returned: invalid usage"], "", "nccl"),
+        (["cupy.NcclError: NCCL_INVALID_USAGE"], "", "nccl"),
+        ([], "node:1:2 [0] NCCL WARN Duplicate GPU detected : rank 0 and rank 1 both on CUDA device 1000", "nccl"),
         ([NCCL], traceback(OOM, prefix="[rank1]: "), "cuda-oom"),
         ([NCCL], traceback("KeyError: 'x'", prefix="[rank1]: "), None),
         ([NCCL], "WARNING: CUDA out of memory, halving the batch", "nccl"),
@@ -258,9 +260,13 @@ def test_needed_capability(text, expected):
 
 
 def built_in_patterns():
-    data = yaml.safe_load(Path(patterns.__file__).with_name("patterns.yaml").read_text(encoding="utf-8"))
+    data = patterns.read_yaml("patterns.yaml")
     lists = [rule.get(key, []) for rule in data.pop("rules") for key in ("match", "unless", "within")]
-    return [source for sources in [*lists, *data.values()] if isinstance(sources, list) for source in sources]
+    parts = patterns.read_yaml("parts.yaml")
+    lists += [*parts["codes"].values(), *parts["parts"].values(), parts["mistakes"], parts["failure"]]
+    lists += [sources for rule in parts["rules"] for sources in [*rule["all"], rule.get("unless", [])]]
+    lists += data.values()
+    return [source for sources in lists if isinstance(sources, list) for source in sources if isinstance(source, str)]
 
 
 def test_built_in_patterns_are_lower_case_and_bounded():

@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from gpumatrix.causes.capability import needed_capability
+from gpumatrix.causes.parts import by_parts
 from gpumatrix.causes.passages import Line, Passage, Weight, read_passages
 from gpumatrix.causes.patterns import built_in
 from gpumatrix.causes.pytest_log import read_pytest_log
@@ -24,6 +25,7 @@ __all__ = ["Causes", "Explanation", "needed_capability"]
 # A matrix's patterns may backtrack, so they get a long line in overlapping pieces.
 _PIECE, _OVERLAP = 1000, 300
 _EVIDENCE_LIMIT = 1000
+_LAST_LINES = 5  # of a log, in which the error that ended it is looked for
 _CAPTURE_BREAK = re.compile(r"\\n|\.\.\.|stderr=")
 
 
@@ -78,20 +80,24 @@ class Causes:
         parts = [passage for passages in messages for passage in passages]
         chain = Passage(True, _lines_of(parts), [frame for passage in parts for frame in passage.frames])
         found = self._by_own_patterns(chain.lines) or _by_built_in_rules(chain)
+        guess = None if found else self._guess(chain)
+        if guess and guess.symptom:
+            found, guess = guess, None
         if found and found.rank >= 0 and self.is_transient(found.cause) and _was_expected(errors):
             return None
         if found and not found.symptom:
             return found
         if errors and not found and not _reports_a_death(chain):
-            return self._by_own_patterns(_lines_of(read_passages(output))) if self._extra else None
+            return (self._by_own_patterns(_lines_of(read_passages(output))) if self._extra else None) or guess
 
         embedded = [passage for passages in messages for passage in passages[1:]]
         log = None if nested else read_pytest_log(output)
         if log and log.failures:
             outside = self._in_passages(read_passages(log.rest), None)
             each = [self._in_failure(f.errors, f.output, nested=True, elsewhere=outside) for f in log.failures]
-            return _root([found, self._of_several(each)])
-        return self._in_passages(read_passages(log.rest if log else output), _root([found, elsewhere]), embedded)
+            return _root([found, self._of_several(each)]) or guess
+        passages = read_passages(log.rest if log else output)
+        return self._in_passages(passages, _root([found, elsewhere]), embedded) or guess
 
     def _in_passages(
         self, passages: Sequence[Passage], known: _Finding | None, embedded: Sequence[Passage] = ()
@@ -100,14 +106,13 @@ class Causes:
         if own := self._by_own_patterns(_lines_of(passages)):
             return own
         findings = [(passage, _by_built_in_rules(passage)) for passage in passages if passage.lines]
-        ordinary = [p.lines[0].number for p, found in findings if not found and _is_uncaught(p)]
-        last_ordinary = max(ordinary, default=-1)
+        ordinary = [p for p, found in findings if not found and _is_uncaught(p)]
+        last_ordinary = max((p.lines[0].number for p in ordinary), default=-1)
         blamed = bool(ordinary) or any(_is_uncaught(p) and not _by_built_in_rules(p) for p in embedded)
 
         @cache
         def last_sign_of_life() -> int:
-            moved_on = [line.number for line in _lines_of(passages) if built_in().moved_on.occurs_in(line.searched)]
-            return max([last_ordinary, *moved_on])
+            return max(last_ordinary, _last_moved_on(passages))
 
         def stands(passage: Passage, found: _Finding) -> bool:
             if self.is_transient(found.cause):
@@ -115,7 +120,30 @@ class Causes:
             return passage.raised or found.last_line_number >= last_ordinary
 
         root = _root([known, *(found for passage, found in findings if found and stands(passage, found))])
-        return None if root and root.symptom and blamed and self.is_transient(root.cause) else root
+        if root and not (root.symptom and blamed and self.is_transient(root.cause)):
+            return root
+        # Only the last exception, or else the last lines, can have ended the process.
+        suspects = [p for p, found in findings if not found and (not ordinary or p.lines[0].number == last_ordinary)]
+        return self._guess_at_end(suspects, passages, blamed=blamed and (len(ordinary) != 1 or bool(embedded)))
+
+    def _guess(self, passage: Passage, ending: int | None = None) -> _Finding | None:
+        """By a message's parts. It ranks after every known sentence, and a transient guess yields to any root."""
+        if not (match := by_parts(passage, ending)):
+            return None
+        position, cause, line = match
+        rank = len(built_in().rules) + position
+        return _Finding(rank, line.number, cause, _excerpt(line.text, 0), self.is_transient(cause), line.number)
+
+    def _guess_at_end(
+        self, suspects: Sequence[Passage], passages: Sequence[Passage], *, blamed: bool
+    ) -> _Finding | None:
+        """`blamed` says that some other exception is unexplained too, which rules out a transient cause."""
+        numbers = sorted(line.number for passage in passages for line in passage.lines[-_LAST_LINES:])
+        ending = min(numbers[-_LAST_LINES:], default=0)
+        guess = _root([self._guess(p, ending) for p in suspects if p.lines[-1].number >= ending or _is_uncaught(p)])
+        if not guess or guess.line_number < _last_moved_on(passages):
+            return None
+        return None if guess.symptom and (blamed or guess.line_number < ending) else guess
 
     def _of_several(self, findings: Sequence[_Finding | None]) -> _Finding | None:
         """One cause for a command in which several tests failed: transient only if every failure is."""
@@ -188,6 +216,12 @@ def _reports_a_death(passage: Passage) -> bool:
 
 def _is_uncaught(passage: Passage) -> bool:
     return passage.raised and any(line.raises for line in passage.lines) and not _reports_a_death(passage)
+
+
+def _last_moved_on(passages: Sequence[Passage]) -> int:
+    return max(
+        (line.number for line in _lines_of(passages) if built_in().moved_on.occurs_in(line.searched)), default=-1
+    )
 
 
 def _was_expected(errors: Sequence[str]) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from gpumatrix.causes.wording import Wording
 
@@ -39,12 +40,16 @@ class Patterns:
     moved_on: Wording
 
 
-@cache
-def built_in() -> Patterns:
+def read_yaml(name: str) -> Any:
     import yaml
 
-    text = Path(__file__).with_name("patterns.yaml").read_text(encoding="utf-8")
-    data = yaml.load(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    text = Path(__file__).with_name(name).read_text(encoding="utf-8")
+    return yaml.load(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+
+
+@cache
+def built_in() -> Patterns:
+    data = read_yaml("patterns.yaml")
     return Patterns(
         causes={name: Cause(**fields) for name, fields in data["causes"].items()},
         rules=tuple(

@@ -80,7 +80,7 @@ rules:
       - 'nvml/rm version mismatch|lib_rm_version_mismatch|nvrm: api mismatch|nvml_error_(library_not_found|driver_not_loaded)'
       - 'device_?not_?licensed|valid grid license|cuda error: integrity checks failed|software_?validity_?not_?established|jit_?compilation_?disabled|ptx jit compilation was disabled'
       - 'error_?mps_?(connection_?failed|rpc_?failure|server_?not_?ready)|mps client failed|mps server is not ready'
-      - '(cuda|nvidia|gpu) driver .{0,40}(too old|is older than|is not (installed|running|sufficient)|(was )?not (found|detected))'
+      - '(cuda|nvidia|gpu) driver (?!api call|error).{0,40}(too old|is older than|is not (installed|running|sufficient)|(was )?not (found|detected))'
       - 'no (nvidia|cuda) driver|gpu driver library is required|cudasupporterror[:(]|nvcuda\.dll.{0,40}(not|fail)'
       - 'nvidia-container-cli: (initialization|requirement|device|detection) error|kernel driver does not appear to be running'
       - '(requires?|needs?) (an? )?(nvidia|cuda) driver (version |release )?(>=? ?)?\d|(update|upgrade) your (nvidia |gpu |cuda )driver'
@@ -273,7 +273,7 @@ rules:
       - 'port.{0,30} (is|was|are) (already )?(in use|allocated|taken|occupied)|port.{0,8} already in use'
       - 'cannot find empty port|failed to bind to address .{0,60}grpc'
       - '\[(errno|winerror) (98|10048)\]|\(os error (98|10048)\)|\baddrinuse\b|wsaeaddrinuse'
-      - 'port \d{1,5} .{0,20}(is (not available|unavailable|busy|not free)|(already )?(being )?used by)|could not bind to port \d{1,5}.{0,20}in use'
+      - '(?<!serial )port \d{1,5} .{0,20}(is (not available|unavailable|busy|not free)|(already )?(being )?used by)|could not bind to port \d{1,5}.{0,20}in use'
 
   # c10d gives the reason in a warning of its own.
   - cause: port-in-use
@@ -316,7 +316,8 @@ rules:
   - cause: nccl
     symptom: true
     match:
-      - 'nccl (error|failure)\b|nccl_error_\w|nccl(unhandledcuda|system|internal|remote)error\b|ncclinvalidusage:'
+      - 'nccl (error|failure)\b|nccl_error_\w|nccl(unhandledcuda|system|internal|remote)error\b'
+      - 'nccl.{0,200}invalid usage|\bnccl_?invalid_?usage\b|duplicate gpu detected'
       - 'nccl operation .{0,200}failed|nccl(allreduce|comminitrank|allgather|broadcast|groupend)\w{0,10}(\(.{0,200}\))? failed'
       - 'nccl communicator was aborted|setting up nccl communicator|nccl operations have failed or timed out'
       - 'watchdog caught collective|detected by watchdog at work|watchdog (thread terminated with exception|got stuck)'
