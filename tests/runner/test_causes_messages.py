@@ -1,12 +1,12 @@
 """Every gathered message gets its labelled cause. See data/causes/SOURCE."""
 
 import json
-import re
 from pathlib import Path
 
 import pytest
 
 from gpumatrix.causes.classify import Causes
+from support.messages import explanations
 
 DATA = Path(__file__).parent / "data" / "causes"
 MESSAGES = {
@@ -14,16 +14,6 @@ MESSAGES = {
     for path in sorted(DATA.glob("*.jsonl"))
     for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1)
 }
-LINK = re.compile(r"\n\n(?:During handling of the above|The above exception was).*\n\n")
-EXCEPTION = re.compile(r"[\w.]*(\wError|Exception|Failed|Timeout)(:|$)")
-
-
-def explanations(message):
-    """The message as a command's output, and as a test's exception."""
-    text, output = message["text"], message.get("output", "")
-    yield Causes().explain([], f"{output}\n{text}")
-    if EXCEPTION.match(text):
-        yield Causes().explain(LINK.split(text)[::-1], output)
 
 
 @pytest.mark.parametrize("message", MESSAGES.values(), ids=MESSAGES)
