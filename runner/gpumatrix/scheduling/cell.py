@@ -1,23 +1,21 @@
-"""One cell from its image to its end: which containers it wants, and what each does next."""
+"""One cell from its image to its end: what each of its containers does next."""
 
 from __future__ import annotations
-
-from collections.abc import Iterator
-from dataclasses import replace
 
 from gpumatrix.agent.wire import Message
 from gpumatrix.hardware.model import Gpu
 from gpumatrix.planning.fit import Fit
 from gpumatrix.scheduling import briefs
 from gpumatrix.scheduling.collecting import Collecting
+from gpumatrix.scheduling.demand import Demand
 from gpumatrix.scheduling.packing import Packing
 from gpumatrix.scheduling.pool import Pool
 from gpumatrix.scheduling.ports import Ended, Job, World
+from gpumatrix.scheduling.queue import WorkQueue
 from gpumatrix.scheduling.retries import Budget
 from gpumatrix.scheduling.running import Running
+from gpumatrix.scheduling.standing import Standing
 from gpumatrix.scheduling.station import Phase, Station
-
-_MOST_SETBACKS = 3  # in a row, with no result between them
 
 
 class Cell:
@@ -25,18 +23,15 @@ class Cell:
         self.job, self._world, self._pool, self._budget = job, world, pool, budget
         choice = job.choice
         self._group = choice.group
-        self._base = Fit(choice.group.gpus if choice.gpus else 0, frozenset(gpu.uuid for gpu in choice.gpus))
         self._packing = Packing(choice.group, world.machine, len(choice.gpus) // choice.group.gpus)
         self._collecting = Collecting(job)
         self._collector: Station | None = None
         self._running: Running | None = None
-        self._unproven: set[str] = set()
-        self._said: set[str] = set()
-        self._setbacks = 0
         self._started: float | None = None
-        self._abandoned = False
         self._expiring = False  # its workers are being killed for time, and their last words are awaited
         self.stations: list[Station] = []
+        self.standing = Standing(choice, world.journal)
+        self._demand = Demand(job, pool, self.stations)
         self.has_image = False
         self.done = False
 
@@ -46,32 +41,15 @@ class Cell:
 
     # Containers
 
+    @property
+    def _queue(self) -> WorkQueue | None:
+        return None if self._running is None else self._running.queue
+
     def need(self) -> Fit | None:
-        """What it cannot go on without."""
-        fits = list(self._fits())
-        return None if any(station.serves(fit) for fit in fits for station in self.stations) else next(iter(fits), None)
+        return self._demand.need(self._queue) if self.has_image and not self.standing.abandoned else None
 
     def wish(self) -> Fit | None:
-        """What would make it faster."""
-        if self._group.commands or self.job.plan_only or not self._base.count:
-            return None
-        if self._running is None:
-            return None if self.job.narrowing.tests or not self.stations else next(self._fits(), None)
-        queue = self._running.queue
-        for lane in queue.lanes():
-            serving = sum(station.serves(lane.fit) for station in self.stations)
-            if queue.size(lane) > serving and lane.fit.count == queue.lanes()[0].fit.count:
-                return self._proven(lane.fit)
-        return None
-
-    def _fits(self) -> Iterator[Fit]:
-        if self._running is not None:
-            yield from (self._proven(lane.fit) for lane in self._running.queue.lanes())
-        elif self.has_image and not self._abandoned:
-            yield self._proven(self._base)
-
-    def _proven(self, fit: Fit) -> Fit:
-        return replace(fit, eligible=fit.eligible - self._unproven) if self._unproven else fit
+        return None if self.standing.abandoned else self._demand.wish(self._queue)
 
     def add_station(self, number: int, gpus: tuple[Gpu, ...]) -> Station:
         if self._started is None:
@@ -101,13 +79,13 @@ class Cell:
             if op == "ready":
                 self._record("proven", {"gpus": station.uuids})
             elif "trouble" in message and self._running is not None:
-                self._trouble(message)
+                self.standing.trouble(message)
         elif op == "unusable" and message["stage"] == "proof":
-            self._unproven.update(station.uuids)
-            self.problem("incomplete", message["reason"], message["detail"])
+            self._demand.unproven.update(station.uuids)
+            self.standing.problem("incomplete", message["reason"], message["detail"])
             self._stop(station)
         elif op == "unusable":
-            self.abandon("failed", message["reason"], message["detail"])
+            self.standing.abandon("failed", message["reason"], message["detail"])
         elif op == "collected":
             self._collected(station, message)
         elif op == "broken":
@@ -120,13 +98,15 @@ class Cell:
         station.cleans_up = message.get("cleans_up", False)
         station.workers_clean_up = station.cleans_up and message["unsafe"] is not None
         if message.get("unsafe") and not briefs.has_sole_worker(self._group):
-            self._say_once(f"each worker collects for itself, which is slower, because {message['unsafe']}")
+            self.standing.notice(f"each worker collects for itself, which is slower, because {message['unsafe']}")
         if message.get("coverage"):
             limit = "coverage of tests that are spread over several processes is not built yet"
             if message["coverage"] == "judged":
-                self.abandon("incomplete", f"--cov-fail-under cannot be judged: {limit}. Use one worker, GPU and shard")
+                self.standing.abandon(
+                    "incomplete", f"--cov-fail-under cannot be judged: {limit}. Use one worker, GPU and shard"
+                )
             else:
-                self._say_once(f"pytest-cov is turned off: {limit}")
+                self.standing.notice(f"pytest-cov is turned off: {limit}")
         if station is self._collector:
             self._collecting.collected(message)
             if self._collecting.next_entry is not None:
@@ -135,7 +115,7 @@ class Cell:
     def _broken(self, station: Station, message: Message) -> None:
         briefs.check_arguments(self.job, message["detail"])
         if station is self._collector:
-            self.problem("failed", message["reason"], message["detail"])
+            self.standing.problem("failed", message["reason"], message["detail"])
             self._collecting.give_up_entry()
             self._close(station)
         elif self._running is None or not self._running.has_tests_in(station.entry):
@@ -148,7 +128,7 @@ class Cell:
         if worker is None or self._running is None:
             return
         if message["op"] == "result":
-            self._setbacks = 0
+            self.standing.made_progress()
             # On a GPU that has vanished, tests fail or skip in any number of ways.
             if message["outcome"] != "passed" and self._check_gpus(station, message):
                 return
@@ -161,12 +141,9 @@ class Cell:
             if message.get("leaked") and not self._group.commands:
                 self._record("leaked", {"commands": message["leaked"]})
             if "trouble" in message:
-                self._trouble(message)
+                self.standing.trouble(message)
                 if not worker.results:
-                    self._setback(message["trouble"], "")
-
-    def _trouble(self, message: Message) -> None:
-        self.problem("failed", message["trouble"], "\n".join(filter(None, (message["output"], message["traceback"]))))
+                    self.standing.setback(message["trouble"])
 
     # Losses
 
@@ -192,7 +169,7 @@ class Cell:
         if self._running is not None:
             self._running.vacate(station, lambda again: crashed if again or ending.out_of_memory else None)
         self._evacuate(station, ending.reason)
-        self._setback(ending.reason, ending.detail)
+        self.standing.setback(ending.reason, ending.detail)
 
     def _evacuate(self, station: Station, reason: str) -> None:
         self._stop(station)
@@ -201,59 +178,46 @@ class Cell:
         if self._running is not None:
             self._running.vacate(station, lambda _: None)
             if self._group.commands and self._running.queue:
-                self.abandon("incomplete", f"the commands cannot go on in another container: {reason}")
-
-    def _setback(self, reason: str, detail: str) -> None:
-        self._setbacks += 1
-        if self._setbacks >= _MOST_SETBACKS:
-            self.abandon("incomplete", reason, detail)
-        elif not self._abandoned:
-            self._say_once(f"{reason}; starting again")
+                self.standing.abandon("incomplete", f"the commands cannot go on in another container: {reason}")
 
     def ended(self, station: Station, ending: Ended) -> None:
         self.lose_station(station, ending)
         self.stations.remove(station)
         self._pool.give_back(station.gpus)
 
-    def abandon(self, status: str, reason: str, detail: str = "") -> None:
-        """No further test starts."""
-        if not self._abandoned:
-            self._abandoned = True
-            self.problem(status, reason, detail)
-
     def cut_short(self, reason: str) -> None:
         """Abandon it, unless all that is left is to shut down."""
         held = any(worker.has_tests for station in self.stations for worker in station.workers.values())
         if self._running is None or self._running.queue or held:
-            self.abandon("incomplete", reason)
-
-    def problem(self, status: str, reason: str, detail: str = "") -> None:
-        if reason not in self._said:
-            self._said.add(reason)
-            self._record("problem", {"status": status, "reason": reason, "detail": detail})
+            self.standing.abandon("incomplete", reason)
 
     # The next step
 
     def advance(self) -> None:
         now = self._world.clock()
         limit = self._group.time_limit
-        if limit is not None and self._started is not None and now - self._started > limit and not self._abandoned:
+        if (
+            limit is not None
+            and self._started is not None
+            and now - self._started > limit
+            and not self.standing.abandoned
+        ):
             self._run_out_of_time(limit)
-        if self._running is None and self._collecting.next_entry is None and not self._abandoned:
+        if self._running is None and self._collecting.next_entry is None and not self.standing.abandoned:
             self._plan()
         self._drop_what_cannot_run()
         if self._running is not None:
             self._running.queue.wake(now)
         for station in self.stations:
             self._advance_station(station)
-        is_over = self._abandoned or (self._running is not None and not self._running.queue)
+        is_over = self.standing.abandoned or (self._running is not None and not self._running.queue)
         if is_over and not self.stations:
             self.done = True
             self._record("finished", {"seconds": 0 if self._started is None else round(now - self._started, 3)})
 
     def _run_out_of_time(self, limit: float) -> None:
         self.cut_short(f"the group's time_limit of {limit:g} s ran out")
-        self._expiring = self._abandoned
+        self._expiring = self.standing.abandoned
         reason = f"still running at the group's time_limit of {limit:g} s, and was killed"
         for station in self.stations if self._expiring else ():
             for number in station.workers:
@@ -274,24 +238,14 @@ class Cell:
             self._running.begin(places)
 
     def _drop_what_cannot_run(self) -> None:
-        if self._running is not None and self._abandoned:
+        if self._running is not None and self.standing.abandoned:
             self._running.results.may_retry = False
             self._running.queue.clear()
-        if not self._unproven and not self._pool.set_aside:
-            return
-        gone = [f"{uuid} was lost: {why}" for uuid, why in self._pool.set_aside.items() if uuid in self._base.eligible]
-        reason = f"no GPU is left for some tests ({gone[0] if gone else 'it failed its check'})"
-        if self._running is None:
-            if not self._pool.could_serve(self._proven(self._base)):
-                self.abandon("incomplete", reason)
-            return
-        for lane in self._running.queue.lanes():
-            if not self._pool.could_serve(self._proven(lane.fit)):
-                self._running.queue.drop(lane)
-                self.problem("incomplete", reason)
+        if reason := self._demand.drop_hopeless(self._queue):
+            (self.standing.problem if self._running else self.standing.abandon)("incomplete", reason)
 
     def _advance_station(self, station: Station) -> None:
-        if self._abandoned and not (self._expiring and station.workers):
+        if self.standing.abandoned and not (self._expiring and station.workers):
             self._stop(station)
         elif self._running is None:
             self._collect_in(station)
@@ -341,8 +295,3 @@ class Cell:
 
     def _record(self, kind: str, fields: Message) -> None:
         self._world.journal.record(self.job.choice.key, kind, fields)
-
-    def _say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            self._world.journal.say(f"[{self.job.choice.label}] {text}")

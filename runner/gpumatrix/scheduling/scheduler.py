@@ -49,7 +49,7 @@ class Scheduler:
                 self._cells[key].has_image = True
             case ImageReady(key, str(error)):
                 reason, _, detail = error.partition("\n")
-                self._cells[key].abandon("incomplete", reason, detail)
+                self._cells[key].standing.abandon("incomplete", reason, detail)
 
     def advance(self) -> None:
         for cell, station in self._stations.values():

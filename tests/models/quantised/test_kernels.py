@@ -69,7 +69,7 @@ def test_kernel_matches_float32_product_of_its_operands(recipe, tokens, device):
     check_kernel(recipe, tokens, device)
 
 
-@decode_and_prefill
+@pytest.mark.parametrize("tokens", [1, 17])  # the CPU emulates FP8, and a prefill would take seconds
 def test_per_tensor_fp8_kernel_on_the_cpu(tokens):
     check_kernel(layers.FP8_PER_TENSOR, tokens, "cpu")
 
