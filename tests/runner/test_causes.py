@@ -15,7 +15,7 @@ from gpumatrix.causes.classify import Causes, Explanation, needed_capability
 from gpumatrix.matrix.model import CausePattern
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
-NCCL = "torch.distributed.DistBackendError: NCCL error in: NCCLUtils.hpp:268, remote process exited"
+NCCL = "torch.distributed.DistBackendError: NCCL error in: ring.cpp:12, remote process exited"
 DNS = "socket.gaierror: [Errno -3] Temporary failure in name resolution"
 RESET = "ConnectionResetError: [Errno 104] Connection reset by peer"
 FULL = "OSError: [Errno 28] No space left on device"
@@ -38,7 +38,7 @@ def traceback(last, source="step()", prefix=""):
 DEATHS = [
     EXITED,
     "subprocess.TimeoutExpired: Command '['train']' timed out after 5 seconds",
-    "RuntimeError: Engine core initialization failed. See root cause above. Failed core proc(s): {}",
+    "RuntimeError: Engine core initialization failed. See root cause above.",
     "vllm.v1.engine.exceptions.EngineDeadError: EngineCore encountered an issue.",
     "torch.multiprocessing.spawn.ProcessExitedException: process 1 terminated with signal SIGABRT",
     "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n=====\ntrain.py FAILED",
@@ -237,20 +237,20 @@ def test_every_cause_has_one_line_of_advice_and_a_row_in_the_docs():
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("MacheteLinearKernel requires capability 90, current compute  capability is 89", "9.0"),
+        ("tile_gemm requires capability 90, and this card's capability is 86", "9.0"),
         ("Current capability: 86. Minimum capability: 100.", "10.0"),
-        ("('the current GPU. Min capability: 75. ', 'Current capability: 70.')", "7.5"),
-        ("only supported on GPUs with compute capability of at least 8.0. Your GPU has compute capability 7.5.", "8.0"),
-        ("GPU compute capability 2.1 is not supported (requires >=3.0)", "3.0"),
-        ("FlashAttention only supports Ampere GPUs or newer.", "8.0"),
+        ("('packed rows. Min capability: 75', 'This card: 61')", "7.5"),
+        ("fused_norm is only supported with a capability of at least 8.0, not capability 6.1", "8.0"),
+        ("voxels cannot use capability 2.0 (requires >=3.0)", "3.0"),
+        ("async_copy only supports Ampere and later cards", "8.0"),
         ("Feature 'wgmma' requires .target sm_90a or higher", "9.0"),
-        ("fp8e4nv data type is not supported on CUDA arch < 89", "8.9"),
-        ("requires device with capability > (8, 0) but your GPU has capability (7, 5)", "8.0"),
+        ("scale_rows cannot be lowered for arch < 89", "8.9"),
+        ("sparse_pool requires a GPU with capability > (8, 0), and found (6, 1)", "8.0"),
         ("this kernel was built for sm_120, but the device is sm_89", "12.0"),
         ("The minimum cuda capability supported by this library is 7.5", "7.5"),
         ("sm_120 is not compatible.\nThe current PyTorch install supports CUDA capabilities sm_80 sm_90.", "8.0, 9.0"),
         ("no kernel image is available for execution on the device", None),
-        ("Value 'sm_121a' is not defined for option 'gpu-name'", None),
+        ("ptxas does not know 'sm_131a'", None),
         ("this needs 8 GPUs, and requires CUDA 12.8", None),
         ("requires CUDA 12.8 and only supports Hopper", "9.0"),
     ],

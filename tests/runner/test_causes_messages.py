@@ -1,11 +1,13 @@
-"""Every gathered message gets its labelled cause. See data/causes/SOURCE."""
+"""Every message gets its labelled cause. See data/causes/SOURCE."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from gpumatrix.causes.classify import Causes
+from gpumatrix.causes.patterns import built_in
 from support.messages import explanations
 
 DATA = Path(__file__).parent / "data" / "causes"
@@ -27,6 +29,16 @@ def test_message_gets_its_cause(message):
             assert cause == message["cause"]
             assert explanation.evidence in f"{message['text']}\n{message.get('output', '')}"
             assert len(explanation.evidence.splitlines()) == 1
+
+
+def test_every_pattern_has_a_message_of_its_cause():
+    unreached = []
+    for rule in built_in().rules:
+        texts = [message["text"].lower() for message in MESSAGES.values() if message["cause"] == rule.cause]
+        for source in rule.wording.sources:
+            if not any(re.search(source, text, re.MULTILINE) for text in texts):
+                unreached.append(source)
+    assert unreached == []
 
 
 def test_the_messages_cover_every_cause_that_text_can_show():

@@ -90,7 +90,7 @@ def test_a_matrix_pattern_beats_parts():
     assert cause([FULL_GPU], "licence busy", [CausePattern("licence", "licence busy")]) == "licence"
 
 
-def test_parts_alone_explain_most_gathered_messages_and_no_ordinary_one(without_sentences):
+def test_parts_alone_explain_most_messages_and_no_ordinary_one(without_sentences):
     right = []
     for name, message in MESSAGES.items():
         causes = {explanation and explanation.cause for explanation in explanations(message)}

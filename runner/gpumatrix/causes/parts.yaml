@@ -118,7 +118,11 @@ rules:
 
   - cause: wrong-arch
     all: [*architecture, *unsupported]
-    unless: ['ptx isa|\b(head|block|tile).?(dim|size)|divisible|multiple of|contiguous|\bshape|\b(needs?|requires?|least) \d{1,2} |\b(path|backend|kernel) does(n.t| not) support (?!sm|compute|this|your)|supported by the \w{1,12} (path|backend|kernel)']
+    unless:
+      # A kernel that is named for its architecture objects to an argument.
+      - '\b(sm_?\d{2,3}|hopper|blackwell)\b.{0,100}\b(requires?|needs?|only supports?|supports only) (?!.{0,160}(\bsm_?\d|capabilit|ampere|hopper|blackwell|\barch|newer|later|higher))'
+      - 'capability (must|to) be (supplied|specified|given|provided)|\brocm\b'
+      - 'ptx isa|\b(head|block|tile).?(dim|size)|divisible|multiple of|contiguous|\bshape|\b(needs?|requires?|least) \d{1,2} |\b(path|backend|kernel) does(n.t| not) support (?!sm|compute|this|your)|supported by the \w{1,12} (path|backend|kernel)'
   - cause: wrong-arch
     all:
       - ['\b(this|your|current|the) (cuda )?(gpu|graphics card|hardware)\b(?! (backend|version|build|kernel|path|plugin))']
@@ -132,7 +136,10 @@ rules:
 
   - cause: auth
     all: [['<http 40[137]>|\bunauthori[sz]ed\b(?! (?!access|request|for|to|client|user)[a-z])|\bunauthenticated\b|\bgated (repo|model|dataset)']]
-    unless: &not-credentials ['localhost|127\.0\.0\.1|0\.0\.0\.0|testserver|rate.?limit|<http (404|429|5\d\d)>|timed out|tokenizer |token id|\[errno|if (this|the|you)']
+    unless: &not-credentials
+      - '^(?!.{0,600}(https?://|unauthori|forbidden)).{0,600}<cuda 40[13]>|cuda.?error.?illegal.?state'
+      - 'received both|token=false'
+      - 'localhost|127\.0\.0\.1|0\.0\.0\.0|testserver|rate.?limit|<http (404|429|5\d\d)>|timed out|tokenizer |token id|\[errno|if (this|the|you)'
   - cause: auth
     all: [*credentials, *refused]
     unless: *not-credentials

@@ -81,16 +81,18 @@ rules:
       - 'device_?not_?licensed|valid grid license|cuda error: integrity checks failed|software_?validity_?not_?established|jit_?compilation_?disabled|ptx jit compilation was disabled'
       - 'error_?mps_?(connection_?failed|rpc_?failure|server_?not_?ready)|mps client failed|mps server is not ready'
       - '(cuda|nvidia|gpu) driver (?!api call|error).{0,40}(too old|is older than|is not (installed|running|sufficient)|(was )?not (found|detected))'
-      - 'no (nvidia|cuda) driver|gpu driver library is required|cudasupporterror[:(]|nvcuda\.dll.{0,40}(not|fail)'
+      - 'no (nvidia|cuda) driver|gpu driver library is required|cudasupporterror[:(](?!.{0,100}has compute capability <)|nvcuda\.dll.{0,40}(not|fail)'
       - 'nvidia-container-cli: (initialization|requirement|device|detection) error|kernel driver does not appear to be running'
       - '(requires?|needs?) (an? )?(nvidia|cuda) driver (version |release )?(>=? ?)?\d|(update|upgrade) your (nvidia |gpu |cuda )driver'
       - 'cuda.{0,80}(error code|\(code)[ :=(]{1,3}(34|35|36|222|802|803|804)\b|cuda ?(runtime |driver )?(error|failure)[ :=(]{1,3}(34|35|36|222|802|803|804)\b(?!\.\d)'
+      - 'driver missing function: cu|cuda driver libraries are found but error|numba_cuda_driver .{0,200}is not a valid (file )?path'
+      - 'cuda device ini?tiali[sz]ation problem|possibly insufficient driver version|driver version .{0,40}(is insufficient|does not support ptx)'
 
   - cause: wrong-arch
     asserted: true
     match:
       - 'no kernel image is available|no_?kernel_?image_?for_?device|no_?binary_?for_?gpu'
-      - 'invalid[ _]?device[ _]?function|status_arch_mismatch'
+      - 'invalid[ _]?device[ _]?function|status_?arch_?mismatch|error: arch mismatch$'
       - 'is not compatible with the current pytorch installation'
       - 'is not defined for option .gpu-name|invalid value for --gpu-architecture|unsupported gpu architecture'
       - '(unknown|unsupported|invalid) (cuda|sm) arch|is not a recognized processor for this target'
@@ -103,14 +105,14 @@ rules:
       - 'unsupported (compute|cuda|device) capability|no compiled \w{1,40} for .{0,60}capability'
       - '(requires?|needs?|only (support(s|ed)?|available|works?)|(supported|available) only) .{0,60}(capabilit(y|ies)[ a-z(:>=]{0,20}\d|\d\.\d capability)'
       - '(requires?|needs?|only (support(s|ed)?|available|works?)|(supported|available) only) .{0,40}\b(sm[_ ]?(>= ?)?\d\d|ampere|hopper|blackwell|turing|ada lovelace)'
-      - 'capability must be|expected .{0,20}\b(is_?)?sm\d[\dx].{0,60} to be true|is for sm\d\d.{0,20}but was built for sm'
+      - 'capability must be(?! (supplied|specified|given|provided|an? ))|expected .{0,20}\b(is_?)?sm\d[\dx].{0,60} to be true|is for sm\d\d.{0,20}but was built for sm'
       - '(built|compiled) (only )?for (sm_?|compute_|compute capability )\d.{0,60}\b(but|current|running)\b'
       - 'too old to be supported by the triton gpu compiler|(gpu|device) does(n.t| not) support (bf16|bfloat16|fp8)'
       - 'no kernel found to launch|unsupported (gpu|architectur|sm\b|sm_?\d|compute arch)|no supported cuda arch'
       - '(your|this|current) (gpu|device) (architecture )?(is|was) (not supported|too old)|no (engine|kernel)s? .{0,40}for (sm_?\d|this gpu)'
       - '(does not|doesn.t) support (sm_? ?\d|compute capability|this gpu)|generated on an incompatible device'
       - '(sm_?\d{2,3}[af]?|target sm \d{1,3}) is (not supported|unsupported)'
-      - 'arch(itecture)?_mismatch|architecture mismatch|feature absent from the device architecture|error_?unsupported_?limit'
+      - 'arch(itecture)?_mismatch|(?<!model )(?<!network )architecture mismatch|feature absent from the device architecture|error_?unsupported_?limit'
       - 'expects? (the )?(arch|architecture|(compute )?capability) .{0,80}(sm_?\d|\d\.\d)|unsupported (\w{1,20} ){1,2}architecture family'
       - '(does not|doesn.t|do not) support .{0,30}((gpu|compute|cuda|device) (capability|arch)|\bcc \d)|capability [\d.]{1,5} is not a validated'
       - '(cannot run|can.t run|not (supported|implemented|available)|only) (on|for) (gpus? (with|of) )?(sm_? ?\d\d|(pre-)?(pascal|volta|turing|ampere|hopper|blackwell)\b)'
@@ -118,6 +120,8 @@ rules:
       - '(no longer supports|dropped support for) this gpu|not (built|compiled) (with support )?for (sm_?\d|this gpu|your gpu|compute)'
       - 'minimum required (cuda|compute) capability|unsupported conversion from (bf16|f8\w{0,8}) to|conversion from/to f8\w{0,8} is only supported'
       - 'cuda.{0,80}(error code|\(code)[ :=(]{1,3}(98|209)\b|cuda ?(runtime |driver )?(error|failure)[ :=(]{1,3}(98|209)\b(?!\.\d)'
+      - 'has compute capability < ?\(?\d|capability [\d.]{1,5} is (less|lower) than the minimum|serves compute capability .{1,60}this device is'
+      - 'supports? sm_?\d.{0,40} only\W{1,3}(got|found)|codegen targets for sm.{0,80}got sm|compiled for .{0,200}the device is compute capability'
 
   - cause: shm
     match:
@@ -164,6 +168,11 @@ rules:
       - '(failed|unable|cannot|could not) (to )?alloc(ate)? .{0,40}\b(host|pinned|cpu) (memory|buffer)|out of host memory'
       - 'available memory on node .{0,100}is less than|(not enough|insufficient|out of) (free )?(cpu memory|system memory|host memory|ram\b)'
       - 'killed by (the )?oom.killer|invoked oom-killer'
+      - 'exceeded (job|step) memory limit(?! at some point)|\b(job|step|stepid=) ?[\w.+]{1,30} exceeded (virtual )?memory limit|\boom killed\b'
+      - 'srun: error: .{0,100}: out of memory$|state[:=] ?out_of_memory|term_memlimit|pbs: job killed: v?mem .{0,40}exceeded limit'
+      - 'low on resource: \[?memory|node had condition: \[memorypressure|system oom encountered|container init was oom-killed'
+      - 'memory on the node .{0,500}exceeds the memory usage threshold|ray killed this worker|failed due to oom\. there are'
+      - 'more than \d{1,3}% of the memory on node'
 
   - cause: cuda-oom
     match:
@@ -173,7 +182,7 @@ rules:
       - 'out of memory (allocating|to allocate|while trying to allocate|on device|\. tried to allocate) ?[\d(]'
       - 'resource[ _]?exhausted(error)?: .{0,200}(out of memory|failed to allocate|\boom\b)|oom when allocating'
       - 'dst tensor is not initialized|ran out of memory (trying to allocate|in memory space)'
-      - '(cudnn|cusolver|cusparse|curand|cufft)_\w{0,30}alloc(ation)?_failed'
+      - '(cudnn|cusolver|cusparse|curand|cufft)\w{0,30}alloc(ation)?_?failed|outofgpumemoryerror'
       - 'rmm.{0,200}(maximum pool size exceeded|out_of_memory)|bad_alloc: (out_of_memory|cuda error)'
       - '(parallel_for|transform|reduce|sort) failed: out of memory'
       - 'no available memory for the cache blocks|larger than the available kv cache memory'
@@ -207,8 +216,10 @@ rules:
       - '(not enough|insufficient|out of) (free )?(disk space|space on (the )?disk)|disk (is )?full'
       - 'pytorchstreamwriter failed writing file|no usable temporary directory found'
       - '\[errno (28|122)\]|\(os error (28|112|122)\)|\bedquot\b|\[winerror 112\]|errno = (28|122)\b'
-      - '(not enough|insufficient|no) (free |available )?(space (left |available )?(on|in) (the )?(disk|device|drive|file ?system|volume|/)|storage)|don.t have enough free space'
+      - '(not enough|insufficient|no) (free |available )?(space (left |available )?(on|in) (the )?(disk|device|drive|file ?system|volume|/)|storage(?!\)))|don.t have enough free space'
       - '(file ?system|volume|storage) is full|oserror: \d{1,20} requested and \d{1,20} written|inline_container.{0,40}unexpected pos \d'
+      - 'outofdiskerror[:(]|disk.s utilization is over capacity|low on resource: \[?(ephemeral-storage|inodes)|node had condition: \[diskpressure'
+      - 'exceeded its local ephemeral storage limit|ephemeral local storage usage exceeds|usage of emptydir volume .{0,100}exceeds the limit'
     unless: ['inotify|file watchers']
 
   - cause: auth
@@ -231,21 +242,25 @@ rules:
       - 'statuscode\.permission_denied|unauthenticatederror[:(]|\bunauthenticated: |anonymous caller does not have|openai\.permissiondeniederror'
       - '(invalid|expired|revoked) (hf |hugging ?face |auth |bearer |oauth )token|invalid token passed|unauthorized: (authentication|access|incorrect)'
       - '(hf_token|hugging_face_hub_token).{0,30}(not set|is missing|is required|not found|is invalid)|awaiting a review from the repo'
+      - 'must use your personal account token|must provide (an api_key|a token) .{0,80}log(ged)? ?in|or be logged in as a user|no oidc id token is available'
+      - 'remote: (denied .{0,200}forbidden|permission to \S{1,200} denied|write access to repository not granted|http basic: access denied)'
     unless:
       - &loopback '(host=.|host |//|to |tcp |\(.)(localhost|127\.0\.[01]\.1|0\.0\.0\.0|\[?::1\]?|testserver)(?![\w.])'
       - 'rate limit'
+      # CUDA numbers some of its errors as HTTP does.
+      - &cuda-code '\b(cuda|nccl|cu(mem|ctx|module|library|launch|stream|graph|multicast))\w{0,30}(\(.{0,100}\))?:? ((runtime|driver|api|call|failed|with|returned|error|failure|status|code)\W{1,3}){1,5}(40[13]|500)\b|cuda_?error_?(illegal_?state|symbol_?not_?found)|cannot be performed in the present state'
 
   - cause: cuda-oom
     symptom: true
     match:
-      - 'cublas_status_alloc_failed|cublas.{0,20}not_initialized.{0,30}cublascreate|create cublas handle'
+      - 'cublas_?(status_?)?alloc_?failed|cublas.{0,20}not_initialized.{0,30}cublascreate|create cublas handle'
       - '^error: out of memory$'
 
   - cause: cuda-fault
     symptom: true
     match:
-      - '(cublas|cudnn|cusolver|cusparse)_status_(execution_failed|mapping_error)|the gpu program failed to execute'
-      - 'cufft_exec_failed|curand_status_(launch|preexisting)_failure|access to gpu memory space failed'
+      - '(cublas|cudnn|cusolver|cusparse)_?(status_?)?(execution_?failed|mapping_?error)|the gpu program failed to execute'
+      - 'cufft_?exec_?failed|curand_status_(launch|preexisting)_failure|access to gpu memory space failed'
       - 'gpu sync failed'
 
   - cause: driver
@@ -262,6 +277,7 @@ rules:
       - 'no (nvidia |cuda |cuda-capable )(gpus?|devices?) ((is|are|was|were) )?(found|detected|available)|no (gpus?|gpu devices?) ((is|are|was|were) )?(found|detected)'
       - 'no supported devices found for platform cuda|no platforms that are instances of gpu|processgroupnccl is only supported with gpus'
       - 'deserialize object on a cuda device but torch\.cuda\.is_available'
+      - 'requires cuda\W{1,3}no gpu (is )?available|failed initializing streamexecutor for cuda device'
 
   - cause: host-oom
     symptom: true
@@ -311,6 +327,7 @@ rules:
       - '\b(40[0245]|410|422):? (client error|not found|bad request|gone)|http error (40[0245]|410|422)'
       - 'outgoing traffic has been disabled|offline ?mode ?is ?enabled'
       - 'certificate.verify.failed'
+      - *cuda-code
       - 'nccl (error|warn)|gloo[/:]|c10d|tcpstore|dist(network|store|backend)error|socketstartconnect|socketprogress'
 
   - cause: nccl
@@ -362,7 +379,7 @@ rules:
 # A failure that says no more than that another process died or never answered. Its cause is in the output.
 deaths:
   - 'calledprocesserror|timeoutexpired|returned non-zero exit|non-?zero (exit|return)|systemexit: (?!0$)'
-  - 'process(exited|raised)exception|childfailederror|brokenprocesspool|rayactorerror|workercrashederror|signalexception'
+  - 'process(exited|raised)exception|childfailederror|brokenprocesspool|rayactorerror|actor(died|unavailable)error|(node|owner|localraylet)diederror|killedworker|workercrashederror|signalexception'
   - 'engine core initialization failed|engine ?(core )?(process )?(failed to start|encountered an issue)|enginedeaderror|see (root cause|stack trace)'
   - '(process|proc|worker|server|child|engine|rank|actor|subprocess|command|script|job)e?s?\b.{0,80}\b(died|dead|crashed|exited|terminated|killed)\b'
   - '(process|proc|worker|server|child|subprocess|command|script)( \S{1,200})? (initialization )?(has )?failed'
@@ -375,9 +392,9 @@ deaths:
   - '^(eoferror|brokenpipeerror|_?queue\.empty|keyboardinterrupt|[\w.]{0,40}cancellederror|runtimeerror: cancelled)\b'
   - '^failed: timeout|error building extension|ninja: build stopped'
   # These libraries log what went wrong and raise only a status.
-  - '(cudnn|cublas|cusolver)_status_(internal_error|not_initialized)|failed to get convolution algorithm'
+  - '(cudnn|cublas|cusolver)_?status_?(internal_?error|not_?initialized)|failed to get convolution algorithm'
   - 'errors_impl\.(internal|unknown)error:|(xla|jax)runtimeerror: (internal|unknown|failed_precondition):|blas \w{1,20} launch failed'
-  - 'dnn library (initialization failed|is not found)|cuda error: unknown error|due to a previous error during capture'
+  - 'dnn library (initialization failed|is not found)|cuda error: unknown error|due to a previous error during capture|(unable to|could not) initialize backend .cuda'
 
 # The same, in the values that a failed `assert` shows.
 failed_exits:
