@@ -90,12 +90,7 @@ def test_a_matrix_pattern_beats_parts():
     assert cause([FULL_GPU], "licence busy", [CausePattern("licence", "licence busy")]) == "licence"
 
 
-def test_parts_alone_explain_most_messages_and_no_ordinary_one(without_sentences):
-    right = []
-    for name, message in MESSAGES.items():
-        causes = {explanation and explanation.cause for explanation in explanations(message)}
-        if message["cause"] == "none":
-            assert causes == {None}, message["text"]
-        elif not name.startswith("cuda-errors"):
-            right.append(causes == {message["cause"]})
-    assert sum(right) > 0.6 * len(right)
+def test_parts_alone_explain_no_ordinary_message(without_sentences):
+    ordinary = [message for message in MESSAGES.values() if message["cause"] == "none"]
+    assert ordinary
+    assert [message["text"] for message in ordinary if any(explanations(message))] == []

@@ -121,6 +121,7 @@ rules:
     unless:
       # A kernel that is named for its architecture objects to an argument.
       - '\b(sm_?\d{2,3}|hopper|blackwell)\b.{0,100}\b(requires?|needs?|only supports?|supports only) (?!.{0,160}(\bsm_?\d|capabilit|ampere|hopper|blackwell|\barch|newer|later|higher))'
+      - '\bsm\d{2,3}\)?:? (?!gpu|device|arch|card|hardware|is |does |and |or ).{1,100}(does not support|is not (a )?supported|not compiled|is required|has no )(?!.{0,160}(\bsm_?\d|capabilit|\barch|gpu|device))'
       - 'capability (must|to) be (supplied|specified|given|provided)|\brocm\b'
       - 'ptx isa|\b(head|block|tile).?(dim|size)|divisible|multiple of|contiguous|\bshape|\b(needs?|requires?|least) \d{1,2} |\b(path|backend|kernel) does(n.t| not) support (?!sm|compute|this|your)|supported by the \w{1,12} (path|backend|kernel)'
   - cause: wrong-arch

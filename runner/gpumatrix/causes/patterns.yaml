@@ -277,7 +277,7 @@ rules:
       - 'no (nvidia |cuda |cuda-capable )(gpus?|devices?) ((is|are|was|were) )?(found|detected|available)|no (gpus?|gpu devices?) ((is|are|was|were) )?(found|detected)'
       - 'no supported devices found for platform cuda|no platforms that are instances of gpu|processgroupnccl is only supported with gpus'
       - 'deserialize object on a cuda device but torch\.cuda\.is_available'
-      - 'requires cuda\W{1,3}no gpu (is )?available|failed initializing streamexecutor for cuda device'
+      - 'requires cuda\W{1,3}no gpu (is )?available|failed initializing streamexecutor for cuda device|no nvidia gpu device is present|cannot find working devices in this configuration'
 
   - cause: host-oom
     symptom: true
