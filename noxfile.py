@@ -19,7 +19,7 @@ gpumatrix.nox.sessions()
 def selftest(session):
     """Test the runner itself. Arguments after -- go to pytest."""
     session.install("--quiet", "--editable", ".[test]")
-    session.run("pytest", "-rs", "--numprocesses=auto", "--maxprocesses=8", *session.posargs)
+    session.run("pytest", "-rfEs", "--no-fold-skipped", "--numprocesses=auto", "--maxprocesses=8", *session.posargs)
 
 
 @nox.session(default=False, reuse_venv=True)
