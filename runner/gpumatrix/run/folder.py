@@ -12,9 +12,9 @@ from pathlib import Path
 from gpumatrix.errors import UsageError
 from gpumatrix.events.log import FILE_NAME, cannot_write, is_event_log
 from gpumatrix.matrix.model import Matrix
+from gpumatrix.reports.files import REPORT_FILES
 
 LOGS = "gpumatrix-logs"
-REPORTS = ("report.json", "report.md", "junit.xml")
 
 
 def state_folder(matrix: Matrix, name: str) -> Path:
@@ -54,7 +54,7 @@ def claim(folder: Path, say: Callable[[str], None]) -> Iterator[None]:
             except BlockingIOError:
                 say(f"waiting for another run that writes to {folder}; give each its own --out to run them together")
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
-        theirs = () if is_ours(folder) else REPORTS
+        theirs = () if is_ours(folder) else REPORT_FILES
         for name in theirs if is_event_log(folder / FILE_NAME) else (*theirs, FILE_NAME):
             if (folder / name).exists():
                 raise UsageError(f"{folder / name} is not gpumatrix's, and would be overwritten. Choose another --out.")
@@ -66,7 +66,7 @@ def claim(folder: Path, say: Callable[[str], None]) -> Iterator[None]:
 def discard_reports(folder: Path) -> None:
     """They can be made again from the event log, and must not pass for those of a run that never began."""
     if is_ours(folder):
-        for name in reversed(REPORTS):
+        for name in reversed(REPORT_FILES):
             with contextlib.suppress(OSError):
                 (folder / name).unlink()
 
