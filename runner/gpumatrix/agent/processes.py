@@ -10,7 +10,7 @@ from .untouched import os, time
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_THREAD_COUNT = 17  # in _status
+PARENT, SESSION, _THREAD_COUNT, START_TIME = 1, 3, 17, 19  # places in `status_of`
 _libc = ctypes.CDLL(None)
 
 # Libraries start these for themselves, and they end with their parent.
@@ -48,20 +48,23 @@ def read_proc(path: str) -> str:
         return ""
 
 
-def _status(pid: int) -> list[str]:
+def status_of(pid: int) -> list[str]:
     """State, parent, group, session, and so on; empty if the process is gone."""
     return read_proc(f"/proc/{pid}/stat").rpartition(")")[2].split()
 
 
 def is_alive(pid: int) -> bool:
+    return shows_life(status_of(pid))
+
+
+def shows_life(status: list[str]) -> bool:
     """A process shows as a zombie once its first thread ends, but holds its GPU memory until the last one does."""
-    status = _status(pid)
     return bool(status) and (status[0] not in "ZX" or int(status[_THREAD_COUNT]) > 1)
 
 
 def session_of(pid: int) -> int | None:
-    status = _status(pid)
-    return int(status[3]) if status else None
+    status = status_of(pid)
+    return int(status[SESSION]) if status else None
 
 
 def listing(folder: str) -> list[str]:
@@ -75,12 +78,16 @@ def threads_of(pid: int) -> list[str]:
     return listing(f"/proc/{pid}/task")
 
 
+def everyone() -> dict[int, list[str]]:
+    """Each process's status."""
+    return {int(name): status for name in listing("/proc") if name.isdigit() and (status := status_of(int(name)))}
+
+
 def children(pid: int) -> list[int]:
     if os.access(f"/proc/{pid}/task/{pid}/children", os.R_OK):
         lists = (read_proc(f"/proc/{pid}/task/{thread}/children") for thread in threads_of(pid))
         return [int(child) for found in lists for child in found.split()]
-    everyone = [int(name) for name in listing("/proc") if name.isdigit()]
-    return [other for other in everyone if _status(other)[1:2] == [str(pid)]]
+    return [other for other, status in everyone().items() if int(status[PARENT]) == pid]
 
 
 def descendants(pid: int) -> list[int]:
@@ -137,6 +144,11 @@ def describe_exit(code: int | None) -> str:
         return f"was killed by {signal.Signals(-code).name} ({signal.strsignal(-code)})"
     except ValueError:
         return f"was killed by signal {-code}"
+
+
+def available_ram_mib() -> int | None:
+    lines = read_proc("/proc/meminfo").splitlines()
+    return next((int(line.split()[1]) >> 10 for line in lines if line.startswith("MemAvailable:")), None)
 
 
 def cgroup_files(controller: str, in_v2: str, in_v1: str) -> list[str]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from pathlib import Path
 
+from gpumatrix.agent.processes import available_ram_mib, read_proc
 from gpumatrix.hardware.model import GpuProcess, Usage
 
 Lineage = tuple[tuple[int, int], ...]
@@ -61,7 +61,7 @@ class Monitor:
         try:
             free_mib = pynvml.nvmlDeviceGetMemoryInfo(self._handles[uuid]).free >> 20
         except pynvml.NVMLError_NotSupported:  # it shares the system's RAM
-            free_mib = _available_ram_mib()
+            free_mib = available_ram_mib()
         except pynvml.NVMLError as error:
             if error.value in LOST:
                 return Usage(lost=f"NVML: {error}")
@@ -84,15 +84,6 @@ def _lineage(pid: int) -> Lineage:
     return tuple(line.items())
 
 
-def _available_ram_mib() -> int | None:
-    kib = _fields("/proc/meminfo").get("MemAvailable")
-    return int(kib[0]) >> 10 if kib else None
-
-
 def _fields(path: str) -> dict[str, list[str]]:
     """The "Key: words" lines of a file in /proc; empty if it cannot be read."""
-    try:
-        lines = Path(path).read_bytes().decode(errors="replace").split("\n")
-    except OSError:
-        return {}
-    return {key: words.split() for key, _, words in (line.partition(":") for line in lines)}
+    return {key: words.split() for key, _, words in (line.partition(":") for line in read_proc(path).split("\n"))}

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from gpumatrix.agent.processes import PARENT, SESSION, START_TIME, everyone, read_proc, shows_life
 from gpumatrix.runtimes.protocol import Ending
 from gpumatrix.runtimes.streams import Tail, receive, shut
 
@@ -102,28 +103,14 @@ def _kill_family(leader: int, mark: str) -> None:
 
 def _living_family(leader: int, mark: str) -> set[int]:
     """The leader's session, the daemons that left it but inherited its mark, and the descendants of both."""
-    states = {int(path.name): state for path in Path("/proc").glob("[0-9]*") if (state := _state(path))}
-    born = int(states[leader][19]) if leader in states else 0
-    # A zombie with more than one thread is still dying.
-    younger = {
-        pid: state for pid, state in states.items() if int(state[19]) >= born and (state[0], state[17]) != (b"Z", b"1")
+    states = everyone()
+    born = int(states[leader][START_TIME]) if leader in states else 0
+    younger = {pid: state for pid, state in states.items() if int(state[START_TIME]) >= born and shows_life(state)}
+    family = {
+        pid
+        for pid, state in younger.items()
+        if int(state[SESSION]) == leader or mark in read_proc(f"/proc/{pid}/environ")
     }
-    family = {pid for pid, state in younger.items() if int(state[3]) == leader or _carries(pid, mark)}
-    while children := {pid for pid, state in younger.items() if int(state[1]) in family} - family:
+    while children := {pid for pid, state in younger.items() if int(state[PARENT]) in family} - family:
         family |= children
     return family
-
-
-def _state(process: Path) -> list[bytes]:
-    """The fields after the name: 0 is the state, 1 the parent, 3 the session, 17 the threads, 19 the start time."""
-    try:
-        return (process / "stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
-        return []
-
-
-def _carries(pid: int, mark: str) -> bool:
-    try:
-        return mark.encode() in Path(f"/proc/{pid}/environ").read_bytes()
-    except OSError:
-        return False
