@@ -1,4 +1,5 @@
 import compileall
+import os
 
 import pytest
 
@@ -16,6 +17,14 @@ def pytest_sessionstart(session):
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)
+
+
+@pytest.fixture
+def on_real_gpu(tmp_path):
+    project = Project(tmp_path)
+    del project.env["CUDA_VISIBLE_DEVICES"]
+    project.env.update({name: value for name, value in os.environ.items() if name.startswith("CUDA_")})
+    return project
 
 
 @pytest.fixture

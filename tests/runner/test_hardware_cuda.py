@@ -72,7 +72,7 @@ def test_a_failed_proof_says_why(fleet, harm, words):
 def test_the_kernel_assembles(tmp_path, architecture):
     if architecture not in subprocess.check_output(["ptxas", "--help"], text=True):
         pytest.skip(f"this ptxas does not know {architecture}")
-    (tmp_path / "kernel.ptx").write_bytes(cuda.KERNEL)
+    (tmp_path / "kernel.ptx").write_text(cuda.KERNEL)
     subprocess.run(["ptxas", f"-arch={architecture}", "kernel.ptx", "-o", "kernel.cubin"], cwd=tmp_path, check=True)
     assert b"successor" in (tmp_path / "kernel.cubin").read_bytes()
 

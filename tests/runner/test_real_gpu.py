@@ -1,7 +1,6 @@
 """The faults that only a real GPU has. These need one, and torch in the interpreter that runs them."""
 
 import importlib.util
-import os
 
 import pytest
 
@@ -13,10 +12,8 @@ USES_THE_GPU = "assert torch.ones(3, device='cuda').sum().item() == 3"
 
 
 @pytest.fixture
-def project(project):
-    del project.env["CUDA_VISIBLE_DEVICES"]
-    project.env.update({name: value for name, value in os.environ.items() if name.startswith("CUDA_")})
-    return project
+def project(on_real_gpu):
+    return on_real_gpu
 
 
 def matrix(project, **group):
@@ -61,7 +58,9 @@ def test_each_cuda_fault_costs_one_test(project, on_import):
     assert run.results["test_needs_the_room"]["peak_memory_mib"] > 0.7 * run.cell["gpus"][0]["memory_mib"] * 0.9
 
 
-@pytest.mark.parametrize(("on_import", "collections"), [("", 1), ("torch.cuda.is_available()", 4)])
+@pytest.mark.parametrize(
+    ("on_import", "collections"), [("torch.cuda.is_available()", 1), ("torch.cuda.get_device_capability()", 4)]
+)
 def test_isolated_workers_reach_the_gpu_in_both_ways(project, on_import, collections):
     matrix(project, isolate="test", workers=2)
     project.suite(f"""
@@ -72,7 +71,7 @@ def test_isolated_workers_reach_the_gpu_in_both_ways(project, on_import, collect
         def test_n(n): {USES_THE_GPU}
     """)
     run = project.run()
-    assert (run.code, len(project.lines("imports"))) == (0, collections), run
+    assert (run.code, min(4, len(project.lines("imports")))) == (0, collections), run  # spare workers import too
 
 
 def test_a_cache_is_released_and_charged_to_the_test_that_filled_it(project):

@@ -8,6 +8,7 @@ import time
 
 from . import artifacts
 from .processes import describe_exit
+from .sanitizer import log as sanitizer
 from .shell import Shell
 from .slot import Slot
 from .wire import FINISH, LAST, Message, read_output
@@ -31,7 +32,10 @@ def run_commands(slot: Slot, spec: Message) -> None:
         code = shell.run(spec["commands"][index])
         output = read_output(slot.folder)
         result = {"op": "result", "test": index, "duration": time.monotonic() - started, "output": output}
-        slot.send({**result, **_judge(code, output), **artifacts.set_aside(slot.folder)})
+        retires = bool(spec["sanitizer"]) and sanitizer.has_news(slot.folder)
+        slot.send({**result, **_judge(code, output), **artifacts.set_aside(slot.folder), "retire": retires})
+        if retires:
+            break
     slot.send({"op": "finishing"})
 
 

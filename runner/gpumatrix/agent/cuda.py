@@ -23,7 +23,7 @@ HARMLESS = frozenset({0, NOT_INITIALIZED, 4, 201, 709, *range(900, 909)})
 LEGACY_STREAM = c_void_p(1)
 
 # PTX for an old target compiles on every later GPU.
-KERNEL = b"""
+KERNEL = """
 .version 6.3
 .target sm_50
 .address_size 64
@@ -52,39 +52,51 @@ class DriverError(Exception):
 
 def prove() -> list[str]:
     """Run a kernel on every visible device, and return their UUIDs. Call it in a throwaway process."""
-    # A suite may forbid the JIT to catch missing machine code; that is not meant for this kernel.
-    for name in ("CUDA_DISABLE_PTX_JIT", "CUDA_DISABLE_JIT"):
-        os.environ.pop(name, None)
-    cuda = _Library()
+    cuda = _with_jit()
     uuids = []
     for device in cuda.devices():
         uuid = cuda.uuid(device)
         try:
-            _run_kernel(cuda, device)
+            # Random, so that what an earlier proof left in memory cannot pass for the answer.
+            value = int.from_bytes(os.urandom(3), "little")
+            answer = _run_kernel(cuda, device, KERNEL, "successor", value)
+            if answer != value + 1:
+                raise DriverError(f"it computed {value} + 1 as {answer}")
         except DriverError as error:
             raise DriverError(f"GPU {uuid} cannot run a kernel: {error}", error.status) from None
         uuids.append(uuid)
     return uuids
 
 
-def _run_kernel(cuda: _Library, device: c_int) -> None:
+def run_once(ptx: str, name: str, threads: int) -> None:
+    """Run a kernel that has KERNEL's parameters on the first device. Call it in a throwaway process."""
+    cuda = _with_jit()
+    _run_kernel(cuda, cuda.devices()[0], ptx, name, 0, threads)
+
+
+def _with_jit() -> _Library:
+    # A suite may forbid the JIT to catch missing machine code; that is not meant for these kernels.
+    for name in ("CUDA_DISABLE_PTX_JIT", "CUDA_DISABLE_JIT"):
+        os.environ.pop(name, None)
+    return _Library()
+
+
+def _run_kernel(cuda: _Library, device: c_int, ptx: str, name: str, given: int, threads: int = 1) -> int:
     context, module, function, memory = c_void_p(), c_void_p(), c_void_p(), c_uint64()
-    # Random, so that what an earlier proof left in memory cannot pass for the answer.
-    value, answer = c_uint(int.from_bytes(os.urandom(3), "little")), c_uint()
+    value, answer = c_uint(given), c_uint()
     size = c_size_t(ctypes.sizeof(answer))
     arguments = (c_void_p * 2)(ctypes.addressof(memory), ctypes.addressof(value))
     cuda.call("cuDevicePrimaryCtxRetain", byref(context), device)
     cuda.call("cuCtxSetCurrent", context)
-    cuda.call("cuModuleLoadData", byref(module), KERNEL)
-    cuda.call("cuModuleGetFunction", byref(function), module, b"successor")
+    cuda.call("cuModuleLoadData", byref(module), ptx.encode())
+    cuda.call("cuModuleGetFunction", byref(function), module, name.encode())
     cuda.call("cuMemAlloc_v2", byref(memory), size)
-    cuda.call("cuLaunchKernel", function, 1, 1, 1, 1, 1, 1, 0, c_void_p(), arguments, c_void_p())
+    cuda.call("cuLaunchKernel", function, 1, 1, 1, threads, 1, 1, 0, c_void_p(), arguments, c_void_p())
     cuda.call("cuCtxSynchronize")
     cuda.call("cuMemcpyDtoH_v2", byref(answer), memory, size)
     cuda.call("cuCtxSetCurrent", c_void_p())
     cuda.call("cuDevicePrimaryCtxRelease_v2", device)  # frees the module and the memory too
-    if answer.value != value.value + 1:
-        raise DriverError(f"it computed {value.value} + 1 as {answer.value}")
+    return answer.value
 
 
 class _Library:

@@ -8,6 +8,7 @@ import sys
 from typing import TYPE_CHECKING, Any, Callable
 
 from .child import Child
+from .processes import agent_command
 from .wire import Message
 
 if TYPE_CHECKING:
@@ -61,8 +62,7 @@ class Nursery:
         python = sys.executable
         if environment.get("PATH") != os.environ.get("PATH"):
             python = _python_on(environment.get("PATH"), otherwise=python)
-        boot = os.path.join(os.path.dirname(__file__), "boot.py")
-        command = [python, "-u", boot, "zygote", zygote.folder]
+        command = agent_command(python, "zygote", zygote.folder)
         zygote.keeper = zygote.pid = os.posix_spawn(python, command, environment)
         return zygote
 

@@ -1,4 +1,4 @@
-"""What comes before a container's first test: the proof of hardware, then the group's setup."""
+"""What comes before a container's first test: the proof of hardware, the group's setup, the proof of its sanitizer."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .supervisor import Supervisor
 
 _PROOF_TIME = 180.0  # a driver that is not persistent takes many seconds for each GPU
+_STAGES = {"proof": "the GPU check", "setup": "setup", "sanitizer": "the check of compute-sanitizer"}
 
 
 class Preparation:
@@ -24,7 +25,8 @@ class Preparation:
         self._supervisor, self._hello = supervisor, hello
         self.environment: dict[str, str] = {**os.environ, **hello["env"]}
         self._stage = "proof"
-        if not hello["setup"]:  # pytest starts at once, beside the proof, but nothing comes of it until that holds
+        self._is_ready = not hello["setup"] and not hello["sanitizer"]
+        if self._is_ready:  # pytest starts at once, beside the proof, but nothing comes of it until that holds
             supervisor.tell_host({"op": "ready"})
             supervisor.withhold()
         if hello["gpus"]:
@@ -37,6 +39,15 @@ class Preparation:
         self._stage = "setup"
         if self._hello["setup"]:
             self._run(self._run_setup, None)
+        else:
+            self._go_on()
+
+    def _go_on(self) -> None:
+        if self._hello["sanitizer"] and self._stage != "sanitizer":  # after setup, which may install it
+            self._stage = "sanitizer"
+            self._run(self._prove_sanitizer, _PROOF_TIME)
+        elif not self._is_ready:
+            self._supervisor.tell_host({"op": "ready"})
 
     def _run(self, step: Callable[[], Message], seconds: float | None) -> None:
         """In a throwaway child. It has no keeper, so that a server which setup starts lives on."""
@@ -60,15 +71,15 @@ class Preparation:
         child.close()
         reason = message.get("reason")
         if message["op"] == "exit":
-            what = "the GPU check" if self._stage == "proof" else "setup"
+            what = _STAGES[self._stage]
             reason = f"{what} did not finish in time" if child.overdue else f"{what} died"
         if reason:
             self._supervisor.release({"op": "unusable", "stage": self._stage, "reason": reason, "detail": output})
         elif self._stage == "proof":
             self._set_up()
         else:
-            self.environment = message["environment"]
-            self._supervisor.tell_host({"op": "ready"})
+            self.environment = message.get("environment", self.environment)
+            self._go_on()
 
     def _prove(self) -> Message:
         from . import cuda
@@ -82,6 +93,11 @@ class Preparation:
             others = ", ".join(f"GPU-{uuid}" for uuid in seen) or "no GPU"
             return {"reason": f"the container was given {', '.join(leased)}, but sees {others}"}
         return {}
+
+    def _prove_sanitizer(self) -> Message:
+        from .sanitizer.proof import objection
+
+        return {"reason": objection(self._hello["sanitizer"], self._hello["sanitizer_args"], self._supervisor.scratch)}
 
     def _run_setup(self) -> Message:
         workdir = self._hello["workdir"]

@@ -37,6 +37,10 @@ def signal_when_parent_dies(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
 
 
+def agent_command(python: str, role: str, *arguments: str) -> list[str]:
+    return [python, "-u", os.path.join(os.path.dirname(__file__), "boot.py"), role, *arguments]
+
+
 def read_proc(path: str) -> str:
     try:
         descriptor = os.open(path, os.O_RDONLY)

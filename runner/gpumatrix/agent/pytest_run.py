@@ -76,7 +76,7 @@ class Director:
 
     def _announce(self, session: pytest.Session, identities: list[Identity]) -> None:
         facts = {
-            "unsafe": self._safety.hazard(session.config),
+            "unsafe": "it has its own sanitizer" if self._spec["sanitizer"] else self._safety.hazard(session.config),
             "cleans_up": self._safety.cleans_up(session.config),
             "has_context": self._safety.has_context(),
             "installed": packages.installed(),

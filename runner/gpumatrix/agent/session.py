@@ -83,7 +83,7 @@ class Session:
         if op == "collecting":
             self._file = message["file"]
             collector.allow(self._spec["collect_timeout"])
-        elif op == "importing":
+        elif op == "importing" and not self._spec["sanitizer"]:  # under one, each worker starts anew
             self._nursery.note_import(message["step"])
         elif op == "unforkable":  # each worker will have to collect, and may as well do so beside the collector
             self._keep_spares(self._spec["expected_workers"] - 1)

@@ -9,6 +9,7 @@ from typing import Callable
 from . import artifacts
 from .child import Child
 from .processes import describe_exit
+from .sanitizer import log as sanitizer
 from .wire import Message
 
 # pytest-timeout, where it is installed, gets the first try at a test's own limit.
@@ -73,6 +74,8 @@ class WorkerWatch:
                 message["peak_ram_mib"], child.offspring_mib = message.get("peak_ram_mib", 0) + child.offspring_mib, 0
             if "artifacts" in message:
                 message.update(artifacts.pack(os.path.join(child.folder, message.pop("artifacts"))))
+            if self._retired:
+                message = self._charged(message, self._sanitizer_report())
         elif op == "unforkable":
             return
         elif op == "need" and self._test is None:
@@ -99,18 +102,29 @@ class WorkerWatch:
         remains = child.remains(code)
         if self._test is not None:
             remains.update(artifacts.pack(os.path.join(child.folder, artifacts.FOLDER)))
+        report = self._sanitizer_report()
         child.close()
         del self._living[self._number]
         if self._test is not None:
-            self._tell(self._result_of_death(self._test, code, remains))
+            self._tell(self._charged(self._result_of_death(self._test, code, remains), report))
             return {"op": "exited"}
         if self._retired or self._expired:
             return {"op": "exited"}
+        if report is not None:
+            trouble = f"{self._spec['sanitizer']}, outside any test: {report.summary}"
+            status = "failed" if report.is_finding else "incomplete"
+            return {"op": "exited", "trouble": trouble, "status": status, **remains, "traceback": report.text}
         if self._stage == "shutting down" and code == 0:
             return {"op": "exited", "leaked": leaked}
         ending = "hung" if child.overdue else describe_exit(code)
         stage = self._stage if self._stage == "between tests" else f"while {self._stage}"
         return {"op": "exited", "trouble": f"a worker {ending} {stage}", "stage": self._stage, **remains}
+
+    def _sanitizer_report(self) -> sanitizer.Report | None:
+        return sanitizer.read(self._child.folder) if self._spec["sanitizer"] else None
+
+    def _charged(self, result: Message, report: sanitizer.Report | None) -> Message:
+        return result if report is None else sanitizer.charge(result, self._spec["sanitizer"], report)
 
     def _result_of_death(self, test: int, code: int | None, remains: Message) -> Message:
         duration = time.monotonic() - self._started

@@ -16,6 +16,7 @@ from .failures import error_chain
 from .fixtures import SetupClock
 from .footprint import Footprint
 from .leaks import Leaks
+from .sanitizer import log as sanitizer
 from .slot import Slot
 from .tally import Tally
 from .untouched import os, time
@@ -29,6 +30,7 @@ class Worker:
         self._sets_up_only = session.config.getoption("setuponly", False)
         self._driver = Driver() if spec["has_gpu"] else None
         self._lockstep = spec["lockstep"]
+        self._is_sanitized = bool(spec["sanitizer"])
         self._capture = Capture(slot)
         self._leaks = Leaks()
         self._footprint = Footprint()
@@ -47,6 +49,8 @@ class Worker:
         manager.register(self._setups)
         self._notice_skips_in_children()
         self._slot.watch_stack()
+        if self._is_sanitized and sanitizer.has_news(self._slot.folder):
+            os._exit(1)  # an import is to blame, and not the first test
         self._slot.send({"op": "working", "pid": self._pid})
         record = PAUSE
         while record not in (FINISH, LAST) and not self._retired:
@@ -111,6 +115,8 @@ class Worker:
         if leaked := self._leaks.sweep():
             extras["leaked"] = leaked
         if self._capture.damaged or self._tally.outcome == "timeout":
+            self._retired = True
+        if self._is_sanitized and sanitizer.has_news(self._slot.folder, used_gpu="used_gpu" in extras):
             self._retired = True
         if self._retired:
             extras["retire"] = True

@@ -23,9 +23,8 @@ def main(folder: str) -> None:
     os.setsid()  # not every build of Python can ask posix_spawn for this
     processes.signal_when_parent_dies(signal.SIGKILL)
     slot = Slot(folder)
-    for stream in (sys.stdout, sys.stderr):
-        stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
-    reason = _enter(read_spec(folder))
+    spec = read_spec(folder)
+    reason = enter(spec)
     if reason:
         slot.send({"op": "unusable", "reason": reason})
         return
@@ -41,13 +40,17 @@ def main(folder: str) -> None:
             slot.send({"op": "preloaded", "safe": safe, "spoiled": safe < len(order["imports"])})
         elif fork_kept(order["folder"]):
             slot.close()
-            slot = _take_slot(order["folder"])
+            slot = take_slot(order["folder"])
             os.environ.update(order["env"])
             if order["role"] != "zygote":
-                sys.exit(_live(slot, order["role"]))
+                if spec["sanitizer"]:
+                    from .sanitizer.tool import start_again_under_it
+
+                    start_again_under_it(spec, slot.folder, order["role"])
+                sys.exit(live(slot, order["role"]))
 
 
-def _take_slot(folder: str) -> Slot:
+def take_slot(folder: str) -> Slot:
     try:
         slot = Slot(folder)
     except FileNotFoundError:  # it was given up before it was born
@@ -56,8 +59,10 @@ def _take_slot(folder: str) -> Slot:
     return slot
 
 
-def _enter(spec: Message) -> str | None:
+def enter(spec: Message) -> str | None:
     """Why the session cannot start, if it cannot."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
     if not os.path.isdir(spec["workdir"]):
         return f"workdir {spec['workdir']} does not exist"
     os.chdir(spec["workdir"])
@@ -73,7 +78,7 @@ def _enter(spec: Message) -> str | None:
     return None
 
 
-def _live(slot: Slot, role: str) -> int:
+def live(slot: Slot, role: str) -> int:
     spec = read_spec(slot.folder)
     if spec.get("commands"):
         from .commands import run_commands

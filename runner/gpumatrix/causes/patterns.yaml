@@ -30,6 +30,8 @@ causes:
     transient: true
   host-oom:
     advice: The machine or container ran out of RAM; lower `workers`, or give it more memory.
+  sanitizer:
+    advice: Fix the kernel that is named; the test's log has the whole report. Build with -lineinfo to get its line.
   collection:
     advice: The file could not be imported; fix the error shown, or add the missing package to `image.requirements`.
 

@@ -11,10 +11,11 @@ from typing import Any, get_args
 from gpumatrix.matrix import values
 from gpumatrix.matrix.fields import Field, Reader, Section
 from gpumatrix.matrix.image import image_reader, resolve_image
-from gpumatrix.matrix.model import Entry, Group, ImageSpec, Isolate, Split
+from gpumatrix.matrix.model import Entry, Group, ImageSpec, Isolate, Sanitizer, Split
 from gpumatrix.matrix.targets import TargetDraft
 
 PYTEST_KEYS = ("tests", "args", "shards", "split", "workers", "isolate", "collect_timeout")
+_OWN_SANITIZER_OPTIONS = ("--tool", "--log-file", "--prefix", "--mode", "--read", "--xml")
 
 
 def group_readers(root: Path, targets: Mapping[str, Sequence[str]]) -> dict[str, Reader[Any]]:
@@ -35,6 +36,8 @@ def group_readers(root: Path, targets: Mapping[str, Sequence[str]]) -> dict[str,
         "split": values.choice(get_args(Split)),
         "workers": values.integer(1, 1024, besides=["auto"]),
         "isolate": values.choice(get_args(Isolate)),
+        "sanitizer": values.or_none(values.choice(get_args(Sanitizer))),
+        "sanitizer_args": _sanitizer_args,
         "timeout": values.duration,
         "collect_timeout": values.duration,
         "time_limit": values.or_none(values.duration),
@@ -62,6 +65,10 @@ def build_group(name: str, field: Field, own: Section, defaults: Section, target
     else:
         _make_entries(settings, field, own, defaults)
     _check_secrets(settings, own, defaults)
+    if settings.get("sanitizer"):
+        _keep_to_gpus(settings, own, defaults, targets)
+    elif "sanitizer_args" in own.fields and "sanitizer" not in own.fields:
+        own.fields["sanitizer_args"].complain('the group has no "sanitizer"; add one, such as memcheck')
 
     settings.pop("image", None)
     overrides = [section.values["image"] for section in (defaults, own) if "image" in section.values]
@@ -126,6 +133,25 @@ def _check_secrets(settings: Mapping[str, Any], own: Section, defaults: Section)
         if name in variables:
             written = own.fields.get("secrets") or defaults.fields["secrets"]
             written.complain(f'{name} is set in "env" too; a secret comes from the host, so remove it from "env"')
+
+
+def _keep_to_gpus(
+    settings: dict[str, Any], own: Section, defaults: Section, targets: Mapping[str, TargetDraft]
+) -> None:
+    names = settings.get("targets", targets)
+    without = [name for name in names if name in targets and targets[name].target.gpu is None]
+    settings["targets"] = tuple(name for name in names if name not in without)
+    if without and ("targets" in own.fields or not settings["targets"]):
+        written = own.fields.get("sanitizer") or defaults.fields["sanitizer"]
+        written.complain(f'a sanitizer needs a GPU, and target "{without[0]}" has none; list only targets with one')
+
+
+def _sanitizer_args(field: Field) -> tuple[str, ...]:
+    words = values.arguments(field)
+    for option in (word.partition("=")[0] for word in words):
+        if option in _OWN_SANITIZER_OPTIONS:
+            raise ValueError(f"{option} would keep gpumatrix from reading the findings; remove it")
+    return words
 
 
 def _tests(field: Field) -> tuple[Mapping[str, Any], ...]:

@@ -14,6 +14,7 @@ from gpumatrix.matrix.runners import Runners
 RuntimeName = Literal["auto", "docker", "apptainer", "process"]
 Split = Literal["test", "class", "file"]
 Isolate = Literal["none", "test", "file"]
+Sanitizer = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
 Workers = int | Literal["auto"]
 
 
@@ -98,6 +99,8 @@ class Group:
     split: Split = "test"
     workers: Workers = 1
     isolate: Isolate = "none"
+    sanitizer: Sanitizer | None = None
+    sanitizer_args: tuple[str, ...] = ()
     timeout: float | None = 600.0  # None for commands with no explicit timeout
     collect_timeout: float = 300.0
     time_limit: float | None = None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, get_args
 
-from gpumatrix.matrix.model import Isolate, RuntimeName, Split
+from gpumatrix.matrix.model import Isolate, RuntimeName, Sanitizer, Split
 from gpumatrix.matrix.nvidia import CARDS, CUDA_TAGS, FAMILIES
 from gpumatrix.matrix.values import BOOLEANS, NAME, VARIABLE
 
@@ -153,6 +153,8 @@ _GROUP = _keys(
     split=(_choice(Split), "The smallest piece that may move between shards and workers."),
     workers=(_either(_count(1, 1024), {"const": "auto"}), "Tests at a time on each GPU."),
     isolate=(_choice(Isolate), "What gets a new process."),
+    sanitizer=(_either(_choice(Sanitizer), _NULL), "The compute-sanitizer tool that checks its kernels."),
+    sanitizer_args=(_ref("texts"), "Further options for compute-sanitizer."),
     timeout=(_DURATION, "For one test or command."),
     collect_timeout=(_DURATION, "For importing one file."),
     time_limit=(_either(_DURATION, _NULL), "For the whole group."),

@@ -31,7 +31,12 @@ def environment(choice: Choice, secrets: Mapping[str, str]) -> dict[str, str]:
 def hello(job: Job, uuids: Sequence[str]) -> Message:
     group = job.choice.group
     env = environment(job.choice, job.secrets)
-    return {"op": "hello", "gpus": list(uuids), "env": env, "setup": group.setup, "workdir": group.workdir}
+    place = {"gpus": list(uuids), "env": env, "workdir": group.workdir}
+    return {"op": "hello", **place, "setup": group.setup, **_sanitizer(group)}
+
+
+def _sanitizer(group: Group) -> Message:
+    return {"sanitizer": group.sanitizer, "sanitizer_args": group.sanitizer_args}
 
 
 def open_session(job: Job, station: Station, packing: Packing, unsafe_files: Sequence[str]) -> Message:
@@ -46,6 +51,7 @@ def open_session(job: Job, station: Station, packing: Packing, unsafe_files: Seq
         "spread": _is_spread(job) and not group.commands,
         "side_by_side": job.side_by_side,
         "first_seat": (station.number - 1) * _SEATS_EACH,
+        **_sanitizer(group),
     }
     if group.commands:
         return {**common, "commands": group.commands, "workdir": group.workdir, "env": {}}
@@ -68,8 +74,10 @@ def open_session(job: Job, station: Station, packing: Packing, unsafe_files: Seq
 
 
 def _default_environment(job: Job, station: Station, packing: Packing, workers: int) -> dict[str, str]:
-    """What lets processes live side by side. Whatever the user sets comes first."""
+    """What lets processes live side by side, or a sanitizer see. Whatever the user sets comes first."""
     env = {}
+    if job.choice.group.sanitizer in ("memcheck", "initcheck"):
+        env["PYTORCH_NO_CUDA_MEMORY_CACHING"] = "1"  # to the tool, torch's pool is one valid allocation
     if not has_sole_worker(job.choice.group) and station.gpus:
         env["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # torch.cuda.is_available() then leaves a process fit to fork
     if job.side_by_side:

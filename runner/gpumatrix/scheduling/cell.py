@@ -102,7 +102,8 @@ class Cell:
             self.standing.problem("incomplete", message["reason"], message["detail"])
             self._evacuate(station, message["reason"])
         elif op == "unusable":
-            self.standing.abandon("failed", message["reason"], message["detail"])
+            status = "failed" if message["stage"] == "setup" else "incomplete"
+            self.standing.abandon(status, message["reason"], message["detail"])
         elif op == "collected":
             self._collected(station, message)
         elif op == "broken":

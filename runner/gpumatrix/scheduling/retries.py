@@ -19,6 +19,8 @@ _GRACE_SECONDS = 30.0
 def explain(causes: Causes, result: Message, gpus: Sequence[Gpu]) -> tuple[str | None, str]:
     """A red result's cause, and its message with the evidence for that."""
     message = result.get("message", "")
+    if result.get("cause") == "sanitizer":
+        return "sanitizer", message
     if result.get("host_oom"):
         return "host-oom", f"{message}: the machine or container ran out of memory"
     errors = result.get("errors", [])

@@ -26,7 +26,8 @@ class Standing:
 
     def trouble(self, death: Message) -> None:
         """A process died outside any test."""
-        self.problem("failed", death["trouble"], "\n".join(filter(None, (death["output"], death["traceback"]))))
+        detail = "\n".join(filter(None, (death["output"], death["traceback"])))
+        self.problem(death.get("status", "failed"), death["trouble"], detail)
 
     def abandon(self, status: str, reason: str, detail: str = "") -> None:
         """No further test starts."""

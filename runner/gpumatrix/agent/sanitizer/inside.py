@@ -1,0 +1,18 @@
+"""A collector or worker, started anew under the tool."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+from .. import zygote
+from ..keeper import fork_kept
+
+
+def main(folder: str, role: str) -> None:
+    # The tool hides a child's fatal signal, and waits for any daemon that it leaves. A keeper inside does neither.
+    if not fork_kept(folder):
+        os.wait()
+        return
+    slot = zygote.take_slot(folder)
+    sys.exit(zygote.enter(zygote.read_spec(folder)) or zygote.live(slot, role))

@@ -1,0 +1,87 @@
+"""compute-sanitizer on a real GPU. Each guilty kernel here passes its test without it."""
+
+import importlib.util
+
+import pytest
+
+from gpumatrix.agent.sanitizer import tool as sanitizer
+
+pytestmark = [
+    pytest.mark.needs_gpu,
+    pytest.mark.skipif(sanitizer.find() is None, reason="compute-sanitizer is not installed"),
+]
+KERNELS = """
+    import cupy
+    SOURCE = '''
+    extern "C" __global__ void sound(int *out) { out[threadIdx.x] = 1; }
+    extern "C" __global__ void guilty_of_memcheck(int *out) { out[threadIdx.x + 1] = 1; }
+    extern "C" __global__ void guilty_of_initcheck(int *out) { out[threadIdx.x] += 1; }
+    extern "C" __global__ void guilty_of_racecheck(int *out) {
+        __shared__ int cells[64];
+        cells[threadIdx.x] = threadIdx.x;
+        out[threadIdx.x] = cells[63 - threadIdx.x];
+    }
+    extern "C" __global__ void guilty_of_synccheck(int *out) {
+        if (threadIdx.x % 32 < 17) __syncwarp(0xffff);
+        out[threadIdx.x] = 1;
+    }
+    '''
+    def launch(name):
+        cupy.cuda.set_allocator(None)
+        kernel = cupy.RawModule(code=SOURCE, options=("-lineinfo",)).get_function(name)
+        launch.held = cupy.empty(64, cupy.int32)
+        kernel((1,), (64,), (launch.held,))
+"""
+
+
+def needs(library):
+    return pytest.mark.skipif(importlib.util.find_spec(library) is None, reason=f"{library} is not installed")
+
+
+@needs("cupy")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
+def test_a_finding_is_charged_to_its_test(on_real_gpu, tool):
+    project = on_real_gpu
+    project.write("kernels.py", KERNELS)
+    project.suite(f"""
+        from kernels import launch
+        def test_before(): launch("sound")
+        def test_guilty(): launch("guilty_of_{tool}")
+        def test_between(): launch("sound")
+        def test_guilty_child():
+            code = "import kernels; kernels.launch('guilty_of_{tool}'); kernels.cupy.cuda.runtime.deviceSynchronize()"
+            subprocess.run([sys.executable, "-c", code])
+        def test_crash():
+            launch("sound")
+            ctypes.string_at(0)
+        def test_after(): launch("sound")
+    """)
+    project.matrix({"targets": {"gpu": {"gpu": "any"}}}, sanitizer=tool)
+    run = project.run()
+    red = {name: result["cause"] for name, result in run.results.items() if result["outcome"] != "passed"}
+    assert red == {"test_guilty": "sanitizer", "test_guilty_child": "sanitizer", "test_crash": None}, run
+    assert all(f"in kernel guilty_of_{tool} " in run.results[name]["message"] for name in red if red[name]), run
+    assert "SIGSEGV" in run.results["test_crash"]["message"]
+
+
+@needs("triton")
+def test_a_write_just_past_a_tensor_passes_until_it_is_checked(on_real_gpu):
+    project = on_real_gpu
+    project.suite("""
+        import torch, triton, triton.language as tl
+        @triton.jit
+        def fill(out, last, BLOCK: tl.constexpr):
+            places = tl.arange(0, BLOCK)
+            tl.store(out + places, 1.0, mask=places <= last)
+        @pytest.mark.parametrize("last", [98, 99, 100])
+        def test_fill(last):
+            out = torch.zeros(100, device="cuda")
+            fill[(1,)](out, last, BLOCK=128)
+            assert out.sum().item() == min(100, last + 1)
+    """)
+    groups = {"plain": {"tests": "tests"}, "checked": {"tests": "tests", "sanitizer": "memcheck", "workers": 2}}
+    project.matrix({"targets": {"gpu": {"gpu": "any"}}, "groups": groups})
+    run = project.run()
+    red = [(r["group"], r["test"][-5:], r["message"]) for r in run.report["results"] if r["outcome"] != "passed"]
+    message = "memcheck: Invalid __global__ write of size 4 bytes in kernel fill (test_suite.py:9)"
+    assert (len(run.report["results"]), red) == (6, [("checked", "[100]", message)]), run
