@@ -46,6 +46,13 @@ def bench(session):
 
 
 @nox.session(default=False, reuse_venv=True)
+def parity(session):
+    """Compare each test's outcome with plain pytest's on public suites. After --, name suites or ask for --help."""
+    session.install("--quiet", "--editable", ".")
+    session.run("python", "benchmarks/parity.py", *session.posargs)
+
+
+@nox.session(default=False, reuse_venv=True)
 def lint(session):
     """Check style, types and the direction of imports."""
     session.install("--quiet", "--editable", ".[lint]")

@@ -14,16 +14,10 @@ from pathlib import Path
 
 import timing
 import yaml
+from suites import SUITES
 
 REPOSITORY = Path(__file__).resolve().parent.parent
-SKLEARN = (
-    "metrics.tests.test_common",
-    "utils.tests.test_array_api",
-    "decomposition.tests.test_pca",
-    "linear_model.tests.test_ridge",
-    "preprocessing.tests.test_data",
-)
-LIGER = ("dyt", "geglu", "kl_div", "layer_norm", "rope", "softmax", "sparsemax", "tvd")
+PUBLIC = {"sklearn": SUITES["sklearn-cuda"], "liger": SUITES["liger"]}
 MIXED = '''
 import time
 import pytest, torch
@@ -61,11 +55,9 @@ def prepare(name: str, scratch: Path, liger: Path | None) -> Suite:
         return Suite(folder, {group: [f"models/{group}"] for group in ("language", "multimodal", "quantised")})
     if name == "liger":
         shutil.copytree(liger or sys.exit("Give --liger with a checkout of linkedin/Liger-Kernel."), folder)
-        return Suite(folder, {name: [f"test/transformers/test_{file}.py" for file in LIGER]})
-    folder.mkdir()
-    if name == "sklearn":
-        tests = [f"sklearn.{module}" for module in SKLEARN]
-        return Suite(folder, {name: tests}, ["--pyargs", "-k", "cuda or cupy"], {"SCIPY_ARRAY_API": "1"})
+    folder.mkdir(exist_ok=True)
+    if public := PUBLIC.get(name):
+        return Suite(folder, {name: public.tests}, public.args, public.env)
     (folder / "test_mixed.py").write_text(MIXED)
     return Suite(folder, {name: ["test_mixed.py"]})
 

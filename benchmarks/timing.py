@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -19,13 +20,23 @@ from pathlib import Path
 
 _TALLY = re.compile(r"(\d+) (passed|failed|skipped|xfailed|xpassed|error)")
 _AS_PYTEST_SAYS = {"unfit": "skipped", "xpassed": "passed", "error": "failed", "crashed": "failed", "flaky": "passed"}
+_SECONDS_TO_STOP = 15
+
+
+@dataclass(frozen=True)
+class Finished:
+    seconds: float
+    cpu_seconds: float  # with its child processes'
+    peak_mib: int  # of the command's own process
+    output: str
+    code: int | None  # None if it was stopped at its limit
 
 
 @dataclass(frozen=True)
 class Measure:
     seconds: float
     outcomes: Mapping[str, int]
-    peak_mib: int = 0  # of the command's own process
+    peak_mib: int = 0
 
 
 Command = Callable[[], Measure]
@@ -33,26 +44,30 @@ Command = Callable[[], Measure]
 
 @contextlib.contextmanager
 def scratch_folder() -> Iterator[Path]:
-    """It also holds all commands' bytecode: a library that is installed without any is compiled by each process."""
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-        os.environ.setdefault("PYTHONPYCACHEPREFIX", f"{scratch}/bytecode")
+        share_bytecode(Path(scratch))
         yield Path(scratch)
 
 
+def share_bytecode(folder: Path) -> None:
+    """A library that is installed without bytecode is otherwise compiled by each process."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.setdefault("PYTHONPYCACHEPREFIX", str(folder / "bytecode"))
+
+
 def pytest(folder: Path, arguments: Sequence[str], env: Mapping[str, str] | None = None) -> Measure:
-    seconds, output, peak = _run([sys.executable, "-m", "pytest", "-q", *arguments], folder, env)
-    last = next((line for line in reversed(output.splitlines()) if _TALLY.search(line)), "")
-    return Measure(seconds, _counted((name, int(count)) for count, name in _TALLY.findall(last)), peak)
+    ran = run([sys.executable, "-m", "pytest", "-q", *arguments], folder, env)
+    last = next((line for line in reversed(ran.output.splitlines()) if _TALLY.search(line)), "")
+    return Measure(ran.seconds, _counted((name, int(count)) for count, name in _TALLY.findall(last)), ran.peak_mib)
 
 
 def gpumatrix(folder: Path, arguments: Sequence[str], out: Path, env: Mapping[str, str] | None = None) -> Measure:
     command = [sys.executable, "-m", "gpumatrix", "run", "--runtime", "process", "--out", str(out), *arguments]
-    seconds, output, peak = _run(command, folder, env)
+    ran = run(command, folder, env)
     if not (out / "report.json").exists():
-        sys.exit(output)
+        sys.exit(ran.output)
     cells = json.loads((out / "report.json").read_text(encoding="utf-8"))["cells"]
-    return Measure(seconds, _counted(pair for cell in cells for pair in cell["counts"].items()), peak)
+    return Measure(ran.seconds, _counted(pair for cell in cells for pair in cell["counts"].items()), ran.peak_mib)
 
 
 def alternate(commands: Mapping[str, Command], rounds: int) -> dict[str, list[Measure]]:
@@ -87,15 +102,33 @@ def _counted(pairs) -> dict[str, int]:
     return dict(sorted(counts.items()))
 
 
-def _run(command: Sequence[str], folder: Path, env: Mapping[str, str] | None) -> tuple[float, str, int]:
+def run(command: Sequence[str], folder: Path, env: Mapping[str, str] | None, limit: float | None = None) -> Finished:
+    """At its limit the command is interrupted, so that it can still write what it has, and a little later killed."""
     with tempfile.TemporaryFile("w+", errors="replace") as output:
         started = time.perf_counter()
-        process = subprocess.Popen(command, cwd=folder, env={**os.environ, **(env or {})}, stdout=output, stderr=output)
+        process = subprocess.Popen(
+            command,
+            cwd=folder,
+            env={**os.environ, **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+        )
         watcher = _Watcher(process.pid)
-        process.wait()
+        stops = [] if limit is None else [(limit, signal.SIGINT), (limit + _SECONDS_TO_STOP, signal.SIGKILL)]
+        timers = [threading.Timer(delay, os.kill, (process.pid, number)) for delay, number in stops]
+        try:
+            for timer in timers:
+                timer.start()
+            _, status, usage = os.wait4(process.pid, 0)
+        finally:
+            for timer in timers:
+                timer.cancel()
         seconds = time.perf_counter() - started
+        process.returncode = os.waitstatus_to_exitcode(status)
         output.seek(0)
-        return seconds, output.read(), watcher.peak_mib
+        code = None if limit is not None and seconds >= limit else process.returncode
+        return Finished(seconds, usage.ru_utime + usage.ru_stime, watcher.peak_mib, output.read(), code)
 
 
 class _Watcher(threading.Thread):

@@ -1,0 +1,123 @@
+"""Public test suites: where each comes from, and which part of it runs. No part reaches for the network."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+TOOLS = ["pytest==9.2.0", "pytest-xdist==3.9.0"]
+
+
+@dataclass(frozen=True)
+class OrderDependent:
+    """Tests whose outcome changes under plain pytest too, when only the tests in `after` run before them."""
+
+    test: str  # an id, in which * is a wildcard
+    reason: str
+    after: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Suite:
+    package: str
+    version: str
+    tests: list[str]
+    args: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)
+    needs: list[str] = field(default_factory=list)
+    source: str = "wheel"  # what holds the tests: "wheel", "archive", or a git address with a tag `v{version}`
+    gpu: bool = False
+    order_dependent: tuple[OrderDependent, ...] = ()
+
+
+def _each(pattern: str, names: str) -> list[str]:
+    return [pattern.format(name) for name in names.split()]
+
+
+_NUMPY, _SCIPY, _HYPOTHESIS = "numpy==2.4.6", "scipy==1.17.1", "hypothesis==6.177.3"
+
+SUITES = {
+    "toolz": Suite("toolz", "1.2.0", ["toolz"], ["--pyargs", "--doctest-modules"]),
+    "attrs": Suite(
+        "attrs",
+        "26.1.0",
+        ["tests"],
+        ["--hypothesis-seed=0"],
+        needs=[_HYPOTHESIS, "cloudpickle", "pympler"],
+        source="archive",
+    ),
+    "anyio": Suite(
+        "anyio",
+        "4.16.0",
+        _each("tests/test_{}.py", "taskgroups synchronization from_thread lowlevel fileio signals pytest_plugin"),
+        ["-m", "not network"],
+        needs=["blockbuster", "psutil", "pytest-mock", "pytest-timeout", "trio", "trustme", "uvloop"],
+        source="archive",
+    ),
+    "pytest": Suite(
+        "pytest",
+        "9.2.0",
+        _each("testing/test_{}.py", "capture unittest skipping mark monkeypatch tmpdir recwarn runner subtests"),
+        needs=[_HYPOTHESIS, "attrs", "mock"],
+        source="archive",
+    ),
+    "jsonschema": Suite(
+        "jsonschema",
+        "4.26.0",
+        _each("jsonschema/tests/test_{}.py", "jsonschema_test_suite exceptions format types utils"),
+        needs=["jsonpath-ng"],
+        source="archive",
+    ),
+    "networkx": Suite(
+        "networkx",
+        "3.6.1",
+        _each("networkx.{}", "classes generators linalg utils algorithms.shortest_paths algorithms.bipartite"),
+        ["--pyargs", "--doctest-modules"],
+        needs=[_NUMPY, _SCIPY],
+    ),
+    "numpy": Suite(
+        "numpy",
+        "2.4.6",
+        [*_each("numpy.{}", "ma polynomial fft matrixlib"), *_each("numpy._core.tests.test_{}", "umath strings")],
+        ["--pyargs", "-m", "not slow"],
+        needs=[_HYPOTHESIS],
+    ),
+    "sklearn": Suite(
+        "scikit-learn",
+        "1.9.1",
+        _each("sklearn.{}", "preprocessing metrics.tests.test_common"),
+        ["--pyargs"],
+        needs=[_NUMPY, _SCIPY],
+    ),
+    "transformers": Suite(
+        "transformers",
+        "5.17.0",
+        _each("tests/test_{}.py", "image_transforms monkey_patching"),
+        env={"HF_HUB_OFFLINE": "1"},
+        needs=["torch==2.13.0", "parameterized", "pillow"],
+        source="archive",
+    ),
+    "sklearn-cuda": Suite(
+        "scikit-learn",
+        "1.9.1",
+        [
+            "sklearn.metrics.tests.test_common",
+            "sklearn.utils.tests.test_array_api",
+            "sklearn.decomposition.tests.test_pca",
+            "sklearn.linear_model.tests.test_ridge",
+            "sklearn.preprocessing.tests.test_data",
+        ],
+        ["--pyargs", "-k", "cuda or cupy"],
+        {"SCIPY_ARRAY_API": "1"},
+        needs=["torch", "cupy-cuda13x"],
+        gpu=True,
+    ),
+    "liger": Suite(
+        "liger-kernel",
+        "0.8.2",
+        _each("test/transformers/test_{}.py", "dyt geglu kl_div layer_norm rope softmax sparsemax tvd"),
+        env={"HF_HUB_OFFLINE": "1"},
+        needs=["torch", "transformers==5.17.0"],
+        source="https://github.com/linkedin/Liger-Kernel",
+        gpu=True,
+    ),
+}
