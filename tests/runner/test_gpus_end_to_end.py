@@ -1,9 +1,11 @@
 """Runs on stub fleets, through the real NVML binding and the real agent."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
+from support.fleet import PRESETS
 from support.project import wait_for
 
 HEALTHY = {"test_before": "passed", "test_after": "passed"}
@@ -284,3 +286,16 @@ def test_a_broken_entry_costs_only_itself_on_several_gpus(project):
     project.suite("time.sleep(3)\ndef test_ok(): pass", "b/test_b.py")
     run = project.run()
     assert (run.code, run.outcomes) == (1, {"test_ok": "passed"})
+
+
+def test_a_gpu_that_takes_one_process_gets_one_at_a_time(project):
+    project.with_gpus(replace(PRESETS["H100"], compute_mode=3))
+    groups = {name: {"tests": "tests", "workers": "auto", "isolate": name} for name in ("none", "test")}
+    project.matrix({"groups": groups})
+    project.suite("""
+        stub_gpu.allocate(1)
+        @pytest.mark.parametrize("n", range(3))
+        def test_case(n): time.sleep(0.1)
+    """)
+    run = project.run()
+    assert [(r["outcome"], r["attempts"]) for r in run.report["results"]] == [("passed", 1)] * 6, run

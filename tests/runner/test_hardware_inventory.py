@@ -3,10 +3,11 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
-from support.fleet import Fleet, mig
+from support.fleet import PRESETS, Fleet, mig
 
 READ = """
 import ctypes, dataclasses, json, os
@@ -68,6 +69,21 @@ def test_a_broken_driver_is_named_with_its_fix(mixed, status, words):
     found = inventory(mixed)
     assert found["gpus"] == []
     assert all(word in found["broken"] for word in words)
+
+
+def test_cards_that_are_closed_to_this_user_are_not_taken_for_lost(mixed):
+    mixed.force(nvmlDeviceGetHandleByIndex_v2=4)
+    broken = inventory(mixed)["broken"]
+    assert "ask for a GPU" in broken and "reboot" not in broken
+
+
+def test_compute_modes(tmp_path):
+    fleet = Fleet(tmp_path, [replace(PRESETS["L4"], compute_mode=mode) for mode in (0, 2, 3)])
+    found = inventory(fleet)
+    assert {gpu["uuid"]: gpu["one_process"] for gpu in found["gpus"]} == {fleet.uuids[0]: False, fleet.uuids[2]: True}
+    assert found["notes"] == ["GPU 1 (NVIDIA L4) is in the compute mode PROHIBITED"]
+    fleet.force(nvmlDeviceGetComputeMode=3)
+    assert len(inventory(fleet)["gpus"]) == 3
 
 
 def test_a_damaged_library_is_a_broken_driver(mixed):

@@ -25,7 +25,7 @@ class Preparation:
         self._supervisor, self._hello = supervisor, hello
         self.environment: dict[str, str] = {**os.environ, **hello["env"]}
         self._stage = "proof"
-        self._is_ready = not hello["setup"] and not hello["sanitizer"]
+        self._is_ready = not (hello["setup"] or hello["sanitizer"] or hello["one_process"])
         if self._is_ready:  # pytest starts at once, beside the proof, but nothing comes of it until that holds
             supervisor.tell_host({"op": "ready"})
             supervisor.withhold()

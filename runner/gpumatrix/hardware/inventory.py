@@ -15,7 +15,8 @@ CONTROL_DEVICE = "/dev/nvidiactl"
 
 # By NVML's status code.
 FIXES = {
-    4: "Give this user access to /dev/nvidia*, which usually means joining the video group.",
+    4: "Give this user access to /dev/nvidia*: join the video group or, in a cluster's job, ask for a GPU.",
+    8: "Check the GPU's power cables.",
     9: "Load the kernel module with `modprobe nvidia`, or reinstall the driver for the running kernel.",
     17: "Give this job or container access to /dev/nvidia*.",
     18: "The library and the kernel module are different versions, as after an upgrade: reboot.",
@@ -68,7 +69,8 @@ def _read_open_driver(environ: Mapping[str, str]) -> Inventory:
     cards = read_cards()
     notes = tuple(card.problem for card in cards if card.problem)
     if cards and all(card.uuid is None for card in cards):
-        return Inventory(driver=driver, cuda=cuda, broken=f"{'; '.join(notes)}. {GENERAL_FIX}")
+        fix = FIXES.get(cards[0].status or 0, GENERAL_FIX)
+        return Inventory(driver=driver, cuda=cuda, broken=f"{'; '.join(notes)}. {fix}")
     try:
         visible = visible_uuids(cards, environ)
     except InfrastructureError as error:

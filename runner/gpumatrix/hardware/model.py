@@ -15,6 +15,7 @@ class Gpu:
     memory_mib: int
     minor: int | None = None  # the N of /dev/nvidiaN
     parent: str | None = None  # the card's UUID, for a MIG slice
+    one_process: bool = False  # its compute mode is EXCLUSIVE_PROCESS, so a second process gets no context
 
     @property
     def capability_text(self) -> str:
@@ -27,7 +28,7 @@ class Inventory:
     driver: str | None = None
     cuda: str | None = None  # the newest CUDA that the driver supports
     broken: str | None = None  # what is wrong with a driver that is there but does not work
-    notes: tuple[str, ...] = ()  # why a card is left out: hidden, lost, or in MIG mode with no slice
+    notes: tuple[str, ...] = ()  # why a card is left out: hidden, lost, closed, or in MIG mode with no slice
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ class Card:
     uuid: str | None  # None for a card that does not answer
     gpus: tuple[Gpu, ...] = ()
     problem: str | None = None  # why it has no GPUs
+    status: int | None = None  # NVML's, for a card that does not answer
     handles: dict[str, object] = field(default_factory=dict)  # by GPU UUID, valid while NVML is open
 
 
@@ -29,7 +30,7 @@ def read_cards() -> list[Card]:
         try:
             cards.append(_read_card(index))
         except pynvml.NVMLError as error:
-            cards.append(Card(None, problem=f"GPU {index} does not answer ({error})"))
+            cards.append(Card(None, problem=f"GPU {index} does not answer ({error})", status=error.value))
     return cards
 
 
@@ -37,14 +38,28 @@ def _read_card(index: int) -> Card:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
     capability, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle), _minor(handle)
-    if not _in_mig_mode(handle):
-        return Card(uuid, (Gpu(uuid, name, capability, _total_mib(handle), minor),), handles={uuid: handle})
-    slices = {pynvml.nvmlDeviceGetUUID(piece): piece for piece in _slices(handle)}
-    gpus = tuple(
-        Gpu(slice_uuid, pynvml.nvmlDeviceGetName(piece), capability, _total_mib(piece), minor, parent=uuid)
-        for slice_uuid, piece in slices.items()
-    )
-    return Card(uuid, gpus, None if gpus else f"GPU {index} ({name}) is in MIG mode and has no slice", slices)
+    parent = uuid if _in_mig_mode(handle) else None
+    pieces = _slices(handle) if parent else [handle]
+    if not pieces:
+        return Card(uuid, problem=f"GPU {index} ({name}) is in MIG mode and has no slice")
+    gpus, handles = [], {}
+    for piece in pieces:
+        own_uuid, own_name = pynvml.nvmlDeviceGetUUID(piece), pynvml.nvmlDeviceGetName(piece)
+        if (mode := _compute_mode(piece)) != pynvml.NVML_COMPUTEMODE_PROHIBITED:
+            one_process = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
+            gpus.append(Gpu(own_uuid, own_name, capability, _total_mib(piece), minor, parent, one_process))
+            handles[own_uuid] = piece
+    problem = None if gpus else f"GPU {index} ({name}) is in the compute mode PROHIBITED"
+    return Card(uuid, tuple(gpus), problem, handles=handles)
+
+
+def _compute_mode(handle: object) -> int:
+    try:
+        return int(pynvml.nvmlDeviceGetComputeMode(handle))
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
+            raise
+        return int(pynvml.NVML_COMPUTEMODE_DEFAULT)  # not every device or slice has a mode to tell
 
 
 def _minor(handle: object) -> int | None:

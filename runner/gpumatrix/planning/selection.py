@@ -105,6 +105,8 @@ def place_on(inventory: Inventory, choices: Iterable[Choice]) -> list[Choice]:
             gpus = () if inventory.broken else matching(spec, inventory.gpus)
             if largest_set(gpus) >= choice.group.gpus:
                 choice = replace(choice, gpus=gpus)
+                if choice.group.workers == "auto" and any(gpu.one_process for gpu in gpus):
+                    choice = replace(choice, group=replace(choice.group, workers=1))
             else:
                 reason = why_unavailable(spec, choice.group.gpus, inventory)
                 required = choice.required or inventory.broken is not None

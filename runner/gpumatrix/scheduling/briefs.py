@@ -31,7 +31,8 @@ def environment(choice: Choice, secrets: Mapping[str, str]) -> dict[str, str]:
 def hello(job: Job, uuids: Sequence[str]) -> Message:
     group = job.choice.group
     env = environment(job.choice, job.secrets)
-    place = {"gpus": list(uuids), "env": env, "workdir": group.workdir}
+    one_process = any(gpu.one_process for gpu in job.choice.gpus)
+    place = {"gpus": list(uuids), "one_process": one_process, "env": env, "workdir": group.workdir}
     return {"op": "hello", **place, "setup": group.setup, **_sanitizer(group)}
 
 

@@ -37,6 +37,7 @@ class Card:
     memory_mib: int
     unified: bool = False  # shares the system's RAM, so NVML does not report its memory
     slices: tuple[str, ...] | None = None  # MIG profiles; empty is MIG mode with no slice
+    compute_mode: int = 0  # 2 is PROHIBITED, and 3 EXCLUSIVE_PROCESS
 
 
 PRESETS = {
@@ -159,7 +160,7 @@ class Fleet:
         return f"{kind}-{uuid.uuid5(uuid.NAMESPACE_URL, f'{self.folder}/{position}')}"
 
     def _row(self, name: str, card: Card, parent: int) -> tuple[object, ...]:
-        flags = (int(card.unified), int(card.slices is not None))
+        flags = (int(card.unified), int(card.slices is not None), card.compute_mode)
         return ("gpu", name, card.name, parent, *card.capability, card.memory_mib, *flags, self._strangers.get(name, 0))
 
     def _describe(self) -> None:

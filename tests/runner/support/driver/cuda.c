@@ -1,12 +1,13 @@
 /* A stub libcuda.so.1. Each device has one context, the primary one. Functions named stub* are for stub_gpu.py. */
 #include "fleet.h"
 
-enum { CONTEXT_MIB = 600, MAX_DEPTH = 16 };
+enum { CONTEXT_MIB = 600, MAX_DEPTH = 16, EXCLUSIVE_PROCESS = 3 };
 
 #define STATUSES(X)                                                                                     \
     X(INVALID_VALUE, 1, "invalid argument")                                                             \
     X(OUT_OF_MEMORY, 2, "out of memory")                                                                \
     X(NOT_INITIALIZED, 3, "initialization error")                                                       \
+    X(DEVICE_UNAVAILABLE, 46, "CUDA-capable device(s) is/are busy or unavailable")                      \
     X(NO_DEVICE, 100, "no CUDA-capable device is detected")                                             \
     X(INVALID_DEVICE, 101, "invalid device ordinal")                                                    \
     X(INVALID_CONTEXT, 201, "invalid device context")                                                   \
@@ -188,6 +189,9 @@ static int hold(const Fleet *fleet, Context *context, int mib) {
 int cuDevicePrimaryCtxRetain(Context **into, int device) {
     ENTER_DEVICE;
     if (is_lost(&fleet, context->row)) return UNKNOWN;
+    const Gpu *gpu = &fleet.gpus[context->row];
+    if (!context->references && gpu->compute_mode == EXCLUSIVE_PROCESS && free_mib(&fleet, context->row) < gpu->memory_mib)
+        return DEVICE_UNAVAILABLE;
     if (!context->references && hold(&fleet, context, CONTEXT_MIB)) return OUT_OF_MEMORY;
     context->references++;
     *into = context;

@@ -19,7 +19,7 @@ enum { MAX_GPUS = 64, SLOTS = 128, SLOT_MIB = 1 << 22, MIB = 1 << 20, STRANGER_P
 typedef struct {
     char uuid[48], name[96];
     int parent; /* a slice's card, else -1 */
-    int major, minor, memory_mib, unified, mig_mode, stranger_mib;
+    int major, minor, memory_mib, unified, mig_mode, compute_mode, stranger_mib;
 } Gpu;
 
 typedef struct {
@@ -63,8 +63,8 @@ static void read_fleet(Fleet *fleet, const char *caller) {
             Gpu *gpu = &fleet->gpus[fleet->count++];
             TEXT(gpu->uuid);
             TEXT(gpu->name);
-            int *numbers[] = {&gpu->parent,  &gpu->major,    &gpu->minor,       &gpu->memory_mib,
-                              &gpu->unified, &gpu->mig_mode, &gpu->stranger_mib};
+            int *numbers[] = {&gpu->parent,  &gpu->major,    &gpu->minor,        &gpu->memory_mib,
+                              &gpu->unified, &gpu->mig_mode, &gpu->compute_mode, &gpu->stranger_mib};
             for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++) *numbers[i] = atoi(FIELD);
         }
     }

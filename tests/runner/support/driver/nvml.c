@@ -111,6 +111,13 @@ int nvmlDeviceGetMemoryInfo(long handle, Memory *memory) {
     return OK;
 }
 
+int nvmlDeviceGetComputeMode(long handle, int *mode) {
+    ENTER_DEVICE;
+    if (gpu->mig_mode) return NOT_SUPPORTED;
+    *mode = gpu->compute_mode;
+    return OK;
+}
+
 int nvmlDeviceGetMigMode(long handle, unsigned *current, unsigned *pending) {
     ENTER_DEVICE;
     if (gpu->parent >= 0 || (!gpu->mig_mode && gpu->major != 9 && gpu->major != 10)) return NOT_SUPPORTED;
