@@ -25,6 +25,7 @@ def driver(monkeypatch, tmp_path):
         write(tmp_path / "lib" / name, ELF_64)
     (tmp_path / "lib/libcuda.so.1").symlink_to("libcuda.so.580.1")
     monkeypatch.setenv("LD_LIBRARY_PATH", ":".join(str(tmp_path / name) for name in ("gone", "lib32", "stubs", "lib")))
+    monkeypatch.setattr("gpumatrix.runtimes.gpu_access.DEVICES", tmp_path / "dev")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
 
@@ -42,9 +43,7 @@ def without_blanks(request):
 
 def test_toolkit():
     host, env = request(GPUS, {"Runtimes": {"runc": {}, "nvidia": {}}})
-    expected = DeviceRequest(
-        driver="nvidia", device_ids=["GPU-a", "GPU-b"], capabilities=[["gpu", "compute", "utility"]]
-    )
+    expected = DeviceRequest(driver="nvidia", device_ids=["GPU-a", "GPU-b"], capabilities=[["gpu"]])
     assert host["DeviceRequests"] == [without_blanks(expected)]
     assert (host["Devices"], host["Mounts"], env) == ([], [], {"NVIDIA_VISIBLE_DEVICES": "GPU-a,GPU-b"})
 
@@ -81,12 +80,33 @@ def test_without_either_the_drivers_libraries_are_mounted(tmp_path):
 def test_only_the_leased_nodes_that_exist_are_passed(tmp_path):
     for name in ("nvidia1", "nvidia2", "nvidia10", "nvidiactl", "nvidia-uvm", "nvidia-caps/nvidia-cap1"):
         write(tmp_path / "dev" / name, "")
-    nodes = device_nodes(GPUS, tmp_path / "dev")
+    nodes = device_nodes(GPUS)
     assert [node.rpartition("/")[2] for node in nodes] == ["nvidiactl", "nvidia-uvm", "nvidia2", "nvidia10"]
     expected = HostConfig("1.41", devices=[f"{node}:{node}:rw" for node in nodes])["Devices"]
     assert request(GPUS, {}, GpuAccess({}, devices=nodes))[0]["Devices"] == expected
     piece = Gpu("MIG-a", "H100", (9, 0), 1, minor=1, parent="GPU-c")
-    assert device_nodes([piece], tmp_path / "dev")[-1].endswith("nvidia-cap1")
+    assert device_nodes([piece])[-1].endswith("nvidia-cap1")
+
+    # The toolkit's hook alone does not outlast `systemctl daemon-reload`. A slice's nodes would show other slices.
+    under_systemd = {"Runtimes": {"nvidia": {}}, "CgroupDriver": "systemd"}
+    assert request(GPUS, under_systemd)[0]["Devices"] == expected
+    assert request((piece,), under_systemd)[0]["Devices"] == []
+
+
+def test_the_node_that_cuda_makes_at_its_first_use_is_made_beforehand(tmp_path):
+    write(tmp_path / "dev/nvidiactl", "")
+    assert device_nodes(GPUS) == (f"{tmp_path}/dev/nvidiactl",)
+    script = f'#!/bin/sh\n[ "$*" = "-u -c=0" ] && : > {tmp_path}/dev/nvidia-uvm'
+    write(tmp_path / "nvidia-modprobe", script).chmod(0o755)
+    assert device_nodes(GPUS)[-1].endswith("nvidia-uvm")
+
+
+@pytest.mark.parametrize(("option", "expected"), [("name=selinux", ["label=disable"]), ("name=apparmor", None)])
+def test_selinux_does_not_keep_a_container_from_the_checkout(tmp_path, option, expected):
+    engine = Engine("", {"SecurityOptions": [option]}, {})
+    setting = make_setting(matrix_in(tmp_path), engine, Caller(1000, 1000, "me"), None, {}, tmp_path)
+    body = container_request(Launch(Image("x", None, "present"), (), "cell"), setting, GpuAccess({}), ["true"])
+    assert body["HostConfig"].get("SecurityOpt") == expected
 
 
 def test_on_a_rootless_engine_the_caller_is_root(tmp_path):

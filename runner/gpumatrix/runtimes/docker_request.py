@@ -32,6 +32,7 @@ class Setting:
     image_env: Mapping[str, str] = field(default_factory=dict)
     shm_bytes: int = 2**30
     remapped: bool = False  # the engine shifts user ids, under which the caller could not write the checkout
+    labelled: bool = False  # the engine uses SELinux, which would keep the container from the checkout and the GPUs
     project: str = ""
 
 
@@ -68,6 +69,8 @@ def container_request(launch: Launch, setting: Setting, gpus: GpuAccess, command
         host["Memory"] = host["MemorySwap"] = launch.memory_limit
     if setting.remapped:
         host["UsernsMode"] = "host"
+    if setting.labelled:
+        host["SecurityOpt"] = ["label=disable"]
     return {
         "Image": launch.image.digest or launch.image.reference,
         "Entrypoint": list(command[:1]),

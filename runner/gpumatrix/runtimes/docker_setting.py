@@ -41,6 +41,7 @@ def make_setting(
         image_env=image_env,
         shm_bytes=max(2**30, int(engine.info.get("MemTotal", 0)) // 2),
         remapped=engine.has_security_option("userns"),
+        labelled=engine.has_security_option("selinux"),
         project=str(matrix.root),
     )
 

@@ -18,6 +18,7 @@ from gpumatrix.images.engine import is_podman
 from gpumatrix.images.model import Image
 from gpumatrix.matrix.model import Mount
 
+DEVICES = Path("/dev")
 DRIVER_FOLDER = "/gpumatrix/driver"
 
 # A version is required: the toolkit's stubs, which only serve to link against, have none.
@@ -48,8 +49,12 @@ def ways_to_pass(gpus: Sequence[Gpu], info: Mapping[str, Any], mounts: Sequence[
     uuids = [gpu.uuid for gpu in gpus]
     has_toolkit = "nvidia" in (info.get("Runtimes") or ()) or shutil.which("nvidia-container-runtime-hook")
     if has_toolkit and not is_podman(info):  # which drops such a request in silence
-        request = {"Driver": "nvidia", "DeviceIDs": uuids, "Capabilities": [["gpu", "compute", "utility"]]}
-        yield GpuAccess({"NVIDIA_VISIBLE_DEVICES": ",".join(uuids)}, (request,))
+        # Any further capability would replace the image's NVIDIA_DRIVER_CAPABILITIES.
+        request = {"Driver": "nvidia", "DeviceIDs": uuids, "Capabilities": [["gpu"]]}
+        # When systemd reloads, it takes away the devices that only the toolkit's hook knew of.
+        has_own_nodes = all(gpu.minor is not None and gpu.parent is None for gpu in gpus)
+        nodes = device_nodes(gpus) if has_own_nodes and info.get("CgroupDriver") == "systemd" else ()
+        yield GpuAccess({"NVIDIA_VISIBLE_DEVICES": ",".join(uuids)}, (request,), nodes)
     if _in_cdi_specs(uuids, info):
         yield GpuAccess(_VOID, ({"Driver": "cdi", "DeviceIDs": [f"nvidia.com/gpu={uuid}" for uuid in uuids]},))
     yield by_device_nodes(gpus, mounts)
@@ -73,12 +78,16 @@ def container_env(
     return env
 
 
-def device_nodes(gpus: Sequence[Gpu], folder: Path = Path("/dev")) -> tuple[str, ...]:
-    nodes = [folder / name for name in _SHARED_NODES]
+def device_nodes(gpus: Sequence[Gpu]) -> tuple[str, ...]:
+    if (DEVICES / "nvidiactl").exists() and not (DEVICES / "nvidia-uvm").exists():
+        # After a boot, CUDA's first use makes that node in this way, which it cannot do from a container.
+        with suppress(OSError):
+            subprocess.run(["nvidia-modprobe", "-u", "-c=0"], stdin=subprocess.DEVNULL, capture_output=True)
+    nodes = [DEVICES / name for name in _SHARED_NODES]
     for gpu in gpus:
-        nodes += sorted(folder.glob("nvidia[0-9]*")) if gpu.minor is None else [folder / f"nvidia{gpu.minor}"]
+        nodes += sorted(DEVICES.glob("nvidia[0-9]*")) if gpu.minor is None else [DEVICES / f"nvidia{gpu.minor}"]
         if gpu.parent:
-            nodes += sorted(folder.glob("nvidia-caps/*"))
+            nodes += sorted(DEVICES.glob("nvidia-caps/*"))
     return tuple(str(node) for node in dict.fromkeys(nodes) if node.exists())
 
 
