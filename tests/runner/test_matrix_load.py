@@ -147,7 +147,7 @@ BUILT = "cuda: 12.8, flavor: devel, apt: git curl, network: host"
         ("dockerfile: Dockerfile, context: .", "base: b", {"base": "b"}),
         ("dockerfile: Dockerfile, context: .", "dockerfile: null", {}),
         ("name: n", "run: make", {"base": "n", "run": ("make",)}),
-        ("name: n", "cuda: 12.8", {"cuda": "12.8.1"}),
+        ("name: n", "cuda: 13.2", {"cuda": "13.2.1"}),
         ("base: b", "cuda: 12.8", {"base": "b", "cuda": "12.8.1"}),
         ("base: b", "base: null, flavor: devel", {"flavor": "devel"}),
         ("cuda: 12.4", "name: n, cuda: 12.4", {"name": "n", "cuda": "12.4.1"}),

@@ -7,14 +7,12 @@ from collections.abc import Sequence
 from gpumatrix.matrix.nvidia import CUDA_TAGS, can_build
 
 
-def newest_cuda(
-    driver_cuda: str | None, capabilities: Sequence[tuple[int, int]], major: int | None = None
-) -> str | None:
+def newest_cuda(driver_cuda: str, capabilities: Sequence[tuple[int, int]], major: int | None = None) -> str | None:
     """The newest base image that this driver runs, and that builds for these GPUs."""
     fitting = [
         tag
         for tag in CUDA_TAGS.values()
-        if (driver_cuda is None or release(tag) <= release(driver_cuda))
+        if release(tag) <= release(driver_cuda)
         and major in (None, release(tag)[0])
         and all(can_build(tag, capability) for capability in capabilities)
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from gpumatrix.matrix.model import ImageSpec, Target
 
 # The first is the release that PyPI's torch is built with; the second still builds for the GPUs that it dropped.
-_DEFAULT_CUDA = ("13.0.2", "12.9.1")
+DEFAULT_CUDA = ("13.0.2", "12.9.1")
 _PLAIN_BASE = "ubuntu:24.04"
 
 
@@ -23,7 +23,7 @@ def cuda_version(target: Target, spec: ImageSpec) -> str | None:
     """None where the image has no CUDA, or brings one of its own."""
     if spec.cuda or spec.base or target.gpu is None:
         return spec.cuda
-    return next((cuda for cuda in _DEFAULT_CUDA if target.gpu.architectures(cuda)), _DEFAULT_CUDA[0])
+    return next((cuda for cuda in DEFAULT_CUDA if target.gpu.architectures(cuda)), DEFAULT_CUDA[0])
 
 
 def base_image(target: Target, spec: ImageSpec) -> str:

@@ -13,6 +13,7 @@ from gpumatrix.adopt.init.requirement_files import without_the_project
 from gpumatrix.adopt.init.suites import Groups, is_aside
 from gpumatrix.adopt.matrix_text import comment, setting, without_blanks
 from gpumatrix.hardware.model import Inventory
+from gpumatrix.images.architectures import DEFAULT_CUDA
 from gpumatrix.images.text import read_text
 from gpumatrix.matrix.nvidia import FAMILIES, Capability, can_build, dotted
 
@@ -77,11 +78,13 @@ def _cuda(
         theirs = newest_cuda(dockerfile.cuda, capabilities)
         if theirs and (inventory.cuda is None or release(theirs) <= release(inventory.cuda)):
             return theirs, f"after {dockerfile.path}"
-    if (major := needs.cuda_major_in(packages)) and (found := newest_cuda(inventory.cuda, capabilities, major)):
+    # A release past the default would only ask more of every runner's driver.
+    usual = DEFAULT_CUDA[0]
+    most = min(inventory.cuda or usual, usual, key=release)
+    if (major := needs.cuda_major_in(packages)) and (found := newest_cuda(most, capabilities, major)):
         return found, f"the requirements are for CUDA {major}"
-    newest = newest_cuda(None, capabilities) or newest_cuda(None, ())
-    assert newest is not None
-    found = newest_cuda(inventory.cuda, capabilities) or newest
+    newest = newest_cuda(usual, capabilities) or usual
+    found = newest_cuda(most, capabilities) or newest
     if found != newest:
         return found, "the newest that this driver supports; packages such as torch must be built for it too"
     return found, "picks the nvidia/cuda base image"
