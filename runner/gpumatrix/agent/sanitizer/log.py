@@ -19,6 +19,9 @@ _PLACE = re.compile(
     r"\bat (?:0x\w+ in (?P<old>.+)|(?P<function>(?!0x|__shared__).+?)[+:]0x\w+(?: in (?P<line>\S+:\d+))?)"
 )
 _CALLER = re.compile(r"Device Frame: ?(?P<function>.+?)[+:]0x")
+_INTERPRETER_FRAME = re.compile(
+    r"^=+ +Host Frame:.*\] in (?:(?:lib)?python[\d.]*|libc)(?:\.?so[\d.]*)?\n", re.MULTILINE
+)
 _LONGEST_NAME = 200
 
 
@@ -43,7 +46,7 @@ def has_news(folder: str, *, used_gpu: bool = False) -> bool:
 
 def read(folder: str) -> Report | None:
     """The first finding, or failing that the first trouble."""
-    text = read_file(log_path(folder))
+    text = _INTERPRETER_FRAME.sub("", read_file(log_path(folder)))
     reports: list[list[str]] = []
     for line in text.splitlines():
         said = line.removeprefix(_PREFIX)
@@ -63,7 +66,7 @@ def read(folder: str) -> Report | None:
 def _summarise(lines: list[str]) -> str:
     """Without addresses or threads, so that the tests which meet one bug share a message."""
     place = next(filter(None, map(_PLACE.search, lines)), None)
-    what = _SEVERITY.sub("", lines[0])
+    what = _SEVERITY.sub("", lines[0]).partition(" at ")[0].rstrip(".")
     if place is None:
         return what
     if what.startswith("Race reported"):
@@ -71,7 +74,7 @@ def _summarise(lines: list[str]) -> str:
     callers = [found["function"] for line in lines if (found := _CALLER.match(line))]
     kernel = callers[-1] if callers else place["function"] or place["old"]
     where = f" ({place['line']})" if place["line"] else ""
-    return f"{what.partition(' at ')[0].rstrip('.')} in kernel {kernel[:_LONGEST_NAME]}{where}"
+    return f"{what} in kernel {kernel[:_LONGEST_NAME]}{where}"
 
 
 def charge(result: Message, tool: str, report: Report) -> Message:

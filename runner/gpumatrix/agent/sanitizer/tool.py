@@ -19,7 +19,7 @@ _OPTIONS = {
     "--target-processes": "all",
     "--launch-timeout": "0",  # a test may be the first to touch CUDA, however late
     "--require-cuda-init": "no",
-    "--print-limit": "10",  # a worker retires at its first finding, so the limit hides no other test's
+    "--print-limit": "3",  # a worker retires at its first finding, so the limit hides no other test's
 }
 _MEMCHECK_OPTIONS = {
     "--padding": "256",  # or a write just past one allocation lands in the next

@@ -1,0 +1,148 @@
+"""The `sanitizer` key, on a stub tool that replays real reports. test_real_sanitizer.py runs the real one."""
+
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from gpumatrix.agent.sanitizer import log, tool
+from support.fleet import SOURCES
+
+REPORTS = Path(__file__).with_name("data") / "sanitizer"
+HELPERS = f"""
+    def says(text):
+        with open(os.environ["STUB_SANITIZER_LOG"], "a") as file: file.write(text)
+    def finds(tool): says(Path({str(REPORTS)!r}, tool + ".log").read_text())
+"""
+WRITE = "Invalid __global__ write of size 4 bytes in kernel guilty_of_memcheck (kernels.cu:3)"
+
+
+@pytest.fixture
+def checked(project):
+    """The toolkit's folder is not on PATH, as on many machines."""
+    fleet = project.with_gpus("H100")
+    script = f"#!{sys.executable}\n{(SOURCES / 'compute_sanitizer.py').read_text()}"
+    program = project.write("../toolkit/bin/compute-sanitizer", script)
+    program.chmod(0o755)
+    shutil.copy(fleet.folder / "libnvidia-ml.so.1", program.with_name("libsanitizer-collection.so"))
+    folders = [folder for folder in project.env["PATH"].split(":") if not shutil.which(tool.NAME, path=folder)]
+    project.env |= {"CUDA_HOME": str(program.parents[1]), "PATH": ":".join(folders)}
+    return project
+
+
+def test_each_finding_costs_the_test_that_caused_it(checked):
+    targets = {"hopper": {"gpu": "hopper"}, "cpu": {"gpu": "none"}}
+    checked.matrix({"targets": targets}, sanitizer="memcheck", sanitizer_args="--padding=32", workers=2)
+    checked.suite(f"""{HELPERS}
+    def test_before():
+        stub_gpu.allocate(1)
+        assert eval(os.environ["STUB_SANITIZER_OPTIONS"])["--padding"] == "32"
+        assert os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] == "1"
+    def test_passes_otherwise(): finds("memcheck")
+    def test_spoils_its_context(): finds("memcheck"); stub_gpu.spoil(); stub_gpu.synchronize()
+    def test_dies_of_it(): finds("memcheck"); os.abort()
+    @pytest.mark.xfail
+    def test_known(): finds("memcheck"); assert False
+    def test_crashes(): ctypes.string_at(0)
+    def test_untracked(): says("========= Internal Sanitizer Error: The Sanitizer did not track a launch.\\n")
+    def test_after(): stub_gpu.allocate(1)
+    """)
+    run = checked.run()
+    guilty = ("test_passes_otherwise", "test_spoils_its_context", "test_dies_of_it")
+    others = {"test_known": "xfailed", "test_crashes": "crashed", "test_untracked": "missing"}
+    assert run.outcomes == {
+        "test_before": "passed",
+        "test_after": "passed",
+        **others,
+        **dict.fromkeys(guilty, "failed"),
+    }
+    assert {(run.results[name]["cause"], run.results[name]["message"]) for name in guilty} == {
+        ("sanitizer", f"memcheck: {WRITE}")
+    }
+    assert (run.code, list(run.cells)) == (1, ["hopper/unit"])
+    assert "SIGSEGV" in run.results["test_crashes"]["message"]
+    assert "memcheck could not check it: Internal Sanitizer Error" in run.results["test_untracked"]["message"]
+    text = run.log("test_spoils_its_context")
+    assert ("by thread (63,0,0)" in text, "illegal memory access" in text, "in libc.so" in text) == (True, True, False)
+
+
+@pytest.mark.parametrize(
+    "outside", ['finds("memcheck")', 'import atexit; atexit.register(finds, "memcheck")'], ids=["import", "exit"]
+)
+def test_a_finding_outside_any_test_fails_the_cell(checked, outside):
+    checked.matrix(sanitizer="memcheck")
+    checked.suite(f"{HELPERS}\n    {outside}\n    def test_innocent(): pass")
+    run = checked.run()
+    assert (run.code, run.outcomes["test_innocent"] != "failed") == (1, True), run
+    assert f"memcheck, outside any test: {WRITE}" in run.cell["reason"]
+
+
+def test_commands_are_checked_too(checked):
+    guilty = f'cat {REPORTS}/racecheck.log >> "$STUB_SANITIZER_LOG"'
+    checked.matrix(sanitizer="racecheck", commands=["export KEPT=1", guilty, 'test "$KEPT"'])
+    run = checked.run()
+    assert run.outcomes == {"export KEPT=1": "passed", guilty: "failed", 'test "$KEPT"': "passed"}, run
+
+
+@pytest.mark.parametrize(
+    ("broken", "arguments", "words"),
+    [
+        ("unsupported", "", "missed a planted fault (Error: Device not supported."),
+        ("runs nothing", "", "missed a planted fault"),
+        ("detached", "--kernel-name kns=mine", "not attached to the test's process"),
+        ("", "--no-such-option 1", "refuses the group's sanitizer_args"),
+        ("absent", "", "use `image: {flavor: devel}`"),
+    ],
+)
+def test_a_tool_that_checks_nothing_is_never_green(checked, broken, arguments, words):
+    if broken == "absent" and Path("/usr/local/cuda/bin", tool.NAME).exists():
+        pytest.skip("this machine has the real tool")
+    checked.env |= {"CUDA_HOME": ""} if broken == "absent" else {"STUB_SANITIZER": broken}
+    checked.matrix(sanitizer="memcheck", sanitizer_args=arguments)
+    checked.suite("def test_kernel(): stub_gpu.allocate(1)")
+    run = checked.run()
+    assert (run.code, run.cell["status"], words in " ".join(run.output.split())) == (3, "incomplete", True), run
+
+
+@pytest.mark.parametrize(
+    ("group", "words"),
+    [
+        ({"sanitizer": "memchek"}, "memcheck"),
+        ({"sanitizer": "memcheck"}, 'a sanitizer needs a GPU, and target "cpu" has none'),
+        ({"sanitizer_args": "--padding 8"}, 'the group has no "sanitizer"'),
+        ({"sanitizer": "memcheck", "sanitizer_args": "--log-file=x"}, "--log-file would keep gpumatrix from"),
+    ],
+)
+def test_mistakes_in_the_matrix_are_named(project, group, words):
+    project.matrix(**group)
+    done = project.call("plan")
+    assert (done.code, words in " ".join(done.output.split())) == (2, True), done
+
+
+@pytest.mark.parametrize(
+    ("text", "summary"),
+    [
+        ("racecheck", "Race on shared memory in kernel guilty_of_racecheck (kernels.cu:7)"),
+        (
+            "initcheck",
+            "Uninitialized __global__ memory read of size 4 bytes in kernel guilty_of_initcheck (kernels.cu:4)",
+        ),
+        ("synccheck", "Barrier error detected. Invalid arguments in kernel guilty_of_synccheck (kernels.cu:11)"),
+        (
+            "Invalid __shared__ read of size 2 bytes\n    at load(int)+0xb0 in a.cuh:9\n"
+            "        Device Frame: void attend<64>(half *)+0x30 in a.cu:44",
+            "Invalid __shared__ read of size 2 bytes in kernel void attend<64>(half *) (a.cuh:9)",
+        ),
+        (
+            "Warning: Potential RAW hazard detected at __shared__ 0x8c in block (0,0,0) :\n"
+            "    Write Thread (35,0,0) at total(int *)+0x90",
+            "Potential RAW hazard detected in kernel total(int *)",
+        ),
+        ("Leaked 1,024 bytes at 0x7879c0800000\n    Saved host backtrace", "Leaked 1,024 bytes"),
+    ],
+)
+def test_a_summary_names_the_kernel_and_no_address(tmp_path, text, summary):
+    lines = "".join(f"========= {line}\n" for line in text.splitlines())
+    Path(log.log_path(tmp_path)).write_text((REPORTS / f"{text}.log").read_text() if text.isalpha() else lines)
+    assert log.read(tmp_path)[:2] == (summary, True)
