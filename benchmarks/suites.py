@@ -114,7 +114,7 @@ SUITES = {
     "liger": Suite(
         "liger-kernel",
         "0.8.2",
-        _each("test/transformers/test_{}.py", "dyt geglu kl_div layer_norm rope softmax sparsemax tvd"),
+        _each("test/transformers/test_{}.py", "layer_norm group_norm rope llama4_rope relu_squared softmax sparsemax"),
         env={"HF_HUB_OFFLINE": "1"},
         needs=["torch", "transformers==5.17.0"],
         source="https://github.com/linkedin/Liger-Kernel",

@@ -9,7 +9,7 @@ causes:
   driver:
     advice: Check `nvidia-smi` on the host, then update its driver or give this target an older `image.cuda`.
   cuda-fault:
-    advice: A kernel faulted; repeat the test with CUDA_LAUNCH_BLOCKING=1 or under compute-sanitizer to find it.
+    advice: A kernel faulted; repeat the test with CUDA_LAUNCH_BLOCKING=1 or with the group's `sanitizer` set to memcheck.
   nccl:
     advice: Look for the first rank that failed or fell behind, and repeat the test with NCCL_DEBUG=INFO.
     transient: true

@@ -1,6 +1,6 @@
 """Stands in for compute-sanitizer. A test makes a finding by appending to the file that STUB_SANITIZER_LOG names.
 
-STUB_SANITIZER picks a way to be broken, each of which the real tool has been seen in.
+STUB_SANITIZER picks a way to be broken.
 """
 
 import os
