@@ -1,10 +1,18 @@
 """Runs on stub fleets, through the real NVML binding and the real agent."""
 
 import json
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
 
+from gpumatrix.hardware.model import Gpu, Inventory
+from gpumatrix.matrix.load import load_matrix
+from gpumatrix.planning.selection import Selection, place_on, select
+from gpumatrix.runtimes.streams import BOOT_SCRIPT
+from gpumatrix.scheduling.briefs import hello
+from gpumatrix.scheduling.ports import Job
 from support.fleet import PRESETS
 from support.project import wait_for
 
@@ -293,9 +301,17 @@ def test_a_gpu_that_takes_one_process_gets_one_at_a_time(project):
     groups = {name: {"tests": "tests", "workers": "auto", "isolate": name} for name in ("none", "test")}
     project.matrix({"groups": groups})
     project.suite("""
-        stub_gpu.allocate(1)
         @pytest.mark.parametrize("n", range(3))
-        def test_case(n): time.sleep(0.1)
+        def test_case(n): stub_gpu.allocate(1); time.sleep(0.2)
     """)
     run = project.run()
     assert [(r["outcome"], r["attempts"]) for r in run.report["results"]] == [("passed", 1)] * 6, run
+
+    # The proof has a context too, so pytest must not start beside it.
+    gpu = Gpu(project.fleet.uuids[0], "H100", (9, 0), 1, one_process=True)
+    choice = place_on(Inventory((gpu,)), select(load_matrix(project.root / "matrix.yaml"), Selection()))[0]
+    command = [sys.executable, BOOT_SCRIPT]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=project.env, text=True) as agent:
+        print(json.dumps(hello(Job(choice), [gpu.uuid])), file=agent.stdin, flush=True)
+        said = (json.loads(line)["op"] for line in agent.stdout)
+        assert next(op for op in said if op in ("proven", "ready")) == "proven"
