@@ -11,7 +11,8 @@ from dataclasses import replace
 import pytest
 
 from gpumatrix.ci.slurm.batches import Order, batches_for
-from gpumatrix.ci.slurm.submission import read_submission
+from gpumatrix.ci.slurm.endings import account_for
+from gpumatrix.ci.slurm.submission import Job, Submission, read_submission
 from gpumatrix.matrix.load import load_matrix
 from gpumatrix.planning.selection import Selection, select
 from support.engine import require_engine
@@ -166,8 +167,13 @@ def test_jobs_that_die_or_never_start_are_incomplete_with_the_reason(cluster):
     assert "JobHeldUser" in run.output
 
 
-def test_ctrl_c_cancels_and_keeps_what_ran(cluster):
-    process, _ = until_waiting(cluster)
+def test_ctrl_c_cancels_and_keeps_what_ran_whatever_defaults_the_user_has(cluster):
+    own = cluster.env
+    cluster.env = own | {"SQUEUE_PARTITION": "other", "SCANCEL_NAME": "other", "SBATCH_WAIT": "1"}
+    try:
+        process, _ = until_waiting(cluster)
+    finally:
+        cluster.env = own
     process.send_signal(signal.SIGINT)
     run = cluster.finish(process)
     assert (run.code, queued(cluster)) == (130, []), run
@@ -238,6 +244,7 @@ def test_what_a_job_asks_for(project, runners, group, asked):
     [
         ("--dry-run --target hopper", 2, 'where target "hopper" runs'),
         ("--dry-run --target cpu --sbatch=--output=x", 2, "--output=x would hide"),
+        ("--dry-run --target cpu --sbatch=--quiet", 2, "--quiet would hide"),
         ("--dry-run --target cpu --history absent.json", 2, "cannot be read"),
         ("--attach --target cpu", 2, "takes only --out"),
         ("--target cpu", 3, "`sbatch` is not on PATH"),
@@ -254,5 +261,26 @@ def test_a_dry_run_needs_no_controller_and_puts_cpu_jobs_on_the_cpu_runners(proj
     project.matrix({"ci": {"runners": {"slurm": "plain"}}})
     project.write("scontrol", "#!/bin/sh\necho no controller >&2; exit 1").chmod(0o755)
     project.env["PATH"] = str(project.root)
-    run = submit(project, "--dry-run")
+    run = submit(project, "--dry-run", "--sbatch=--dependency=afterok:7")
     assert (run.code, run.output.count("--partition=plain"), run.output.count("sbatch ")) == (0, 2, 2), run
+    assert "--dependency=afterok:7 --dependency=afterany:JOBS" in run.output
+
+
+@pytest.mark.parametrize(
+    ("cause", "said"),
+    [
+        ("", "was cancelled (CANCELLED on n1)"),
+        (" DUE to SIGNAL Terminated", "was cancelled (CANCELLED on n1)"),  # in later releases
+        (" DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS", "lost its node (NODE_FAIL on n1)"),
+        (" DUE TO JOB REQUEUE", "is gone, and Slurm does not say why"),
+    ],
+)
+def test_the_log_tells_why_a_forgotten_job_ended(project, monkeypatch, cause, said):
+    project.matrix()
+    project.write(
+        "out/gpumatrix-jobs/slurm-7.log", f"error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00{cause} ***"
+    )
+    monkeypatch.setenv("PATH", str(project.root))
+    jobs = {"7": Job("cpu", "unit", 1, 1)}
+    submission = Submission(project.root / "out", project.root / "matrix.yaml", Selection(), False, jobs)
+    assert account_for(submission, "7", None) == f"Slurm job 7 {said}"

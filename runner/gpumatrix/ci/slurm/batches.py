@@ -19,7 +19,7 @@ from gpumatrix.reports.ci_summary import SWITCH
 
 _MARGIN_SECONDS = 600  # around a group's `time_limit`, for starting the container and writing the results
 _REPORT_MINUTES = 30
-_OUR_OPTIONS = re.compile(r"-[aeJMoW]|--(array|clusters?|error|job-name|output|test-only|wait|wrap)(=|$)")
+_OUR_OPTIONS = re.compile(r"-[aeJMoQW]|--(array|clusters?|error|job-name|output|quiet|test-only|wait|wrap)(=|$)")
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,10 @@ def batches_for(choices: Sequence[Choice], order: Order, largest_array: int) -> 
 
 
 def report_batch(after: Sequence[str], order: Order) -> Batch:
-    own = [f"--time={_REPORT_MINUTES}", *_placement(order.without_gpu, 0), f"--dependency=afterany:{':'.join(after)}"]
+    options = _options("report", "%j", [f"--time={_REPORT_MINUTES}", *_placement(order.without_gpu, 0)], order)
     command = _gpumatrix("submit", "--attach", "--out", str(order.out))
-    return Batch(_options("report", "%j", own, order), _script(f"exec {command}", order))
+    # Last, so that a dependency which the user gave for every job does not replace it.
+    return Batch((*options, f"--dependency=afterany:{':'.join(after)}"), _script(f"exec {command}", order))
 
 
 def _resources(choice: Choice, order: Order) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from gpumatrix.errors import InfrastructureError
+from gpumatrix.errors import InfrastructureError, UsageError
 
 JOB_PREFIX = "gpumatrix"
 
@@ -17,6 +18,8 @@ _USUAL_ARRAY_SIZE = 1001
 _CALL_SECONDS = 300
 # Any other state, one that a later Slurm adds too, is taken to lead on.
 _ENDED = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED")
+# Defaults from a user's profile that would hide jobs from squeue and scancel, or change what sbatch makes of them.
+_INTERFERING = re.compile(r"SQUEUE_.*|SCANCEL_.*|SBATCH_(ARRAY_INX|ERROR|WAIT)")
 _QUEUE_FIELDS = ("JobArrayID", "State", "NodeList", "exit_code", "RestartCnt", "Name", "Reason")
 
 
@@ -37,6 +40,8 @@ class Status:
 def require_slurm() -> None:
     if shutil.which("sbatch") is None:
         raise InfrastructureError("`sbatch` is not on PATH. Run this on a cluster's login node, or use --dry-run.")
+    if os.environ.get("SBATCH_CLUSTERS"):
+        raise UsageError("SBATCH_CLUSTERS would hide the jobs from squeue. Name the cluster in SLURM_CLUSTERS instead.")
 
 
 def largest_array(*, or_guess: bool) -> int:
@@ -121,6 +126,7 @@ def _call(*command: str, stdin: str = "") -> str:
         done = subprocess.run(
             command,
             input=stdin,
+            env={name: value for name, value in os.environ.items() if not _INTERFERING.fullmatch(name)},
             capture_output=True,
             encoding="utf-8",
             errors="surrogateescape",

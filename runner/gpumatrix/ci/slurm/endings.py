@@ -35,7 +35,7 @@ _MEANINGS = {
 }
 _UNSHARED = "The checkout, --out and gpumatrix itself must be at the same paths on every node."
 # What slurmstepd writes to a job's own log, which outlasts the controller's memory.
-_LAST_WORDS = re.compile(r"\*\*\* JOB \d+ ON (\S+) CANCELLED AT \S+(?: DUE TO ([A-Z ]+?))?[ ,]+(?:\*\*\*|SEE)")
+_LAST_WORDS = re.compile(r"\*\*\* JOB \d+ ON (\S+) CANCELLED AT \S+(?: DUE TO ([A-Z ]+?)(?:,| \*\*\*))?")
 _STATES = {"TIME LIMIT": "TIMEOUT", "NODE FAILURE": "NODE_FAIL", "PREEMPTION": "PREEMPTED"}
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from gpumatrix.errors import UsageError
 from gpumatrix.events.log import cannot_write
 from gpumatrix.planning.selection import Narrowing, Selection
+from gpumatrix.reports.atomic import write_atomically
 
 FORMAT = 1
 JOBS_FOLDER = "gpumatrix-jobs"
@@ -55,8 +56,7 @@ class Submission:
         stored = {"version": FORMAT, **asdict(self), "matrix": str(self.matrix)}
         del stored["out"]
         try:
-            path.with_suffix(".part").write_text(json.dumps(stored, indent=1) + "\n")
-            path.with_suffix(".part").replace(path)
+            write_atomically(path, [json.dumps(stored, indent=1), "\n"])
         except OSError as error:
             raise cannot_write(path, error) from None
 
