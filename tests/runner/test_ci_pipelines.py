@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import uuid
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -96,6 +97,30 @@ def test_github_gives_each_job_only_what_it_needs(project):
         assert not any("${{" in step.get("run", "") for step in job["steps"])
         assert (job["runs-on"] == {"group": "big"}) == (groups == {"on"} and "hopper" in name)
     assert workflow["permissions"] == {}
+
+
+def test_dependabot_gets_no_build_job_since_it_has_no_secret_to_push_with(project):
+    project.matrix({"runtime": "auto", "image": {"registry": "registry.example.invalid/ci"}})
+    commit_all(project.root)
+    project.paste("git update-ref refs/remotes/origin/main HEAD")
+    project.suite("def test_new(): pass")
+    event = project.write(
+        "event.json", json.dumps({"pull_request": {e: {"repo": {"id": 1}} for e in ("head", "base")}})
+    )
+    project.env |= {"GITHUB_EVENT_NAME": "pull_request", "GITHUB_EVENT_PATH": str(event), "GITHUB_BASE_REF": "main"}
+    for actor, jobs in (("member", '["build-1", "test-cpu"]'), ("dependabot[bot]", '["test-cpu"]')):
+        project.env |= {"GITHUB_ACTOR": actor, "GITHUB_OUTPUT": "outputs"}
+        assert project.call("ci", "github", "--start", "plan").code == 0
+        assert project.lines("outputs")[-2] == f"jobs={jobs}"
+
+
+def test_gitlab_ends_a_script_in_time_to_upload_its_results(project):
+    project.matrix(RICH)
+    jobs = yaml.safe_load(pipeline(project, "gitlab"))
+    for group, script, job in (("1e3", "240m", "255 minutes"), ("on", "70m", "85 minutes")):
+        template = jobs[f".gpumatrix {group}"]
+        assert (template["variables"]["RUNNER_SCRIPT_TIMEOUT"], template["timeout"]) == (script, job)
+    assert not any("timeout" in job for name, job in jobs.items() if name.startswith("test "))
 
 
 def test_large_matrices_keep_to_each_systems_limits(project):
@@ -247,6 +272,9 @@ def test_by_default_jobs_install_this_very_commit(project):
     assert "install --quiet git+https://example.invalid/gpumatrix@abc\n" in project.call("ci", "gitlab").output
 
 
+@pytest.mark.skipif(
+    not find_spec("ensurepip"), reason="a job's `python3 -m venv` needs ensurepip: install python3-venv"
+)
 def test_jobs_install_gpumatrix_and_find_a_matrix_in_a_folder(project):
     wheel = write_wheel(project.root / "my wheels", "gpumatrix", "def main(): import sys; print(sys.argv[1:])")
     project.matrix({"ci": {"install": f"my wheels/{wheel.name}", "setup": r'echo "\$1 \\$HOME"'}})

@@ -81,7 +81,9 @@ def read_event() -> Event:
         return Event(nightly=name == "schedule")
     request = json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes())["pull_request"]
     head, base = ((request[end]["repo"] or {}).get("id") for end in ("head", "base"))
-    return Event(f"origin/{os.environ['GITHUB_BASE_REF']}", fork=head != base)
+    # GitHub keeps the repository's secrets from Dependabot as from a fork, also when somebody else re-runs it.
+    is_stranger = head != base or os.environ.get("GITHUB_ACTOR") == "dependabot[bot]"
+    return Event(f"origin/{os.environ['GITHUB_BASE_REF']}", fork=is_stranger)
 
 
 def last_report() -> bytes | None:

@@ -22,6 +22,7 @@ SYSTEM = System(
 )
 _MOST_PARALLEL = 200
 _MOST_PATTERNS = 50
+_UPLOAD_MINUTES = 15  # for the checkout too
 _NEVER_FOLDERS = (".py", ".ini", ".toml", ".cfg", ".yaml", ".txt", ".cu", ".dockerignore")
 _BASE, _PLAN_JOB, _REPORT_JOB = ".gpumatrix", "gpumatrix plan", "gpumatrix report"
 _IS_REQUEST = '$CI_PIPELINE_SOURCE == "merge_request_event"'
@@ -122,12 +123,15 @@ def _group_template(jobs: Jobs[GitlabRunner], group: Group, triggers: Triggers) 
         globs = _globs(jobs, group, triggers)
         rules = [{"if": f'{_IS_REQUEST.replace("==", "!=")} || ${OPTIONAL} == "all"'}]
         rules += [{"changes": globs[at : at + _MOST_PATTERNS]} for at in range(0, len(globs), _MOST_PATTERNS)]
+    minutes = jobs.minutes_for(group)
     return given(
         extends=_BASE,
         stage="test",
         rules=rules,
         parallel=group.shards * (group.shards > 1),
-        variables=NO_SUMMARY,
+        # A job that meets its own timeout uploads nothing, so its script must meet one first.
+        timeout=f"{minutes + _UPLOAD_MINUTES} minutes",
+        variables={**NO_SUMMARY, "RUNNER_SCRIPT_TIMEOUT": f"{minutes}m"},
         artifacts={"when": "always", "paths": (RUNS,)},
     )
 
@@ -139,7 +143,6 @@ def _test_job(jobs: Jobs[GitlabRunner], cell: Cell[GitlabRunner]) -> Document:
         tags=cell.runner.tags,
         image=cell.runner.image,
         needs=(_PLAN_JOB, *([_build_name(cell.build)] if cell.build else [])),
-        timeout=f"{cell.minutes} minutes" * (cell.minutes != jobs.minutes),
         script=[jobs.test(cell.target, cell.group.name, shard, f"{cell.name}-$CI_JOB_ID")],
     )
 

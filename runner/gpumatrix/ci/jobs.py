@@ -111,6 +111,9 @@ class Jobs(Generic[R]):
         strict = ["--strict"] * self.matrix.ci.strict
         return self.command("report", RUNS, "--all", *strict, "--ci-plan", PLAN, "--out", REPORT)
 
+    def minutes_for(self, group: Group) -> int:
+        return math.ceil((group.time_limit + _FOR_THE_IMAGE) / 60) if group.time_limit else self.minutes
+
     def check_shards(self, most: int) -> None:
         for cell in self.cells:
             if cell.group.shards > most:
@@ -125,8 +128,7 @@ class Jobs(Generic[R]):
             for group in self.matrix.groups.values():
                 if target.name in group.targets:
                     build = build_of.get(target.name) if group.images[target.name].is_pushed else None
-                    minutes = math.ceil((group.time_limit + _FOR_THE_IMAGE) / 60) if group.time_limit else self.minutes
-                    yield Cell(target.name, group, self._runner_for(target, group), build, minutes)
+                    yield Cell(target.name, group, self._runner_for(target, group), build, self.minutes_for(group))
 
     def _runner_for(self, target: Target, group: Group) -> R:
         runners = self.system.runners(target.runners)
