@@ -16,6 +16,7 @@ from .fixtures import main_fixtures
 from .fork_safety import ForkSafety
 from .identity import Identity, identify
 from .naming import is_within
+from .ordering import Ordering, chains
 from .slot import Slot
 from .wire import Message, clip, read_output
 
@@ -33,12 +34,16 @@ class Collection:
         self._only: list[str] | None = spec["only"]
         self._only_exactly = set(self._only or ())
         self._named_by_id = {os.path.normpath(test.partition("::")[0]) for test in spec["tests"] if "::" in test}
+        self._ordering = Ordering()
         self._last = "conftest.py"
         self._visited: list[str] = []
         self._files: list[Message] = []
         self._deselected: list[str] = []
         self._path_id = functools.lru_cache(maxsize=None)(self._find_path_id)
         self._wanted_files = {wanted.partition("::")[0] for wanted in self._only or ()}
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.pluginmanager.register(self._ordering)
 
     def _find_path_id(self, path: Path) -> str:
         """Relative to the matrix file; or, for tests in an installed package, to where that is installed."""
@@ -118,8 +123,9 @@ class Collection:
     def describe(self, session: pytest.Session, identities: list[Identity]) -> Message:
         wider = [wanted for wanted in self._only or () if not wanted.endswith("]")]
         fixtures = main_fixtures(session.items) if self._side_by_side else [0] * len(identities)
+        chained = chains(session)
         tests = [
-            [identity.id, identity.case, _particulars(item, identity), fixture]
+            [identity.id, identity.case, _particulars(item, identity, chained), fixture]
             for item, identity, fixture in zip(session.items, identities, fixtures)
             if self._only is None
             or identity.id in self._only_exactly
@@ -127,6 +133,7 @@ class Collection:
         ]
         return {
             "tests": tests,
+            "ordered": not self._side_by_side and (bool(chained) or self._ordering.was_changed(session)),
             # No expression can match in a file that was skipped.
             "files": [file for file in self._files if file["outcome"] != "skipped" or not self._by_expression],
             "deselected": self._deselected,
@@ -135,7 +142,7 @@ class Collection:
         }
 
 
-def _particulars(item: pytest.Item, identity: Identity) -> Message:
+def _particulars(item: pytest.Item, identity: Identity, chained: dict[Path, str]) -> Message:
     """Only what is out of the ordinary, since there may be 100,000 of these."""
     found: Message = {}
     if identity.function != identity.id.partition("[")[0]:
@@ -144,6 +151,8 @@ def _particulars(item: pytest.Item, identity: Identity) -> Message:
         found["family"] = identity.family
     if identity.ambiguous:
         found["ambiguous"] = True
+    if chained and item.path in chained:
+        found["chain"] = chained[item.path]
     # The farthest first, so that the closest wins.
     for mark in reversed(list(item.iter_markers())):
         if mark.name == "needs_gpu":

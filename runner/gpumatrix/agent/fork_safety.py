@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import fcntl
 import os
+import re
 import sys
 import threading
 from typing import TYPE_CHECKING, Any
@@ -12,23 +13,20 @@ from typing import TYPE_CHECKING, Any
 from . import processes
 from .cuda import Driver
 from .culprits import Culprits
+from .hooks import KNOWN_PLUGINS, unknown_hooks
 from .slot import Slot
 
 if TYPE_CHECKING:
     import pytest
 
-# Their end-of-session hooks can run in each forked worker.
-_KNOWN_PLUGINS = frozenset(
-    "_pytest _hypothesis_pytestplugin anyio gpumatrix_agent pytest_asyncio pytest_benchmark pytest_mock "  # noqa: SIM905
-    "pytest_randomly pytest_rerunfailures pytest_timeout xdist".split()
-)
 _THREADS_THAT_SURVIVE_A_FORK = ("jemalloc_bg_thd",)
+_NVML_THREAD = re.compile(r"cuda[0-9a-f]+")
 
 
 class ForkSafety:
     def __init__(self, slot: Slot, root: str = "") -> None:
         self._slot, self._root = slot, root
-        self.culprits = Culprits(root, self.cuda_started, _KNOWN_PLUGINS)
+        self.culprits = Culprits(root, self.cuda_started, KNOWN_PLUGINS)
         self._driver = Driver()
         self._files_before = _open_files()
         self._cuda_culprit: str | None = None
@@ -99,16 +97,15 @@ class ForkSafety:
         # While CUDA has not started, NVIDIA's devices are open only through NVML, which does not mind a fork.
         if target.startswith((self._slot.folder + os.sep, "/dev/null", "/dev/urandom", "/dev/random", "/dev/nvidia")):
             return True
+        if target == "anon_inode:[eventfd]":
+            return _has_nvml()
         return target.startswith("/") and bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
 
 
 def _unknown_hook(config: pytest.Config, module_ending: str = "") -> str | None:
-    for hook in (config.hook.pytest_sessionfinish, config.hook.pytest_unconfigure, config.hook.pytest_runtestloop):
-        for implementation in hook.get_hookimpls():
-            module = getattr(implementation.function, "__module__", None) or implementation.plugin_name
-            if module.partition(".")[0] not in _KNOWN_PLUGINS and module.endswith(module_ending):
-                return f"{module} has a {hook.name} hook"
-    return None
+    hook = config.hook
+    found = unknown_hooks(hook.pytest_sessionfinish, hook.pytest_unconfigure, hook.pytest_runtestloop)
+    return next((f"{module} has a {name} hook" for module, name in found if module.endswith(module_ending)), None)
 
 
 def is_measured() -> bool:
@@ -121,7 +118,14 @@ def _native_threads() -> list[str]:
     names = [
         processes.read_proc(f"/proc/{pid}/task/{t}/comm").strip() for t in processes.threads_of(pid) if t != str(pid)
     ]
-    return [name for name in names if name and name not in _THREADS_THAT_SURVIVE_A_FORK]
+    names = [name for name in names if name and name not in _THREADS_THAT_SURVIVE_A_FORK]
+    return [name for name in names if not (_NVML_THREAD.fullmatch(name) and _has_nvml())]
+
+
+def _has_nvml() -> bool:
+    """Starting it leaves an eventfd and a thread, and a fork needs neither."""
+    with open("/proc/self/maps", "rb") as maps:
+        return b"libnvidia-ml" in maps.read()
 
 
 def _open_files() -> dict[int, str]:

@@ -54,10 +54,9 @@ def never_unwinding() -> Iterator[None]:
         os._exit(1)
 
 
-def exit_early(session: pytest.Session, *, run_handlers: bool) -> NoReturn:
+def exit_early(code: int, *, run_handlers: bool) -> NoReturn:
     """Ends this process's own state as a normal exit would, so that a crash or hang there shows."""
-    session.config.hook.pytest_sessionfinish(session=session, exitstatus=pytest.ExitCode.OK)
     threading._shutdown()  # type: ignore[attr-defined]
     if run_handlers:
         atexit._run_exitfuncs()
-    os._exit(0)
+    os._exit(code)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import glob
-import io
 import os
 from collections.abc import Generator
 from typing import Any
@@ -78,7 +77,6 @@ class Options:
         self._slot, self._spec = slot, spec
         self.junit: str | None = None  # where pytest was told to write its own report
         self.coverage: str | None = None  # what was asked of pytest-cov, where it had to be turned off
-        self.summary = io.StringIO()  # what pytest would have shown
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, Any, None]:
@@ -119,17 +117,3 @@ class Options:
         for name in ("lfplugin", "nfplugin"):  # each worker would overwrite the user's cache with its own part
             if manager.has_plugin(name):
                 manager.unregister(name=name)
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_collection(self, session: pytest.Session) -> None:
-        """Plugins expect a terminal reporter, but its output must not land in a test's."""
-        manager = session.config.pluginmanager
-        standard: Any = manager.get_plugin("terminalreporter")
-        if standard is None:
-            return
-        standard._tw._file = self.summary
-        # Nor may it keep every report in memory.
-        manager.unregister(standard)
-        standard.pytest_runtest_logstart = standard.pytest_runtest_logreport = standard.pytest_runtest_logfinish = None
-        manager.register(standard, "terminalreporter")
-        self._slot.forget_output()

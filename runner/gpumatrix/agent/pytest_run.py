@@ -12,6 +12,7 @@ from typing import Any
 import pytest
 
 from . import forked_worker, packages, processes
+from .adapters import Adapters
 from .collection import Collection
 from .fork_safety import ForkSafety
 from .identity import Identity
@@ -20,6 +21,7 @@ from .naming import match
 from .options import Options, arguments
 from .preload import ImportLog
 from .slot import Slot
+from .terminal import Terminal
 from .wire import LAST, Message
 from .worker import Worker
 from .zygote import read_spec
@@ -30,37 +32,39 @@ def run_pytest(slot: Slot, spec: Message, role: str) -> int:
     safety.watch_exit_handlers()
     if role == "collector":
         safety.culprits.watch(cuda=spec["has_gpu"] and not spec["sole_worker"])
-    options, collection = Options(slot, spec), Collection(slot, spec, safety)
-    director = Director(slot, spec, role, options, collection, safety)
+    director = Director(slot, spec, role, safety)
     sys.argv = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *arguments(spec)]
-    code = int(pytest.main(sys.argv[1:], plugins=[options, director, collection]))
+    code = int(pytest.main(sys.argv[1:], plugins=director.plugins))
     safety.culprits.stop()  # where pytest gave up early, its timer would kill the process as it exits
-    if not director.is_news(code):
-        return 0
-    sys.stderr.write(options.summary.getvalue())
-    return code
+    return director.exit_code(code)
 
 
 class Director:
-    def __init__(
-        self, slot: Slot, spec: Message, role: str, options: Options, collection: Collection, safety: ForkSafety
-    ) -> None:
-        self._slot, self._spec, self._options, self._collection, self._safety = slot, spec, options, collection, safety
+    def __init__(self, slot: Slot, spec: Message, role: str, safety: ForkSafety) -> None:
+        self._slot, self._spec, self._safety = slot, spec, safety
+        self._options, self._adapters, self._terminal = Options(slot, spec), Adapters(spec), Terminal(slot)
+        self._collection = Collection(slot, spec, safety)
+        self.plugins = [self._options, self._adapters, self._terminal, self, self._collection]
         self._imports = ImportLog(slot, spec["root"]) if role == "collector" else None
         self._collected = False
         self._failures: int | None = None  # pytest's count, when this process had run its last test
 
-    def is_news(self, code: int) -> bool:
+    def exit_code(self, code: int) -> int:
         """Failed tests have been reported. What is left to tell is a session that a hook or a plugin failed."""
-        if not self._collected:
-            return True
-        return self._failures is not None and code != pytest.ExitCode.OK
+        if self._collected:
+            if self._failures is None or code == pytest.ExitCode.OK:
+                return 0
+            self._slot.send({"op": "objection", "status": code})
+        sys.stderr.write(self._terminal.shown)
+        return code
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, Any, None]:
         if exitstatus == pytest.ExitCode.TESTS_FAILED and session.testsfailed == self._failures:
             # Cleared, so that a hook which fails the session shows even where a test failed too.
             session.exitstatus = pytest.ExitCode.OK
+        if session.shouldfail or session.shouldstop:  # every test has run all the same
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
         yield
 
     @pytest.hookimpl(tryfirst=True)
@@ -80,6 +84,7 @@ class Director:
             "cleans_up": self._safety.cleans_up(session.config),
             "has_context": self._safety.has_context(),
             "installed": packages.installed(),
+            "notices": self._adapters.notices,
             "junit": self._options.junit,
             "coverage": self._options.coverage,
         }
@@ -114,7 +119,10 @@ class Director:
         with forked_worker.never_unwinding():
             if self._run_tests(session, places) == LAST:
                 return
-            forked_worker.exit_early(session, run_handlers=not self._spec["sole_worker"])
+            session.config.hook.pytest_sessionfinish(session=session, exitstatus=pytest.ExitCode.OK)
+            forked_worker.exit_early(
+                self.exit_code(int(session.exitstatus)), run_handlers=not self._spec["sole_worker"]
+            )
 
     def _work(self, session: pytest.Session, places: list[int | None]) -> None:
         if self._run_tests(session, places) is None and self._spec["spread"]:

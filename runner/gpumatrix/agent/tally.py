@@ -24,6 +24,7 @@ class Tally:
         self._errors: list[str] = []
         self._tracebacks: list[str] = []
         self._sections: list[tuple[str, str]] = []
+        self._output = ""
         self._duration = 0.0
 
     @property
@@ -36,7 +37,7 @@ class Tally:
             self._duration += report.duration
             self._sections = report.sections  # each phase's report repeats the earlier ones'
         if report.outcome in ("failed", "rerun"):
-            where = "" if report.when == "call" else f"in {report.when}: "
+            where = f"in {report.when}: " if report.when in ("setup", "teardown") else ""
             self.fail(where + first_line_of(report), getattr(report, "gpumatrix_errors", []), report.longreprtext)
             if report.outcome == "rerun":
                 self._earlier.append(self._attempt())
@@ -49,6 +50,10 @@ class Tally:
             self.skip(skip_reason(report))
         elif report.passed and report.when == "call":
             self._outcome = "passed"
+
+    def add_output(self, output: str) -> None:
+        """For a test whose reports bring none, as when it crashed in a child."""
+        self._output = output
 
     def skip(self, reason: str) -> None:
         self._outcome, self._message = "skipped", reason
@@ -64,8 +69,8 @@ class Tally:
         attempt: Message = {"outcome": self.outcome, "duration": round(self._duration, 6)}
         if self._message:
             attempt["message"] = self._message
-        if self._sections:
-            attempt["output"] = join_sections(self._sections)
+        if self._sections or self._output:
+            attempt["output"] = join_sections(self._sections) or self._output
         if self._outcome == "failed":
             attempt["errors"] = self._errors
             attempt["traceback"] = clip("\n\n".join(filter(None, self._tracebacks)))

@@ -14,6 +14,7 @@ from .wire import Message
 
 # pytest-timeout, where it is installed, gets the first try at a test's own limit.
 _PLUGIN_HEAD_START = 1.0
+_PLUGINS_BANNER = "+++ Timeout +++"  # in its thread mode, it ends the process itself
 
 
 class WorkerWatch:
@@ -40,6 +41,7 @@ class WorkerWatch:
         self._stage = "starting"
         self._retired = False
         self._expired: str | None = None
+        self._objection: int | None = None  # the exit status that a hook gave its session
         living[number] = self
 
     def adopt(self, child: Child) -> None:
@@ -64,8 +66,13 @@ class WorkerWatch:
         op = message["op"]
         if op == "start":
             self._test, self._started = message["test"], time.monotonic()
-            limit = self._timeouts[message["test"]]
-            child.allow(None if limit is None else limit + min(limit, _PLUGIN_HEAD_START))
+            self._allow_a_try(message["test"])
+        elif op == "rerun" and self._test is not None:
+            self._allow_a_try(self._test)
+            return
+        elif op == "objection":
+            self._objection = message["status"]
+            return
         elif op == "result":
             self._test = None
             self._retired = message.get("retire", False)
@@ -94,6 +101,10 @@ class WorkerWatch:
             message = self._ended(child, message["code"], message["leaked"])
         self._tell(message)
 
+    def _allow_a_try(self, test: int) -> None:
+        limit = self._timeouts[test]
+        self._child.allow(None if limit is None else limit + min(limit, _PLUGIN_HEAD_START))
+
     def _tell(self, message: Message) -> None:
         message["worker"] = self._number
         self._tell_host(message)
@@ -116,6 +127,9 @@ class WorkerWatch:
             return {"op": "exited", "trouble": trouble, "status": status, **remains, "traceback": report.text}
         if self._stage == "shutting down" and code == 0:
             return {"op": "exited", "leaked": leaked}
+        if self._objection is not None and code == self._objection:
+            trouble = f"a plugin or conftest failed the pytest session, with exit status {code}"
+            return {"op": "exited", "trouble": trouble, **remains}
         ending = "hung" if child.overdue else describe_exit(code)
         stage = self._stage if self._stage == "between tests" else f"while {self._stage}"
         return {"op": "exited", "trouble": f"a worker {ending} {stage}", "stage": self._stage, **remains}
@@ -134,7 +148,12 @@ class WorkerWatch:
         result = {"op": "result", "test": test, "duration": duration, "retire": True, **remains}
         if self._expired:
             return {**result, "outcome": "timeout", "message": self._expired}
-        # In its thread mode, pytest-timeout ends the process itself.
         if limit is not None and duration >= limit * 0.99 and (self._child.overdue or code == 1):
             return {**result, "outcome": "timeout", "message": f"still running after {limit:g} s, and was killed"}
+        if code == 1 and _PLUGINS_BANNER in remains["output"]:
+            return {
+                **result,
+                "outcome": "timeout",
+                "message": "still running at pytest-timeout's limit, and was killed",
+            }
         return {**result, "outcome": "crashed", "message": f"its process {describe_exit(code)}"}

@@ -81,6 +81,8 @@ class Worker:
         try:
             following = items[place + 1] if place + 1 < len(items) else None
             items[place].config.hook.pytest_runtest_protocol(item=items[place], nextitem=following)
+            if self._next is None:
+                self._close_protocol_of_a_plugin(items[place])
         except BaseException as error:  # pytest.exit, KeyboardInterrupt, or a plugin that broke
             if os.getpid() != self._pid:
                 os._exit(1)
@@ -91,6 +93,12 @@ class Worker:
         self._inspect(extras)
         self._measure(extras)
         return {**self._tally.result(), **extras}
+
+    def _close_protocol_of_a_plugin(self, item: pytest.Item) -> None:
+        """One that runs the test in a child has left fixtures for the guessed `nextitem`, and not the real one."""
+        self._session._setupstate.teardown_exact(self._choose_next(item))
+        self._tally.add_output(read_output(self._slot.folder))
+        self._capture.end_phase(item, "teardown")
 
     def _inspect(self, extras: Message) -> None:
         """Look at what the test did to this process."""
@@ -142,12 +150,15 @@ class Worker:
         if hook == "pytest_runtest_teardown" and os.getpid() == self._pid and self._stop_monitoring:
             self._stop_monitoring()
             self._stop_monitoring = None
-            if self._next is None:
-                self._next = self._slot.next_record(idle=False)
-            place = self._places[self._next] if self._next >= 0 else None
-            following = None if place is None else self._session.items[place]
-            # A test that is its own next would keep its function's fixtures.
-            arguments["nextitem"] = following.parent if following is arguments["item"] else following
+            arguments["nextitem"] = self._choose_next(arguments["item"])
+
+    def _choose_next(self, item: pytest.Item) -> Any:
+        if self._next is None:
+            self._next = self._slot.next_record(idle=False)
+        place = self._places[self._next] if self._next >= 0 else None
+        following = None if place is None else self._session.items[place]
+        # A test that is its own next would keep its function's fixtures.
+        return item.parent if following is item else following
 
     def _notice_skips_in_children(self) -> None:
         """Some suites fork for each test, and turn the child's skip into exit code 0."""
@@ -172,6 +183,8 @@ class Worker:
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, Any, None]:
+        if os.getpid() != self._pid:  # pytest-forked's child, whose own files are dropped unless it crashes
+            self._capture.begin_test()
         yield from self._phase(item, "setup")
         self._setups.setup_ended()
 
@@ -197,6 +210,8 @@ class Worker:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._tally.add(report)
+        if str(report.outcome) == "rerun":
+            self._slot.send({"op": "rerun"})
 
 
 def _exit_code(error: BaseException | None) -> int:

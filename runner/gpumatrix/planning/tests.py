@@ -30,6 +30,8 @@ class Test:
     whole: bool = False  # its function's cases cannot be shared out safely
     need: Need | None = None
     together: str | None = None  # its xdist_group
+    chain: str | None = None  # alike for the tests of files whose markers ask for an order
+    keeps_turn: bool = False  # a plugin or a conftest has chosen the order of its session
     timeout: float | None = None  # its own; 0 for no limit
     fixture: int = 0  # alike for tests of one entry that share their main fixture
     func_only: bool = False  # its own timeout leaves out its fixtures
@@ -48,6 +50,8 @@ class Test:
 def from_collection(entry: int, collected: Mapping[str, Any]) -> list[Test]:
     """The tests in pytest's order, and then one for each file that failed or was skipped."""
     tests = [_test(entry, *listed) for listed in collected["tests"]]
+    if collected.get("ordered"):
+        tests = [replace(test, keeps_turn=True) for test in tests]
     return tests + [Test(entry, file["id"], file["id"], settled=file) for file in collected["files"]]
 
 
@@ -90,6 +94,7 @@ def _test(entry: int, node_id: str, case: str, particulars: Mapping[str, Any], f
         family=particulars.get("family"),
         whole=particulars.get("ambiguous", False),
         together=particulars.get("together"),
+        chain=particulars.get("chain"),
         fixture=fixture,
         func_only=particulars.get("func_only", False),
     )

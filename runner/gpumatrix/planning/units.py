@@ -41,4 +41,6 @@ def _bonds(test: Test, split: Split, whole: set[tuple[int, str]]) -> list[Hashab
         bonds.append((test.entry, "function", test.function))
     if test.together is not None:
         bonds.append((test.entry, "group", test.together))
+    if test.chain is not None:
+        bonds.append((test.entry, "chain", test.chain))
     return bonds

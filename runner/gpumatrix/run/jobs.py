@@ -11,6 +11,7 @@ from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.planning.selection import Choice, Selection
 from gpumatrix.run.remembering import today
 from gpumatrix.run.request import Request
+from gpumatrix.run.source import commit_of
 from gpumatrix.scheduling.ports import Job
 from gpumatrix.verdict.waivers import covering
 
@@ -31,6 +32,7 @@ def jobs_for(
     say: Callable[[str], None],
 ) -> list[Job]:
     secrets = {group.name: secrets_of(group, say) for group in {c.group.name: c.group for c in choices}.values()}
+    seed = int((commit_of(matrix.root) or "0")[:7], 16)
     return [
         Job(
             choice,
@@ -40,6 +42,7 @@ def jobs_for(
             timings=timings,
             records=[history.record(key) for key in keys],
             today=today(),
+            seed=seed,
             secrets=secrets[choice.group.name],
             other_targets=[matrix.targets[name] for name in choice.group.targets if name != choice.target.name],
             repeat=request.repeat,

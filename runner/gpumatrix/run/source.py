@@ -26,18 +26,22 @@ class Source:
 
 def read_source(matrix: Matrix) -> Source:
     root = matrix.root
-    head = git(root, "rev-parse", "HEAD")
-    tracked = git(root, "ls-files", "-z") if head else None
-    if not head or not tracked:
+    commit = commit_of(root)
+    tracked = git(root, "ls-files", "-z") if commit else None
+    if not commit or not tracked:
         files = _walk(root)
         return Source(
             None, _digest(root, [matrix.path.name, *(file for file in files if file.endswith(_SOURCE))]), files
         )
-    commit = head[0].strip()
     untracked = _outside_environments(git(root, "ls-files", "-z", "--others", "--exclude-standard") or [])
     changed = git(root, "diff", "-z", "--name-only", "--no-renames", "--relative", "HEAD") or []
     counted = [matrix.path.name, *changed, *(file for file in untracked if file.endswith(_SOURCE))]
     return Source(commit, _digest(root, counted, commit), tracked + untracked)
+
+
+def commit_of(folder: Path) -> str | None:
+    head = git(folder, "rev-parse", "HEAD")
+    return head[0].strip() if head else None
 
 
 def top_of_checkout(folder: Path) -> Path | None:

@@ -59,6 +59,8 @@ def open_session(job: Job, station: Station, packing: Packing, unsafe_files: Seq
     session = group.entries[station.entry]
     return {
         **common,
+        "entry": station.entry,
+        "seed": job.seed,
         "tests": session.tests,
         "args": [*session.args, *narrowing.args],
         "workdir": session.workdir,

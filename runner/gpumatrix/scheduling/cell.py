@@ -129,6 +129,8 @@ class Cell:
         station.spares = message.get("spares", 0) + bool(message.get("unsafe"))  # the collector is then the first
         if message.get("unsafe") and not briefs.has_sole_worker(self._group):
             self.standing.notice(f"each worker collects for itself, which is slower, because {message['unsafe']}")
+        for notice in message.get("notices", ()):
+            self.standing.notice(notice)
         if message.get("coverage"):
             limit = "coverage of tests that are spread over several processes is not built yet"
             if message["coverage"] == "judged":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -26,8 +27,14 @@ def fill(
     fits = _fits(results, job, tests, places)
     if group.workers != 1:
         fits |= {place: replace(fits[place], alone=True) for place in fits if forecast.wants_solitude(place)}
-    early = set() if group.commands else _early(forecast, list(fits), hasty=job.stops_early)
-    pieces = units(tests, fits, "file" if group.isolate == "file" else group.split)
+    movable = [place for place in fits if not tests[place].keeps_turn]
+    early = set() if group.commands else _early(forecast, movable, hasty=job.stops_early)
+    if group.isolate == "file":
+        pieces = units(tests, fits, "file")
+    else:
+        # As one piece they share one lane, where exclusive tests would otherwise come last.
+        in_turn = itertools.groupby((place for place in fits if tests[place].keeps_turn), lambda at: tests[at].entry)
+        pieces = units(tests, movable, group.split) + [list(piece) for _, piece in in_turn]
     work = [
         (Lane(tests[piece[0]].entry, common), Unit(tuple(together), early=not early.isdisjoint(together)))
         for piece in pieces
@@ -38,8 +45,10 @@ def fill(
         queue.bonds = {
             place: piece[0] for piece in pieces if len(piece) > 1 or tests[piece[0]].together for place in piece
         }
-    elif early and group.isolate == "none":
-        results.ahead_of_their_turn = _ahead_in_their_file(work, tests)
+    elif group.isolate != "file":
+        work = _in_pytests_order(work)
+        if early and group.isolate == "none":
+            results.ahead_of_their_turn = _ahead_in_their_file(work, tests)
     for _ in range(job.repeat):
         for lane, unit in work:
             queue.add(lane, unit)
@@ -89,6 +98,16 @@ def _longest_first(work: list[tuple[Lane, Unit]], queue: WorkQueue, tests: Seque
         return -total * (total >= _LONG_SECONDS), -own * (own >= _LONG_SECONDS)
 
     return sorted(work, key=rank)
+
+
+def _in_pytests_order(work: list[tuple[Lane, Unit]]) -> list[tuple[Lane, Unit]]:
+    """A sole worker gets all of a unit anyway, so its tests need not jump those that lie between them."""
+    parted = [
+        (lane, part)
+        for lane, unit in work
+        for part in ([unit] if unit.early or len(unit.tests) == 1 else [Unit((place,)) for place in unit.tests])
+    ]
+    return sorted(parted, key=lambda pair: pair[1].tests[0])
 
 
 def _ahead_in_their_file(work: list[tuple[Lane, Unit]], tests: Sequence[Test]) -> set[int]:

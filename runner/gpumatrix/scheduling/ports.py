@@ -29,6 +29,7 @@ class Job:
     timings: Sequence[Mapping[str, float]] = ()
     records: Sequence[Record] = ()
     today: int = 0
+    seed: int = 0  # for plugins that shuffle: alike in all shards
     secrets: Mapping[str, str] = field(default_factory=dict)
     other_targets: Sequence[Target] = ()
     finished: Callable[[Plan], set[int]] | None = None  # which tests an interrupted run has results for

@@ -1,0 +1,50 @@
+"""Other plugins' hooks: whose they are, and standing in for one."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any, Callable
+
+from .seats import WORKER_ID
+
+# What they do as a session ends can be done in each forked worker, and needs no other worker's results.
+KNOWN_PLUGINS = frozenset(
+    "_pytest _hypothesis_pytestplugin anyio flaky gpumatrix_agent pyfakefs pytest_asyncio pytest_benchmark "  # noqa: SIM905
+    "pytest_mock pytest_randomly pytest_rerunfailures pytest_run_parallel pytest_timeout syrupy xdist".split()
+)
+# They only take down a reporter, which is there, with hooks of its own, only if an option asks for it.
+_IDLE_HOOKS = {(package, "pytest_unconfigure") for package in ("pytest_html", "pytest_jsonreport", "pytest_reportlog")}
+
+
+def _module_of(implementation: Any) -> str:
+    return str(getattr(implementation.function, "__module__", None) or implementation.plugin_name)
+
+
+def unknown_hooks(*hooks: Any) -> Iterator[tuple[str, str]]:
+    """The module and the name of each implementation that may do anything."""
+    for hook in hooks:
+        for module in map(_module_of, hook.get_hookimpls()):
+            package = module.partition(".")[0]
+            if package not in KNOWN_PLUGINS and (package, hook.name) not in _IDLE_HOOKS:
+                yield module, hook.name
+
+
+def intercept(hook: Any, package: str, stand_in: Callable[[Callable[[], Any]], Any]) -> None:
+    """`stand_in` is called in the place of a package's implementation, and is given that call to make or leave."""
+
+    def around(original: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: stand_in(lambda: original(*arguments))
+
+    for implementation in hook.get_hookimpls():
+        if _module_of(implementation).partition(".")[0] == package:
+            implementation.function = around(implementation.function)
+
+
+def as_without_xdist(call: Callable[[], Any]) -> Any:
+    """A plugin that sees a worker's name leaves its work to xdist's controller, and there is none."""
+    with contextlib.ExitStack() as stack:
+        if WORKER_ID in os.environ:
+            stack.callback(os.environ.update, {WORKER_ID: os.environ.pop(WORKER_ID)})
+        return call()

@@ -1,0 +1,55 @@
+"""The pytest plugin that notices when a suite asks for an order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+_MARKERS = ("order", "dependency", "incremental")
+_ACROSS_FILES = "*"
+
+
+class Ordering:
+    def __init__(self) -> None:
+        self._as_collected: list[pytest.Item] = []
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        self._as_collected.append(item)
+
+    def was_changed(self, session: pytest.Session) -> bool:
+        """By a plugin or a conftest, and not by pytest's own sorting for fixtures with parameters."""
+        kept = set(map(id, session.items))
+
+        def matches(items: list[pytest.Item]) -> bool:
+            return [item for item in items if id(item) in kept] == session.items
+
+        items = list(self._as_collected)
+        if matches(items):
+            return False
+        session._fixturemanager.pytest_collection_modifyitems(items)
+        return not matches(items)
+
+
+def chains(session: pytest.Session) -> dict[Path, str]:
+    """The files whose markers ask for an order, each with a name that is alike for those that must run together."""
+    marked = [(item, mark) for item in session.items for mark in item.iter_markers() if mark.name in _MARKERS]
+    found = {item.path: item.nodeid.partition("::")[0] for item, _ in marked}
+    within_files = session.config.getoption("order_scope", None) in ("module", "class")
+    named: set[str] = set()
+    for item, mark in marked:
+        if mark.kwargs.get("scope") in ("session", "package") or (mark.name == "order" and not within_files):
+            found[item.path] = _ACROSS_FILES
+            named.update(_tests_named_by(mark))
+    found.update((item.path, _ACROSS_FILES) for item, mark in marked if str(mark.kwargs.get("name")) in named)
+    if files := tuple("/" + name.partition("::")[0] for name in named if ".py" in name):
+        found.update((item.path, _ACROSS_FILES) for item in session.items if str(item.path).endswith(files))
+    return found
+
+
+def _tests_named_by(mark: Any) -> Iterator[str]:
+    for key in ("depends", "before", "after"):
+        names = mark.kwargs.get(key) or ()
+        yield from map(str, names if isinstance(names, (list, tuple, set)) else [names])
