@@ -159,7 +159,7 @@ def test_a_spare_that_is_given_up_before_its_birth_is_heard_of_ends(tmp_path):
         from gpumatrix.agent import keeper, zygote
         told = os.dup(1)
         if keeper.fork_kept(sys.argv[1]):
-            slot = zygote._take_slot(sys.argv[1])
+            slot = zygote.take_slot(sys.argv[1])
             os.write(told, b"born\\n")
             slot.next_order()
         os.wait()
