@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from xml.etree import ElementTree
 
+import msgspec
 import pytest
 
 from gpumatrix.errors import UsageError
@@ -189,7 +190,7 @@ def test_only_large_growth_of_its_own_is_held_against_a_test(before, now, found,
 def test_a_thousand_changes_stay_short_in_a_terminal(tmp_path):
     now = verdicts.many_failures()
     before = [
-        replace(each, outcome=each.outcome if number % 4 < 2 else Outcome.PASSED)
+        msgspec.structs.replace(each, outcome=each.outcome if number % 4 < 2 else Outcome.PASSED)
         for number, each in enumerate(now.results)
     ]
     gone = [result(f"gone{number}") for number in range(1000)]
@@ -230,8 +231,8 @@ def test_a_baseline_reads_alike_however_it_was_saved(saved, tmp_path):
         (lambda text: "".join(text.splitlines(keepends=True)[:30]), "is cut off, or is not JSON"),
         (lambda text: "[]", "is not a gpumatrix report"),
         (lambda text: '{"tests/test_a.py::test_b": 1.5}', "it lacks 'version'"),
-        (lambda text: text.replace('"duration": 0.500000', '"duration": "long"'), "is not a gpumatrix report"),
-        (lambda text: text.replace('"started": 1700000000.0', '"started": 1e99'), "is not a time"),
+        (lambda text: text.replace('"duration":0.5', '"duration":"long"'), "is not a gpumatrix report"),
+        (lambda text: text.replace('"started":1700000000.0', '"started":1e99'), "is not a gpumatrix report"),
     ],
 )
 def test_a_spoilt_baseline_is_refused(spoil, complaint, tmp_path):

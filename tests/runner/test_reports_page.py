@@ -1,6 +1,5 @@
 """report.html in real Chromium. Every test also fails on a console message or a request."""
 
-from dataclasses import replace
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
@@ -182,7 +181,7 @@ def test_the_timeline_has_a_track_for_each_gpu(visit, night):
 
 def test_a_bar_lies_where_its_test_ran_and_can_be_zoomed_into(visit):
     def ran(name, start, seconds):
-        tried = replace(attempt("passed", duration=seconds, gpus=("GPU-1111",)), started=start)
+        tried = attempt("passed", started=start, duration=seconds, gpus=("GPU-1111",))
         return result(name, attempts=(tried,), duration=seconds, gpus=tried.gpus)
 
     page = visit(verdict([ran("first", 0, 10), ran("second", 10, 80), ran("third", 90, 10)]), "view=timeline")

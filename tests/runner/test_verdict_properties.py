@@ -1,16 +1,24 @@
 """What holds for every verdict: on real logs, cut anywhere, and on any sequence of attempts."""
 
+import json
+from pathlib import Path
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpumatrix.causes.classify import Causes
+from gpumatrix.errors import UsageError
+from gpumatrix.events.attempt import Attempt
 from gpumatrix.events.log import read_events
 from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
+from gpumatrix.history.model import History
 from gpumatrix.matrix.model import Group
+from gpumatrix.reports.json_report import json_pieces
+from gpumatrix.reports.page.data import data_pieces
+from gpumatrix.run.remembering import with_history
 from gpumatrix.scheduling.retries import Budget, Retries
 from gpumatrix.verdict.judge import Terms, judge
-from gpumatrix.verdict.model import Attempt
 from gpumatrix.verdict.results import decide
 from gpumatrix.verdict.runs import read_runs
 from support.project import Project
@@ -99,3 +107,34 @@ def test_an_outage_takes_under_twice_the_time_plus_a_minute(durations, most):
                 again.append(test)
         waiting = again
     assert total < 2 * sum(durations) + 60
+
+
+def spoilt(value, depth=3):
+    """Copies of it, each with one field gone or of another type."""
+    yield from (None, "odd", -1, 1e300, float("nan"), [[]], {"odd": None})
+    if isinstance(value, dict) and depth:
+        for key in list(value)[: 30 if depth > 1 else 2]:
+            yield {name: each for name, each in value.items() if name != key}
+            yield from (value | {key: odd} for odd in spoilt(value[key], depth - 1))
+    elif isinstance(value, list) and value:
+        yield from ([odd, *value[1:]] for odd in spoilt(value[0], depth))
+
+
+def test_a_field_of_another_type_gives_a_report_and_no_better_one(tmp_path):
+    stored = Path(__file__).parent / "data/stored/1/run/events.jsonl"
+    events = [event for event in map(json.loads, stored.read_text().splitlines()) if event.get("cell", 0) == 0]
+    events = list({(event["event"], event.get("outcome") == "failed"): event for event in events}.values())
+    events[0]["cells"] = events[0]["cells"][:1]
+    events.sort(key=lambda event: event["time"])
+    lines, log = [json.dumps(event, separators=(",", ":")) + "\n" for event in events], tmp_path / "events.jsonl"
+    for place, event in enumerate(events):
+        for odd in spoilt(event):
+            log.write_text("".join([*lines[:place], json.dumps(odd, separators=(",", ":")), "\n", *lines[place + 1 :]]))
+            try:
+                verdict = with_history(merged(log), History())
+            except UsageError as error:
+                assert "Upgrade gpumatrix" in str(error), odd
+                continue
+            assert verdict.exit_code != 0 or not verdict.cells or odd["event"] == "run", odd
+            json.loads("".join(json_pieces(verdict)), parse_constant=pytest.fail)
+            json.loads("".join(data_pieces(verdict)), parse_constant=pytest.fail)

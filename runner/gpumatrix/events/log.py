@@ -9,9 +9,12 @@ import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from gpumatrix.errors import InfrastructureError, UsageError
+from gpumatrix.events import shapes
+from gpumatrix.events.attempt import Attempt
+from gpumatrix.events.decoding import NOT_JSON, WRONG_SHAPE, decode
 
 Event = dict[str, Any]
 
@@ -21,7 +24,7 @@ VERSION = 1
 _SIGNATURE = f'{{"format":"{FORMAT}"'.encode()
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
-_decode = json.JSONDecoder().raw_decode
+_ATTEMPT_START = b'{"event":"attempt",'
 _PLAN_START = re.compile(rb'\{"event":"plan","time":[0-9.]+,"cell":[0-9]+(?=,)')
 
 
@@ -75,40 +78,45 @@ def is_event_log(path: Path) -> bool:
         return False
 
 
-def read_events(path: Path, plans: dict[bytes, Event] | None = None) -> Iterator[Event]:
-    """A line that is not whole comes as the event `damaged`.
+def read_events(path: Path, plans: dict[bytes, Event] | None = None) -> Iterator[Event | Attempt]:
+    """A line that is not whole, or lacks what its event must hold, comes as the event `damaged`.
 
     Every shard logs its cell's whole plan. Logs that are read with the same `plans` share one copy of each.
     """
     plans = {} if plans is None else plans
-    with path.open("rb") as file:
+    with path.open("rb", 1 << 20) as file:
         for line in file:
             try:
-                start = _PLAN_START.match(line)
-                event = _plan(start[0], line[start.end() + 1 :], plans) if start else _parse(line)
-            except ValueError:
-                event = None
-            if not isinstance(event, dict) or "event" not in event:
-                event = {"event": "damaged"}
-            elif event["event"] == "run" and event.get("version") != VERSION:
-                raise UsageError(
-                    f"{path} has event format {event.get('version')}, and this gpumatrix reads up to {VERSION}. "
-                    "Upgrade gpumatrix to read it."
-                )
-            yield event
+                yield decode(line, Attempt) if line.startswith(_ATTEMPT_START) else _other_event(line, path, plans)
+            except (*NOT_JSON, WRONG_SHAPE, LookupError, TypeError, ValueError):
+                yield {"event": "damaged"}
 
 
-def _parse(line: bytes) -> Any:
-    text = line.decode().strip()
-    value, end = _decode(text)
-    return value if end == len(text) else None
+def _other_event(line: bytes, path: Path, plans: dict[bytes, Event]) -> Event | Attempt:
+    event: Event
+    if start := _PLAN_START.match(line):
+        rest = memoryview(line)[start.end() + 1 :]
+        key = hashlib.sha256(rest).digest()
+        if key not in plans:
+            plans[key] = _with_tests(decode(b"{" + rest))
+        event = decode(start[0] + b"}") | plans[key]
+    else:
+        event = decode(line)
+        if event["event"] == "attempt":
+            return cast(Attempt, decode(line, Attempt))
+        if event["event"] == "plan":
+            event = _with_tests(event)
+    if event["event"] == "run" and event["version"] > VERSION:
+        raise UsageError(
+            f"{path} has event format {event['version']}, and this gpumatrix reads up to {VERSION}. "
+            "Upgrade gpumatrix to read it."
+        )
+    shapes.check(event)
+    return event
 
 
-def _plan(start: bytes, rest: bytes, plans: dict[bytes, Event]) -> Any:
-    key = hashlib.sha256(rest).digest()
-    if key not in plans:
-        plans[key] = json.loads(b"{" + rest)
-    return json.loads(start + b"}") | plans[key]
+def _with_tests(plan: Event) -> Event:
+    return plan | {"tests": shapes.planned_tests(plan)}
 
 
 def _now() -> float:

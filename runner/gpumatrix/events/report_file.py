@@ -2,95 +2,108 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
+
 from gpumatrix.errors import UsageError
+from gpumatrix.events.decoding import NOT_JSON, WRONG_SHAPE, decode
 
 T = TypeVar("T")
-Records = Iterator[tuple[str, dict[str, Any]]]
+Records = Iterator[tuple[str, Any]]
+Lists = Mapping[str, Any]  # by key, in the file's order: the shape of each record
 
 FILE_NAME = "report.json"
 VERSION = 1
 HEAD = "head"
 SIZE_LIMIT = 1 << 30
-_LIST_START = re.compile(r' "(\w+)": \[(?:\],?|\]\})?\n')
-_FIX = "Give the report.json of an earlier run, or its folder."
-_decode = json.JSONDecoder().raw_decode
+_FIRST_LINE = re.compile(rb'\{"version": \d+,\n')
+_LIST_START = re.compile(rb' "(\w+)": \[(?:\],?|\]\})?\n')
 
 
 class _OtherLayout(Exception):
     """It is not laid out as gpumatrix writes it."""
 
 
-def read_report(path: Path, flag: str, lists: Collection[str], fold: Callable[[Records], T]) -> T:
-    """`fold` gets the top-level fields as HEAD, and then each record of `lists`, which must be in the file's order."""
+@contextlib.contextmanager
+def reading(path: Path, flag: str, lack: str, fix: str) -> Iterator[Path]:
+    """The file that the flag names. Whatever is wrong with it becomes a UsageError; `lack` is for its content."""
     try:
         if path.is_dir():
             path /= FILE_NAME
         if path.stat().st_size > SIZE_LIMIT:
-            raise UsageError(f"{flag} {path} is larger than the limit of 1 GiB. {_FIX}")
-        try:
-            return fold(_of_known_version(_by_line(path, lists), f"{flag} {path}"))
-        except _OtherLayout:
-            return fold(_of_known_version(_at_once(path, lists), f"{flag} {path}"))
+            raise UsageError(f"is larger than the limit of 1 GiB. {fix}")
+        yield path
+    except UsageError as error:
+        raise UsageError(f"{flag} {path} {error}") from None
     except OSError as error:
-        raise UsageError(f"{flag} {path} cannot be read: {error.strerror}. {_FIX}") from None
-    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
-        raise UsageError(f"{flag} {path} is cut off, or is not JSON ({error}). {_FIX}") from None
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
+        raise UsageError(f"{flag} {path} cannot be read: {error.strerror}. {fix}") from None
+    except NOT_JSON as error:
+        raise UsageError(f"{flag} {path} is cut off, or is not JSON ({error}). {fix}") from None
+    except (WRONG_SHAPE, AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         why = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise UsageError(f"{flag} {path} is not a gpumatrix report ({why}). {_FIX}") from None
+        raise UsageError(f"{flag} {path} {lack} ({why}). {fix}") from None
 
 
-def _of_known_version(records: Records, name: str) -> Records:
-    first = next(records)
-    if (version := first[1]["version"]) > VERSION:
+def read_report(path: Path, lists: Lists, fold: Callable[[Records], T]) -> T:
+    """`fold` gets the top-level fields as HEAD, and then each record of `lists`. Call it within `reading`."""
+    if is_as_written(path):
+        with contextlib.suppress(_OtherLayout):
+            return fold(_by_line(path, lists))
+    report = json.loads(path.read_bytes())
+    if not isinstance(report, dict):
+        raise TypeError("it is not a JSON object")
+    return fold(records_of(report, lists, needed="results"))
+
+
+def is_as_written(path: Path) -> bool:
+    if not path.is_file():  # a pipe can be read only once
+        return False
+    with path.open("rb") as file:
+        return _FIRST_LINE.fullmatch(file.readline(100)) is not None
+
+
+def records_of(report: dict[str, Any], lists: Lists, needed: str | None = None) -> Records:
+    """For a report that has been parsed whole."""
+    yield HEAD, _of_known_version(report)
+    for key, shape in lists.items():
+        for record in msgspec.convert(report[key] if key == needed else report.get(key, []), list[Any]):
+            yield key, msgspec.convert(record, shape)
+
+
+def _of_known_version(head: dict[str, Any]) -> dict[str, Any]:
+    if head["version"] > VERSION:
         raise UsageError(
-            f"{name} has report format {version}, and this gpumatrix reads up to {VERSION}. "
+            f"has report format {head['version']}, and this gpumatrix reads up to {VERSION}. "
             "Upgrade gpumatrix to read it."
         )
-    yield first
-    yield from records
+    return head
 
 
-def _by_line(path: Path, lists: Collection[str]) -> Records:
-    if not path.is_file():  # a pipe can be read only once
-        raise _OtherLayout
+def _by_line(path: Path, lists: Lists) -> Records:
+    head: list[bytes] = []
+    key, shape, line = None, None, b""
     try:
-        with path.open(encoding="utf-8") as file:
-            head = [line := file.readline(100)]
-            if not re.fullmatch(r'\{"version": \d+,\n', line):
-                raise _OtherLayout
-            key = None
+        with path.open("rb", 1 << 20) as file:
             for line in file:
-                if key and line.startswith("  {"):
-                    if key in lists:
-                        yield key, _decode(line, 2)[0]
-                elif (start := _LIST_START.fullmatch(line)) and (key or start[1] == "runs"):
+                if key and line.startswith(b"  {"):
+                    if shape is not None:
+                        yield key, decode(line[:-2] if line.endswith(b"},\n") else line[: line.rfind(b"]")], shape)
+                elif (start := _LIST_START.fullmatch(line)) and (key or start[1] == b"runs"):
                     if key is None:
-                        yield HEAD, json.loads("".join(head).rstrip(",\n") + "}")
-                    key = start[1]
+                        yield HEAD, _of_known_version(json.loads(b"".join(head).rstrip(b",\n") + b"}"))
+                    key = start[1].decode()
+                    shape = lists.get(key)
                 elif key is None:
                     head.append(line)
                 else:
                     raise _OtherLayout
-            if key is None or not line.endswith("]}\n"):
-                raise _OtherLayout
-    except ValueError:
+    except NOT_JSON:
         raise _OtherLayout from None
-
-
-def _at_once(path: Path, lists: Collection[str]) -> Records:
-    report = json.loads(path.read_bytes())
-    if not isinstance(report, dict):
-        raise TypeError("it is not a JSON object")
-    yield HEAD, report
-    if not isinstance(report["results"], list):
-        raise TypeError("its results are not a list")
-    for key in lists:
-        for record in report.get(key, ()):
-            yield key, record
+    if key is None or not line.endswith(b"]}\n"):
+        raise _OtherLayout

@@ -3,41 +3,50 @@
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from gpumatrix.errors import UsageError
-from gpumatrix.events.report_file import SIZE_LIMIT, VERSION, read_report
+import msgspec
+
+from gpumatrix.events.outcome import Outcome
+from gpumatrix.events.report_file import Records, is_as_written, read_report, reading, records_of
 from gpumatrix.history.model import Cost, History, Record
 
 _FORMS = 'Give a report.json of an earlier run, or a pytest-split file such as {"tests/test_a.py::test_x": 1.5}.'
-_TIMED = ("passed", "xfailed", "flaky", "waived", "failed", "crashed", "timeout", "skipped")
-_FIELDS, _USUAL_FIELDS = len(Cost._fields), 4
+_FIELDS = len(Cost.__struct_fields__)
 _GREATEST_AMOUNT = 10**9  # sums of greater ones could overflow
+_Amount = Annotated[float, msgspec.Meta(ge=0, lt=_GREATEST_AMOUNT)]
+
+
+class _Session(msgspec.Struct):
+    target: str
+    group: str
+    entry: str | None
+    overlap: _Amount
+    startup: _Amount
+    tests: dict[str, list[int | float]]
+
+
+class _Result(msgspec.Struct):
+    target: str
+    group: str
+    test: str
+    outcome: Outcome
+    duration: _Amount = 0.0
+    entry: str | None = None
 
 
 def load_history(path: Path) -> History:
-    if path.is_dir():
-        path /= "report.json"
-    try:
-        if path.stat().st_size > SIZE_LIMIT:
-            raise UsageError(f"--history {path} is larger than the limit of 1 GiB. {_FORMS}")
-        if _is_as_written(path) and (history := read_report(path, "--history", ["history"], _gather)).sessions:
+    with reading(path, "--history", "does not hold durations", _FORMS) as file:
+        # A report's results would take several times its size in memory, and are needed only where it has no history.
+        if is_as_written(file) and (history := read_report(file, {"history": _Session}, _gather)).sessions:
             return history
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise UsageError(f"--history {path} cannot be read: {error.strerror}. {_FORMS}") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"--history {path} is not JSON ({error}). {_FORMS}") from None
-    try:
+        content = json.loads(file.read_bytes())
         if isinstance(content, dict) and any(isinstance(content.get(key), list) for key in ("history", "results")):
-            return _from_report(content, path)
+            lists = {"history": _Session} if content.get("history") else {"results": _Result}
+            return _gather(records_of(content, lists))
         # Old pytest-split wrote a list of pairs.
-        return History(durations={str(test): _amount(value, test) for test, value in dict(content).items()})
-    except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
-        raise UsageError(f"--history {path} does not hold durations ({error}). {_FORMS}") from None
+        return History(durations={str(test): _seconds(value, test) for test, value in dict(content).items()})
 
 
 def stored(history: History) -> list[dict[str, object]]:
@@ -55,39 +64,24 @@ def stored(history: History) -> list[dict[str, object]]:
 
 
 def _trimmed(cost: Cost) -> tuple[float, ...]:
-    length = _FIELDS if any(cost[_USUAL_FIELDS:]) else _USUAL_FIELDS
-    while length > 1 and not cost[length - 1]:
-        length -= 1
-    return cost[:length]
+    if cost.gpu_mib and not (cost.card_mib or cost.setup or cost.failure or cost.alone_until):  # the usual case
+        return cost.seconds, cost.day, cost.ram_mib, cost.gpu_mib
+    row = msgspec.structs.astuple(cost)
+    while len(row) > 1 and not row[-1]:
+        row = row[:-1]
+    return row
 
 
-def _is_as_written(path: Path) -> bool:
-    """Such a report can be read without its results, which would take several times its size in memory."""
-    if not path.is_file():  # a pipe can be read only once
-        return False
-    with path.open("rb") as file:
-        return re.fullmatch(rb'\{"version": \d+,\n', file.readline(100)) is not None
-
-
-def _gather(records: Iterable[tuple[str, dict[str, Any]]]) -> History:
+def _gather(records: Records) -> History:
     history = History()
-    for session in (record for key, record in records if key == "history"):
-        tests = {test: _cost(row, test) for test, row in session["tests"].items()}
-        overlap, startup = (_amount(session[key], key) for key in ("overlap", "startup"))
-        history.sessions[session["target"], session["group"], session["entry"]] = Record(
-            tests, max(overlap, 1), startup
-        )
-    return history
-
-
-def _from_report(report: dict[str, Any], path: Path) -> History:
-    if report["version"] > VERSION:
-        raise UsageError(f"--history {path} was written by a newer gpumatrix (format {report['version']}). Upgrade.")
-    history = _gather(("history", session) for session in report.get("history", ()))
-    for result in () if history.sessions else report.get("results", ()):
-        if result["outcome"] in _TIMED:
-            record = history.sessions.setdefault((result["target"], result["group"], result.get("entry")), Record())
-            record.tests[result["test"]] = Cost(_amount(result["duration"], result["test"]))
+    for _, record in records:
+        if isinstance(record, _Session):
+            tests = {test: _cost(row, test) for test, row in record.tests.items()}
+            key = record.target, record.group, record.entry
+            history.sessions[key] = Record(tests, max(record.overlap, 1), record.startup)
+        elif isinstance(record, _Result) and record.outcome not in (Outcome.UNFIT, Outcome.MISSING):
+            known = history.sessions.setdefault((record.target, record.group, record.entry), Record())
+            known.tests[record.test] = Cost(record.duration)
     return history
 
 
@@ -98,7 +92,7 @@ def _cost(row: list[Any], test: str) -> Cost:
     return Cost(*known)
 
 
-def _amount(value: object, test: object) -> float:
+def _seconds(value: object, test: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < _GREATEST_AMOUNT:
         raise ValueError(f"{test!r} has {value!r}, which is not a number of seconds")
     return float(value)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from gpumatrix.history.model import Cost, History, Record
 
 KEPT_DAYS = 90
@@ -15,11 +17,11 @@ def learn(before: Cost | None, seen: Cost, crowded_by: str | None) -> Cost:
     """`seen` is one run's measure. `crowded_by` is what the test ran out of while sharing: a cause, or "time"."""
     if before is not None and seen.failure:  # it may have stopped short
         most = {name: max(getattr(before, name), getattr(seen, name)) for name in ("seconds", "ram_mib", "gpu_mib")}
-        seen = seen._replace(**most, card_mib=seen.card_mib or before.card_mib)
+        seen = replace(seen, **most, card_mib=seen.card_mib or before.card_mib)
     if crowded_by and not seen.failure and not _outgrew(before, seen, crowded_by):
-        return seen._replace(alone_until=seen.day + _ALONE_DAYS)
+        return replace(seen, alone_until=seen.day + _ALONE_DAYS)
     if before is not None and before.alone_until > seen.day:
-        return seen._replace(alone_until=before.alone_until)
+        return replace(seen, alone_until=before.alone_until)
     return seen
 
 

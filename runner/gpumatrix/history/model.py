@@ -8,7 +8,8 @@ import zlib
 from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+
+import msgspec
 
 SessionKey = tuple[str, str, str | None]  # target, group, entry
 
@@ -17,7 +18,7 @@ RAN_EARLY = "It ran before its turn, in case it would fail. The next run without
 FAILED_EARLY = 10_000
 
 
-class Cost(NamedTuple):
+class Cost(msgspec.Struct, frozen=True, gc=False):
     """Stored as a list in this order, so a new field goes last."""
 
     seconds: float

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import functools
 import math
-import sys
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from gpumatrix.events.decoding import Count, Seconds, Time
 from gpumatrix.events.outcome import Outcome
-from gpumatrix.events.report_file import Records, read_report
+from gpumatrix.events.report_file import Records, read_report, reading
 from gpumatrix.verdict.past import (
     KEPT_RUNS,
     OUTCOMES,
@@ -25,78 +27,98 @@ from gpumatrix.verdict.past import (
     setting,
 )
 
-_LISTS = ("runs", "cells", "results", "carried_cells", "carried_results")
-_LAST_MOMENT = 2.5e11  # later ones have no date
-_BY_VALUE = {outcome.value: outcome for outcome in Outcome}
+_FIX = "Give the report.json of an earlier run, or its folder."
+
+
+class _Since(msgspec.Struct, frozen=True):
+    commit: str | None
+    started: Time
+
+
+class _Past(msgspec.Struct, frozen=True, gc=False):
+    outcomes: str
+    failing_since: _Since | None
+    ever_passed: bool
+
+
+class _Result(msgspec.Struct, gc=False):
+    target: str
+    group: str
+    test: str
+    outcome: Outcome
+    entry: str | None = None
+    duration: Seconds = 0.0
+    setup_seconds: Seconds = 0.0
+    peak_memory_mib: Count | None = None
+    gpus: tuple[str, ...] = ()
+    past: _Past | None = None
+    gpu: str = ""  # these two only for a carried result
+    since: Time | None = None
+
+
+_LISTS = {"runs": dict, "cells": dict, "results": _Result, "carried_cells": dict, "carried_results": _Result}
 
 
 def load_baseline(path: Path | None) -> Baseline | None:
     """Call it before the output folder is cleared, since the baseline may lie there."""
-    return None if path is None else read_report(path, "--baseline", _LISTS, _fold)
+    if path is None:
+        return None
+    with reading(path, "--baseline", "is not a gpumatrix report", _FIX) as file:
+        return read_report(file, _LISTS, _fold)
 
 
 def _fold(records: Records) -> Baseline:
-    moment = _moment(next(records)[1].get("commit"), 0.0)
+    moment = Moment(msgspec.convert(next(records)[1].get("commit"), str | None), 0.0)
     run_ids = set()
     models: dict[str, str] = {}
     settings: dict[tuple[str, str], Setting] = {}
     tests: defaultdict[Session, dict[str, Earlier]] = defaultdict(dict)
 
     @functools.cache
-    def gpu(*uuids: str) -> str:
+    def gpu(uuids: tuple[str, ...]) -> str:
         return model_names([models[uuid] for uuid in uuids if uuid in models])
 
     for key, record in records:
-        get = record.get
-        if key == "runs":
+        if isinstance(record, _Result):
+            known = tests[record.target, record.group, record.entry]
+            seconds = record.duration - record.setup_seconds
+            known[lasting_name(record.test, known)] = Earlier(
+                record.outcome,
+                seconds if seconds > 0 else 0.0,
+                record.peak_memory_mib,
+                record.gpu or gpu(record.gpus),
+                _past(record.past) if record.past else _first_past(record.outcome, moment),
+                record.since,
+            )
+        elif key == "runs":
             run_ids.add(record["id"])
-            moment = _moment(moment.commit, min(record["started"], moment.started or math.inf))
+            moment = Moment(moment.commit, min(msgspec.convert(record["started"], Time), moment.started or math.inf))
         elif key == "carried_cells":
             settings[record["target"], record["group"]] = Setting(_words(record["on"]), _words(record["packages"]))
-        elif key == "cells":
-            names = {each["uuid"]: each["name"] for each in get("gpus", ())}
+        else:
+            names = {each["uuid"]: each["name"] for each in record.get("gpus", ())}
             models |= names
             if record["counts"]:
-                driver, cuda, runtime, image, digest, python = map(
-                    get, ("driver", "cuda", "runtime", "image", "image_digest", "python")
-                )
-                settings[record["target"], record["group"]] = setting(
-                    [*names.values()], driver, cuda, runtime, image, digest, python, _words(get("packages", {}))
-                )
-        else:
-            outcome, peak = _BY_VALUE[record["outcome"]], get("peak_memory_mib")
-            known = tests[record["target"], record["group"], get("entry")]
-            known[lasting_name(sys.intern(record["test"]), known)] = Earlier(
-                outcome,
-                max(0.0, get("duration", 0.0) - get("setup_seconds", 0.0)),
-                None if peak is None else int(peak),
-                gpu(*get("gpus", ())) if key == "results" else sys.intern(record["gpu"]),
-                _stored_past(record["past"]) if "past" in record else _first_past(outcome, moment),
-                None if key == "results" else float(record["since"]),
-            )
-    if not all(isinstance(name, str) for target, group, entry in tests for name in (target, group, entry or "")):
-        raise TypeError("a target, group or entry is not text")
+                settings[record["target"], record["group"]] = _setting(record, [*names.values()])
     return Baseline(moment, frozenset(run_ids), settings, dict(tests))
 
 
-def _moment(commit: object, started: float) -> Moment:
-    if not 0 <= started < _LAST_MOMENT:
-        raise ValueError(f"{started} is not a time")
-    return Moment(None if commit is None else str(commit), started)
+def _setting(cell: dict[str, Any], gpus: list[str]) -> Setting:
+    driver, cuda, runtime, image, digest, python = map(
+        cell.get, ("driver", "cuda", "runtime", "image", "image_digest", "python")
+    )
+    return setting(gpus, driver, cuda, runtime, image, digest, python, _words(cell.get("packages", {})))
 
 
 def _words(stored: dict[str, Any]) -> dict[str, str]:
     return {name: str(value) for name, value in stored.items()}
 
 
-def _stored_past(stored: dict[str, Any]) -> Past:
-    since = stored["failing_since"]
-    return _past(stored["outcomes"], since and _moment(since["commit"], since["started"]), stored["ever_passed"])
-
-
 @functools.cache
-def _past(letters: str, since: Moment | None, ever_passed: bool) -> Past:
-    return Past("".join(letter for letter in letters[-KEPT_RUNS:] if letter in OUTCOMES), since, bool(ever_passed))
+def _past(stored: _Past) -> Past:
+    letters = "".join(letter for letter in stored.outcomes[-KEPT_RUNS:] if letter in OUTCOMES)
+    since = stored.failing_since
+    return Past(letters, Moment(since.commit, since.started) if since else None, stored.ever_passed)
 
 
 @functools.cache

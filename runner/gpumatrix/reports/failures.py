@@ -7,9 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
+from gpumatrix.events.attempt import Attempt
 from gpumatrix.events.outcome import NOT_RUN, RED
 from gpumatrix.reports.wording import gpu_names, listing
-from gpumatrix.verdict.model import Attempt, Result, Verdict
+from gpumatrix.verdict.model import Result, Verdict
 from gpumatrix.verdict.past import ChangeKind
 
 T = TypeVar("T")

@@ -5,20 +5,45 @@ from __future__ import annotations
 import functools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from itertools import islice
 
+import msgspec
+
+from gpumatrix.events.attempt import Attempt
+from gpumatrix.events.outcome import Outcome
 from gpumatrix.events.report_file import VERSION
 from gpumatrix.reports.failures import has_tries
-from gpumatrix.verdict.model import Attempt, Cell, Finding, Result, Verdict, WaiverUse
-from gpumatrix.verdict.past import Change, Comparison, Past
+from gpumatrix.verdict.model import Cell, Finding, Result, Verdict, WaiverUse
+from gpumatrix.verdict.past import Change, Comparison, Earlier, Past, Session
 from gpumatrix.verdict.waivers import to_event
 
-_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
-_quoted = json.encoder.encode_basestring
-_shared = functools.lru_cache(4096)(_encode)  # for values that many results have
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+_BATCH = 100  # records that are encoded at a time
+_encoder = msgspec.json.Encoder()
+
+
+class _Result(msgspec.Struct, omit_defaults=True, gc=False):
+    """A dictionary would take twice as long."""
+
+    target: str
+    group: str
+    entry: str | None
+    test: str
+    outcome: Outcome
+    cause: str | None
+    message: str | None
+    duration: float
+    attempts: int
+    gpus: tuple[str, ...]
+    peak_memory_mib: int | None
+    repro: str
+    setup_seconds: float | None = None
+    waiver: str | None = None
+    past: object = None
+    change: object = None
+    tries: object = None
 
 
 def json_pieces(verdict: Verdict) -> Iterator[str]:
@@ -36,29 +61,33 @@ def json_pieces(verdict: Verdict) -> Iterator[str]:
         "baseline": verdict.comparison and _baseline(verdict.comparison),
     }
     # events/report_file.py relies on this layout: the runs come first, and the cells before the results.
-    lists = {
-        "runs": map(_encode, map(asdict, verdict.runs)),
-        "cells": map(_encode, map(_cell, verdict.cells)),
+    lists: dict[str, Iterable[object]] = {
+        "runs": map(asdict, verdict.runs),
+        "cells": map(_cell, verdict.cells),
         "results": map(_result, verdict.results),
-        "audit": map(_encode, map(_finding, verdict.audit)),
-        "waivers": map(_encode, map(_waiver, verdict.waivers)),
-        "history": map(_encode, verdict.history),
+        "audit": map(_finding, verdict.audit),
+        "waivers": map(_waiver, verdict.waivers),
+        "history": verdict.history,
         **(_since_the_baseline(verdict.comparison) if verdict.comparison else {}),
     }
-    yield "{" + _whole_characters(",\n ".join(f'"{key}": {_encode(value)}' for key, value in head.items()))
+    yield "{" + ",\n ".join(f'"{key}": {_lines([value])}' for key, value in head.items())
     for key, records in lists.items():
         yield f',\n "{key}": ['
-        separator = "\n  "
-        while batch := list(islice(records, 100)):
-            yield separator + _whole_characters(",\n  ".join(batch))
+        separator, remaining = "\n  ", iter(records)
+        while batch := list(islice(remaining, _BATCH)):
+            yield separator + _lines(batch).replace("\n", ",\n  ")
             separator = ",\n  "
         yield "]"
     yield "}\n"
 
 
-def _whole_characters(text: str) -> str:
-    # Strict parsers refuse a lone surrogate even as a JSON escape, so it becomes six ordinary characters.
-    return text if text.isascii() else _SURROGATE.sub(lambda found: f"\\\\u{ord(found[0]):x}", text)
+def _lines(values: Sequence[object]) -> str:
+    try:
+        return _encoder.encode_lines(values)[:-1].decode()
+    except UnicodeEncodeError:
+        text = "\n".join(json.dumps(value, ensure_ascii=False) for value in msgspec.to_builtins(values))
+        # Strict parsers refuse a lone surrogate even as a JSON escape, so it becomes six ordinary characters.
+        return _SURROGATE.sub(lambda found: f"\\\\u{ord(found[0]):x}", text)
 
 
 def _cell(cell: Cell) -> dict[str, object]:
@@ -81,37 +110,32 @@ def _cell(cell: Cell) -> dict[str, object]:
     }
 
 
-def _result(result: Result) -> str:
-    """By hand, since the encoder takes three times as long to go through a dictionary."""
-    attempts, peak = result.attempts, result.peak_memory_mib
-    text = (
-        f'{_opening(result.target, result.group, result.entry)}, "test": {_quoted(result.test)}, '
-        f'"outcome": {_shared(result.outcome)}, "cause": {_shared(result.cause)}, '
-        f'"message": {"null" if result.message is None else _quoted(result.message)}, '
-        f'"duration": {result.duration:.6f}, "attempts": {len(attempts)}, "gpus": {_shared(result.gpus)}, '
-        f'"peak_memory_mib": {"null" if peak is None else peak}, "repro": {_quoted(result.repro)}'
+def _result(result: Result) -> _Result:
+    attempts = result.attempts
+    return _Result(
+        result.target,
+        result.group,
+        result.entry,
+        result.test,
+        result.outcome,
+        result.cause,
+        result.message,
+        int(result.duration * 1e6 + 0.5) / 1e6,  # `round` takes several times as long
+        len(attempts),
+        result.gpus,
+        result.peak_memory_mib,
+        result.repro,
+        result.setup_seconds or None,
+        result.waiver,
+        result.past and _past(result.past),
+        result.change and _change(result.change),
+        [_attempt(attempt) for attempt in attempts] if has_tries(result) else None,
     )
-    if result.setup_seconds:
-        text += f', "setup_seconds": {round(result.setup_seconds, 6)}'
-    if result.waiver is not None:
-        text += f', "waiver": {_quoted(result.waiver)}'
-    if result.past is not None:
-        text += f', "past": {_past(result.past)}'
-    if result.change is not None:
-        text += f', "change": {_encode(_change(result.change))}'
-    if has_tries(result):
-        text += f', "tries": {_encode([_attempt(attempt) for attempt in attempts])}'
-    return text + "}"
 
 
 @functools.cache
-def _opening(target: str, group: str, entry: str | None) -> str:
-    return _encode({"target": target, "group": group, "entry": entry})[:-1]
-
-
-@functools.cache
-def _past(past: Past) -> str:
-    return _encode(past._asdict() | {"failing_since": past.failing_since and past.failing_since._asdict()})
+def _past(past: Past) -> dict[str, object]:
+    return past._asdict() | {"failing_since": past.failing_since and past.failing_since._asdict()}
 
 
 def _change(change: Change) -> dict[str, object]:
@@ -133,23 +157,36 @@ def _baseline(comparison: Comparison) -> dict[str, object]:
     }
 
 
-def _since_the_baseline(comparison: Comparison) -> dict[str, Iterator[str]]:
+def _since_the_baseline(comparison: Comparison) -> dict[str, Iterable[object]]:
     return {
         "no_longer_run": (
-            f'{_opening(*absence.session)}, "test": {_encode(absence.test)}, "reason": {_encode(absence.reason)}}}'
-            for absence in comparison.absences
+            _named(absence.session, absence.test) | {"reason": absence.reason} for absence in comparison.absences
         ),
         "carried_cells": (
-            _encode({"target": target, "group": group, "on": setting.parts, "packages": setting.packages})
+            {"target": target, "group": group, "on": setting.parts, "packages": setting.packages}
             for (target, group), setting in comparison.carried_settings.items()
         ),
         "carried_results": (
-            f'{_opening(*session)}, "test": {_encode(test)}, "outcome": {_shared(last.outcome)}, '
-            f'"duration": {round(last.seconds, 6)}, "peak_memory_mib": {_shared(last.peak_memory_mib)}, '
-            f'"gpu": {_shared(last.gpu)}, "since": {last.carried_since}, "past": {_past(last.past)}}}'
+            _named(session, test) | _carried(last)
             for session, tests in comparison.carried_tests.items()
             for test, last in tests.items()
         ),
+    }
+
+
+def _named(session: Session, test: str) -> dict[str, object]:
+    target, group, entry = session
+    return {"target": target, "group": group, "entry": entry, "test": test}
+
+
+def _carried(last: Earlier) -> dict[str, object]:
+    return {
+        "outcome": last.outcome,
+        "duration": round(last.seconds, 6),
+        "peak_memory_mib": last.peak_memory_mib,
+        "gpu": last.gpu,
+        "since": last.carried_since,
+        "past": _past(last.past),
     }
 
 

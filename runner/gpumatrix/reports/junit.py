@@ -10,13 +10,14 @@ from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 
+from gpumatrix.events.attempt import Attempt
 from gpumatrix.events.outcome import Outcome
 from gpumatrix.reports.atomic import write_atomically
 from gpumatrix.reports.changes import TITLES, moment_words, shift_words, story
 from gpumatrix.reports.failures import failed_attempts, telling_attempt
 from gpumatrix.reports.text import pasteable, readable, shorten, visible
 from gpumatrix.reports.wording import has_red_test, verdict_sentence
-from gpumatrix.verdict.model import Attempt, Cell, CellStatus, Result, RunStatus, Verdict
+from gpumatrix.verdict.model import Cell, CellStatus, Result, RunStatus, Verdict
 from gpumatrix.verdict.past import ChangeKind, Comparison
 
 _TAGS: dict[Outcome, str | None] = {
@@ -34,6 +35,7 @@ _TAGS: dict[Outcome, str | None] = {
 _SCHEMA_ORDER = ("failure", "rerunFailure", "flakyFailure", "error", "rerunError", "flakyError", "system-out")
 _NODE_ID = re.compile(r"([^\s:\[]+?)(?:\.py)?((?:::\w+)*)::(.+)", re.DOTALL)
 _MARKUP = re.compile("[&<>\"']")
+_BATCH = 1000  # cases that are written at a time
 _LONGEST_MESSAGE = 1000
 _LONGEST_QUOTE = 20_000
 _ALL_QUOTES = 10_000_000  # GitLab refuses a file of 30 MB
@@ -60,7 +62,7 @@ class _Suite:
     news: str = ""
 
     def __post_init__(self) -> None:
-        self.tags = Counter(_TAGS[result.outcome] for result in self.results)
+        self.tags = Counter([_TAGS[result.outcome] for result in self.results])
         self.tags.update(notice.tag for notice in self.notices)
 
 
@@ -101,10 +103,8 @@ def _document(verdict: Verdict) -> Iterator[str]:
         for notice in suite.notices:
             child = _element(notice.tag, notice.kind, notice.message, quote(notice.detail))
             yield _case(name, notice.name, 0.0, child)
-        for result in suite.results:
-            quiet = result.outcome is Outcome.PASSED and result.change is None
-            children = "" if quiet else _children(result, verdict.advice, quote)
-            yield _case(*_names(suite.name, result), result.duration, children)
+        for start in range(0, len(suite.results), _BATCH):
+            yield "".join(_cases(suite.name, suite.results[start : start + _BATCH], verdict.advice, quote))
         if suite.news:
             yield f"<system-out>{quote(suite.news)}</system-out>\n"
         yield "</testsuite>\n"
@@ -171,15 +171,18 @@ def _cell_notices(cell: Cell) -> list[_Notice]:
     return [_Notice("(cell)", tag, cell.status.value, message, cell.detail or cell.reason)]
 
 
-def _names(suite: str, result: Result) -> tuple[str, str]:
-    """The class name and the name, escaped. Readers drop cases that are alike in both."""
-    function, bracket, case = result.test.partition("[")
-    class_name, name = _split(suite, result.entry, function)
-    return class_name, name + bracket + _attribute(case)
+def _cases(suite: str, results: Sequence[Result], advice: Mapping[str, str], quote: _Quotes) -> Iterator[str]:
+    passed = Outcome.PASSED
+    for result in results:
+        children = "" if result.outcome is passed and result.change is None else _children(result, advice, quote)
+        function, bracket, case = result.test.partition("[")
+        class_name, name = _names(suite, result.entry, function)
+        yield _case(class_name, f"{name}{bracket}{_attribute(case)}", result.duration, children)
 
 
 @functools.lru_cache(1024)
-def _split(suite: str, entry: str | None, function: str) -> tuple[str, str]:
+def _names(suite: str, entry: str | None, function: str) -> tuple[str, str]:
+    """The class name and the name, escaped. Readers drop cases that are alike in both."""
     prefix = f"{suite}.{entry}" if entry else suite
     if node := _NODE_ID.fullmatch(function):
         return _attribute(f"{prefix}.{node[1].replace('/', '.')}{node[2].replace('::', '.')}"), _attribute(node[3])

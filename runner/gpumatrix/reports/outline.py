@@ -33,12 +33,13 @@ _CELL_ORDER = (
     CellStatus.UNAVAILABLE,
     CellStatus.DESELECTED,
 )
+_NOTABLE = RED | {Outcome.FLAKY, Outcome.WAIVED, Outcome.MISSING}
 _MESSAGE_LINES = 4
 _MESSAGE_LENGTH = 400
 
 
 def outline(verdict: Verdict, limits: Limits) -> list[Section]:
-    notable = [result for result in verdict.results if result.outcome is not Outcome.PASSED]
+    notable = [result for result in verdict.results if result.outcome in _NOTABLE]
     red, flaky, waived, missing = (
         [result for result in notable if result.outcome in outcomes]
         for outcomes in (RED, {Outcome.FLAKY}, {Outcome.WAIVED}, {Outcome.MISSING})

@@ -9,6 +9,7 @@ from pathlib import Path
 from gpumatrix.errors import UsageError
 from gpumatrix.events.log import FILE_NAME, Event, is_event_log, read_events
 from gpumatrix.events.outcome import RED, Outcome
+from gpumatrix.events.shapes import Planned
 from gpumatrix.planning.selection import CellKey
 from gpumatrix.planning.shards import Plan
 from gpumatrix.run.jobs import entry_names
@@ -17,7 +18,7 @@ from gpumatrix.verdict.judge import Terms, judge
 from gpumatrix.verdict.merge import Slot, merge, places_in
 from gpumatrix.verdict.model import CellStatus, RunStatus
 from gpumatrix.verdict.results import decide
-from gpumatrix.verdict.runs import Planned, Run, read_runs
+from gpumatrix.verdict.runs import Run, read_runs
 
 
 def runs_in(folder: Path) -> list[Run]:

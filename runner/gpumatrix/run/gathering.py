@@ -13,8 +13,6 @@ from gpumatrix.run.folder import LOGS
 from gpumatrix.verdict.runs import Run, read_runs
 
 _MERGED = f"{LOGS}/merged"
-_HEADER = {"time", "id", "host", "commit", "source", "request", "shard", "repeat", "filtered", "must_match", "only"}
-_HEADER |= {"driver", "gpus", "waivers", "repro"}
 
 
 def gather(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
@@ -28,7 +26,7 @@ def gather(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
             problems.append(f"{given} {'holds no run' if given.exists() else 'does not exist'}")
         for log in logs:
             inside = read_runs(read_events(log, plans), str(log.parent))
-            if not inside or any(_HEADER - run.header.keys() for run in inside):
+            if not inside:
                 problems.append(f"the event log in {log.parent} is cut off or damaged")
                 continue
             # The same folder may come twice, or a copy of it from before it was resumed.
@@ -58,9 +56,9 @@ def bring_files(runs: Sequence[Run], out: Path) -> None:
         source = Path(run.name).resolve()
         if source == out.resolve():
             continue
-        place = places.setdefault(run.name, f"{_MERGED}/{re.sub(r'[^0-9a-z]', '', str(run.header['id']))}")
+        place = places.setdefault(run.name, f"{_MERGED}/{re.sub(r'[^0-9a-z]', '', run.header['id'])}")
         for part in run.parts.values():
-            for _, attempt in part.attempts:
+            for attempt in part.attempts:
                 if attempt.log:
                     attempt.log = _copy(source, attempt.log, out, place)
                 if attempt.files:
@@ -74,7 +72,7 @@ def _copy(source: Path, name: str, out: Path, place: str) -> str | None:
         copy = f"{place}/{original.relative_to(source / LOGS)}"
         if not original.is_file() or not os.access(original, os.R_OK):
             return None
-    except (OSError, RuntimeError, TypeError, ValueError):
+    except (OSError, RuntimeError, ValueError):
         return None
     try:
         if not (out / copy).exists():

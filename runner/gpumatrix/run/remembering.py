@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import msgspec
+
 from gpumatrix.errors import UsageError
 from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
 from gpumatrix.events.report_file import VERSION
@@ -55,8 +57,9 @@ def with_history(verdict: Verdict, prior: History) -> Verdict:
     day = int(max((run.started for run in verdict.runs), default=time.time()) // _DAY)
     history = without_old(prior, day)
     by_cell: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    missing = Outcome.MISSING
     for result in verdict.results:
-        if result.attempts and result.outcome is not Outcome.MISSING:
+        if result.attempts and result.outcome is not missing:
             by_cell[result.target, result.group].append(result)
     for cell in verdict.cells:
         if results := by_cell.get((cell.target, cell.group)):
@@ -81,7 +84,7 @@ def _learn_cell(history: History, cell: Cell, results: Sequence[Result], day: in
         if before is None or result.outcome not in NOT_RUN:
             tests[result.test] = learn(before, _measured(result, cards, day), crowded_by)
         else:
-            tests[result.test] = before._replace(day=day, failure=0, seconds=round(result.duration, 4))
+            tests[result.test] = msgspec.structs.replace(before, day=day, failure=0, seconds=round(result.duration, 4))
     # A few chosen tests say little of the whole cell.
     if 2 * len(results) >= sum(len(record.tests) for record in records.values()):
         busy = [covered_seconds(on_gpu) for on_gpu in spans.values()]

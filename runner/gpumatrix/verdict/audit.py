@@ -24,7 +24,8 @@ def audit(
     """Each check marks as blocking what it is sure of; that stands only under `strict`, and without a waiver."""
     findings = []
     excusing = set()
-    for finding in (*_never_ran(cells), *_no_group(cells, files), *_unused_gpus(cells), *_remarks(cells)):
+    remarked = (finding for judged in cells for finding in _skips_and_leaks(judged))
+    for finding in (*_never_ran(cells), *_no_group(cells, files), *_unused_gpus(cells), *remarked):
         waiver = covering(waivers, today, finding.test or "", finding.target, finding.group)
         # A waiver for some targets or groups says nothing of a test that runs nowhere at all.
         if waiver is not None and not (finding.kind is FindingKind.NO_GROUP and (waiver.targets or waiver.groups)):
@@ -39,26 +40,22 @@ def audit(
 
 def _never_ran(cells: Sequence[Judged]) -> Iterator[Finding]:
     idle: dict[str, list[tuple[Result, Slot]]] = defaultdict(list)
-    ran = set()
     for judged in cells:
         for result, slot in zip(judged.results, judged.merged.slots if judged.merged else (), strict=True):
             if result.outcome in _IDLE:
                 idle[result.test].append((result, slot))
-            else:
-                ran.add(result.test)
-    for test in ran if idle else ():
+    has_idle_file = any("::" not in test for test in idle)
+    for test in [r.test for judged in cells for r in judged.results if r.outcome not in _IDLE] if idle else ():
         idle.pop(test, None)
-        idle.pop(test.partition("::")[0], None)  # its file was skipped elsewhere
+        if has_idle_file:  # it was skipped in one cell, and its tests ran in another
+            idle.pop(test.partition("::")[0], None)
     unknown = [judged.cell for judged in cells if not judged.cell.whole]
     for test, seen in idle.items():
         places = {(result.target, result.group) for result, _ in seen}
         groups = {group for _, group in places}
         absent = [c.target for c in unknown if c.group in groups and (c.target, c.group) not in places]
         hopeful = [
-            remark.get("might", ())
-            for result, slot in seen
-            for remark in slot.remarks or ({},)
-            if result.outcome is Outcome.UNFIT
+            attempt.might for result, slot in seen if result.outcome is Outcome.UNFIT for attempt in slot.attempts
         ]
         might = [target for target in dict.fromkeys(absent) if all(target in targets for targets in hopeful)]
         detail = "; ".join(dict.fromkeys(f"{result.target}: {result.message}" for result, _ in seen))
@@ -98,32 +95,30 @@ def _no_group(cells: Sequence[Judged], files: TestFiles) -> Iterator[Finding]:
 def _unused_gpus(cells: Sequence[Judged]) -> Iterator[Finding]:
     for judged in cells:
         cell = judged.cell
-        ran_on_a_gpu = cell.gpus and cell.counts.keys() - NOT_RUN
-        if ran_on_a_gpu and judged.cell.whole and judged.merged and not any(p.used_gpu for p in judged.merged.parts):
+        if not (cell.gpus and cell.counts.keys() - NOT_RUN and cell.whole and judged.merged):
+            continue
+        if not any(each.used_gpu or each.peak_memory_mib for part in judged.merged.parts for each in part.attempts):
             yield Finding(FindingKind.NO_GPU_USE, None, "no test here touched the GPU", cell.target, cell.group, True)
 
 
-def _remarks(cells: Sequence[Judged]) -> Iterator[Finding]:
-    for judged in cells:
-        if judged.merged is None:
-            continue
-        where = judged.cell.target, judged.cell.group, True
-        remarks: list[tuple[str | None, Mapping[str, object]]]
-        remarks = [(slot.test.id, remark) for slot in judged.merged.slots for remark in slot.remarks]
-        remarks += [(None, remark) for part in judged.merged.parts for place, remark in part.remarks if place is None]
-        found = []
-        for test, remark in remarks:
-            if "hidden_skip" in remark:
-                detail = f"a forked child skipped ({remark['message']}), and pytest saw a pass"
-                found.append(Finding(FindingKind.HIDDEN_SKIP, test, detail, *where))
-            leaked = remark.get("leaked")
-            for command in leaked if isinstance(leaked, list) else ():
-                found.append(
-                    Finding(
-                        FindingKind.LEAK, test, f"a process was left running, and was ended: {command[:200]}", *where
-                    )
-                )
-        yield from dict.fromkeys(found)
+def _skips_and_leaks(judged: Judged) -> Iterator[Finding]:
+    if judged.merged is None:
+        return
+    where = judged.cell.target, judged.cell.group, True
+
+    def leak(test: str | None, command: str) -> Finding:
+        return Finding(FindingKind.LEAK, test, f"a process was left running, and was ended: {command[:200]}", *where)
+
+    found = []
+    for slot in judged.merged.slots:
+        for attempt in slot.attempts:
+            if attempt.hidden_skip:
+                detail = f"a forked child skipped ({attempt.message}), and pytest saw a pass"
+                found.append(Finding(FindingKind.HIDDEN_SKIP, slot.test.id, detail, *where))
+            if attempt.leaked:
+                found += [leak(slot.test.id, command) for command in attempt.leaked]
+    found += [leak(None, command) for part in judged.merged.parts for command in part.leaked]
+    yield from dict.fromkeys(found)
 
 
 def _stale_waivers(

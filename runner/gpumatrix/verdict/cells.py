@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import date
 
 from gpumatrix.events.log import Event
@@ -38,10 +38,10 @@ def judge_covered(listing: Event, merged: Merged, waivers: Sequence[Waiver], tod
     target, group, parts = listing["target"], listing["group"], merged.parts
     why_missing = merged.problems[0].reason if merged.problems else "no result came for it"
     results = [result_of(slot, target, group, why_missing) for slot in merged.slots]
-    for place, result in enumerate(results) if waivers else ():
+    for result in results if waivers else ():
         if result.outcome in RED and (waiver := covering(waivers, today, result.test, target, group)):
-            results[place] = replace(result, outcome=Outcome.WAIVED, waiver=waiver.reason)
-    counts = Counter(result.outcome for result in results)
+            result.outcome, result.waiver = Outcome.WAIVED, waiver.reason
+    counts = Counter([result.outcome for result in results])
     status, problems = _status(merged, results, counts, parts[-1].listing["allow_empty"])
     imaged = next((part for part in reversed(parts) if part.image), parts[-1])
     installed = next((part.installed for part in reversed(parts) if part.installed), {})
@@ -76,8 +76,8 @@ def _status(
     if not problems and counts[Outcome.MISSING]:
         problems.append(Problem("incomplete", f"{counts[Outcome.MISSING]:,} of its tests got no result"))
     if not allow_empty:
-        for slot in merged.slots:
-            if any("ran_nothing" in remark for remark in slot.remarks):
+        for slot in merged.slots if merged.parts[-1].listing["commands"] else ():
+            if any(attempt.ran_nothing for attempt in slot.attempts):
                 problems.append(Problem("incomplete", f"{slot.attempts[-1].message}: {slot.test.id}"))
         if not problems and merged.whole and not any(map(_ran, results)):
             problems.append(Problem("incomplete", _why_nothing_ran(results)))
@@ -101,7 +101,8 @@ def _ran(result: Result) -> bool:
 def _empty_entries(merged: Merged) -> list[str]:
     full = [part for part in merged.parts if part.plan and part.tests and not part.run.header["filtered"]]
     empty = {name for part in full if part.plan for name in part.plan["entries"]}
-    empty -= {test.entry for part in full for test in part.tests}
+    for part in full:
+        empty -= {test.entry for test in part.tests} if empty else set()
     return sorted("its plain paths" if name is None else f'the entry "{name}"' for name in empty)
 
 
@@ -122,7 +123,7 @@ def _gpus(parts: Sequence[Part]) -> tuple[GpuInfo, ...]:
             gpu["memory_mib"],
             part.run.header["driver"],
             part.run.header["host"],
-            part.run.header.get("cuda"),
+            part.run.header["cuda"],
         )
         for part in parts
         for gpu in part.run.header["gpus"]

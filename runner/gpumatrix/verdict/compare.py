@@ -8,6 +8,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+import msgspec
+
 from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
 from gpumatrix.verdict.model import Cell, CellStatus, Result, Verdict
 from gpumatrix.verdict.past import (
@@ -33,6 +35,7 @@ _SLOWER_FACTOR, _SLOWER_SECONDS = 2.0, 2.0
 _HUNGRIER_FACTOR, _HUNGRIER_MIB = 1.5, 512
 _CARRIED_SECONDS = 30 * 24 * 3600
 _NO_PAST = Past()
+_PASSED = Outcome.PASSED  # looking up a member takes long, for what is done once for each test
 _NEAR_THE_GPU = re.compile(r"torch|triton|jax|tensorflow|cupy|numba|cuda|nccl|flash|transformers|numpy")
 
 _Named = Mapping[Session, Mapping[str, Result]]
@@ -106,27 +109,20 @@ def _kinds(result: Result, before: Earlier | None) -> tuple[ChangeKind, ...]:
         return (ChangeKind.STILL_FAILING if before and before.past.last_ran in RED else ChangeKind.NEW_FAILURE,)
     if before is None:
         return ()
-    if outcome is not Outcome.PASSED:
+    if outcome is not _PASSED:
         stopped = outcome in (Outcome.SKIPPED, Outcome.UNFIT) and before.outcome not in NOT_RUN
         return (ChangeKind.NO_LONGER_RUNS,) if stopped else ()
     if before.past.failing_since:
         return (ChangeKind.FIXED,)
     kinds: tuple[ChangeKind, ...] = ()
-    if before.outcome is Outcome.PASSED:
-        if _grew(before.seconds, result.duration - result.setup_seconds, _SLOWER_FACTOR, _SLOWER_SECONDS):
+    if before.outcome is _PASSED:
+        seconds, peak = result.duration - result.setup_seconds, result.peak_memory_mib or 0
+        if seconds >= before.seconds + _SLOWER_SECONDS and seconds >= before.seconds * _SLOWER_FACTOR:
             kinds += (ChangeKind.SLOWER,)
-        peak = before.peak_memory_mib
-        if (
-            peak
-            and _grew(peak, result.peak_memory_mib or 0, _HUNGRIER_FACTOR, _HUNGRIER_MIB)
-            and not result.inherited_peak
-        ):
+        was = before.peak_memory_mib
+        if was and peak >= was + _HUNGRIER_MIB and peak >= was * _HUNGRIER_FACTOR and not result.inherited_peak:
             kinds += (ChangeKind.HUNGRIER,)
     return kinds
-
-
-def _grew(before: float, now: float, factor: float, amount: float) -> bool:
-    return now >= before + amount and now >= before * factor
 
 
 def _without_result(
@@ -159,7 +155,7 @@ def _carried(tests: Mapping[str, Earlier], baseline: Moment, now: Moment) -> Ite
     for name, before in tests.items():
         since = baseline.started if before.carried_since is None else before.carried_since
         if now.started - since < _CARRIED_SECONDS:
-            yield name, before._replace(carried_since=since)
+            yield name, msgspec.structs.replace(before, carried_since=since)
 
 
 def _shifts(cells: Sequence[Cell], changed: Sequence[Result], baseline: Baseline) -> list[Shift]:

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+import msgspec
 
 from gpumatrix.agent.naming import is_within, match
-from gpumatrix.events.log import Event
+from gpumatrix.events.attempt import Attempt
 from gpumatrix.events.outcome import RED, Outcome
-from gpumatrix.verdict.model import Attempt
-from gpumatrix.verdict.runs import Part, Planned, Problem
+from gpumatrix.events.shapes import Planned
+from gpumatrix.verdict.runs import Part, Problem
 
 _File = tuple[str | None, str]  # entry, path
 
 
-@dataclass(slots=True)
-class Slot:
+class Slot(msgspec.Struct, gc=False):
     """One planned test, and all that any run saw of it."""
 
     test: Planned
     part: Part  # the last one that ran it, or else the first that planned it
-    attempts: list[Attempt] = field(default_factory=list)
-    remarks: tuple[Event, ...] = ()
+    attempts: list[Attempt] = msgspec.field(default_factory=list)
     due: bool = False  # it is in a shard that one of the runs was to run
 
 
@@ -50,12 +50,10 @@ def merge(parts: Sequence[Part], *, all_shards: bool, only: Sequence[str] = ()) 
         index = part.shard[0]
         for slot, test in () if all_shards else zip(mine, tests, strict=True):
             slot.due = slot.due or test.shard == index
-        for place, attempt in part.attempts:
-            mine[place].attempts.append(attempt)
-            mine[place].part = part
-        for remarked, remark in part.remarks:
-            if remarked is not None:
-                mine[remarked].remarks += (remark,)
+        for attempt in part.attempts:
+            slot = mine[attempt.test]
+            slot.attempts.append(attempt)
+            slot.part = part
     planned = [part for part in parts if part.plan is not None]
     standing = []
     for part in planned:
@@ -89,7 +87,10 @@ def _slots_for(part: Part, slots: list[Slot]) -> list[Slot]:
     known = [slot.test for slot in slots]
     if known == part.tests:
         return list(slots)
-    places = places_in(part.tests, known) if known else [None] * len(part.tests)
+    if not known:
+        slots += [Slot(test, part) for test in part.tests]
+        return list(slots)
+    places = places_in(part.tests, known)
     mine = [Slot(test, part) if place is None else slots[place] for test, place in zip(part.tests, places, strict=True)]
     slots.extend(slot for slot, place in zip(mine, places, strict=True) if place is None)
     return mine
@@ -114,7 +115,7 @@ def _outlasts(slot: Slot, mended: Mapping[_File, float]) -> bool:
     if when is None:
         return True
     failed = any(attempt.outcome in RED for attempt in slot.attempts)
-    if failed and slot.attempts[-1].started != when:
+    if failed and slot.attempts[-1].ended != when:
         slot.attempts.append(Attempt(Outcome.PASSED, when))
     return failed
 

@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
+import msgspec
+
 from gpumatrix.errors import ExitCode
+from gpumatrix.events.attempt import Attempt
 from gpumatrix.events.outcome import Outcome
 from gpumatrix.matrix.model import Waiver
 from gpumatrix.verdict.past import Change, Comparison, Past
@@ -35,31 +38,8 @@ class FindingKind(str, Enum):
     LEAK = "leak"
 
 
-# These two are not frozen only because that makes them four times slower to create, and there is one for each test.
-@dataclass(slots=True)
-class Attempt:
-    outcome: Outcome  # never flaky or waived: those are judgements over all attempts
-    started: float  # seconds since the epoch
-    duration: float = 0.0
-    cause: str | None = None
-    message: str | None = None
-    traceback: str | None = None
-    output: str | None = None  # head and tail, kept for red attempts only
-    log: str | None = None  # the per-test log, relative to the report's folder
-    gpus: tuple[str, ...] = ()
-    peak_memory_mib: int | None = None
-    crowded: bool = False  # it ran out of memory or time while sharing, which is not held against it
-    peak_ram_mib: int | None = None
-    setup_seconds: float = 0.0  # of its duration, what went into fixtures that later tests share
-    shared: bool = False  # other tests ran on its GPU meanwhile
-    remark: str | None = None  # such as that it passes alone
-    worker: int = 0
-    files: tuple[str, ...] = ()  # what the test wrote for keeping, relative to the report's folder
-    inherited_peak: bool = False  # its worker's previous test had the same, and may have left it behind
-
-
-@dataclass(slots=True)
-class Result:
+# There is one for each test, and a dataclass would take several times as long to create.
+class Result(msgspec.Struct, gc=False):
     target: str
     group: str
     entry: str | None

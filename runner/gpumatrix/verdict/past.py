@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+import msgspec
+
 from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
 
 KEPT_RUNS = 20
@@ -45,7 +47,7 @@ class Past(NamedTuple):
         return OUTCOMES.get(self.outcomes.rstrip(_NOT_RUN_LETTERS)[-1:])
 
 
-class Earlier(NamedTuple):
+class Earlier(msgspec.Struct, frozen=True, gc=False):
     """A test's latest result in or before the baseline."""
 
     outcome: Outcome

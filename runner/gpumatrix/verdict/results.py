@@ -7,17 +7,17 @@ import re
 import shlex
 from collections.abc import Sequence
 
+from gpumatrix.events.attempt import Attempt
 from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
 from gpumatrix.verdict.merge import Slot
-from gpumatrix.verdict.model import Attempt, Result
+from gpumatrix.verdict.model import Result
 
 _ADDRESS = re.compile(r"\[.*0x[0-9a-f]{6,}")
+_UNFIT = Outcome.UNFIT  # looking up a member takes long, for what is done once for each test
 
 
 def decide(attempts: Sequence[Attempt], *, repeated: bool = False) -> tuple[Outcome, Attempt | None]:
     """The outcome, and the attempt that explains it. Only a real pass clears a failure."""
-    if len(attempts) == 1 and not attempts[0].crowded:
-        return attempts[0].outcome, attempts[0]
     counted = [attempt for attempt in attempts if not attempt.crowded]
     ran = [attempt for attempt in counted if attempt.outcome not in NOT_RUN]
     if not ran:
@@ -32,18 +32,22 @@ def decide(attempts: Sequence[Attempt], *, repeated: bool = False) -> tuple[Outc
 
 
 def result_of(slot: Slot, target: str, group: str, why_missing: str) -> Result:
-    attempts = slot.attempts
-    if len(attempts) > 1:
-        attempts.sort(key=lambda attempt: attempt.started + attempt.duration)
-    repeat = slot.part.run.header["repeat"]
-    outcome, telling = decide(attempts, repeated=repeat > 1)
-    test, repro = slot.test, _repro(slot, target, group)
-    if telling is None:
-        return Result(
-            target, group, test.entry, test.id, outcome, message=why_missing, repro=repro, attempts=tuple(attempts)
-        )
-    last = attempts[-1] if outcome is Outcome.FLAKY else telling
-    peak = last.peak_memory_mib if len(attempts) == 1 else max(attempt.peak_memory_mib or 0 for attempt in attempts)
+    test, part, attempts = slot.test, slot.part, slot.attempts
+    start, end = _around_the_test(target, group, test.entry, part.run.runtime, *part.run.header["repro"])
+    # A command depends on those before it.
+    repro = start + end if part.listing["commands"] else f"{start} {_test_flag(test.id, test.function)}{end}"
+    if len(attempts) == 1 and not attempts[0].crowded:
+        telling = last = attempts[0]
+        outcome, peak = last.outcome, last.peak_memory_mib
+    else:
+        attempts.sort(key=lambda attempt: attempt.ended)
+        outcome, found = decide(attempts, repeated=part.run.header["repeat"] > 1)
+        if found is None:
+            return Result(
+                target, group, test.entry, test.id, outcome, message=why_missing, repro=repro, attempts=tuple(attempts)
+            )
+        telling, last = found, attempts[-1] if outcome is Outcome.FLAKY else found
+        peak = max(attempt.peak_memory_mib or 0 for attempt in attempts)
     return Result(
         target,
         group,
@@ -56,18 +60,14 @@ def result_of(slot: Slot, target: str, group: str, why_missing: str) -> Result:
         last.gpus,
         peak or None,
         repro,
-        () if outcome is Outcome.UNFIT else tuple(attempts),
+        () if outcome is _UNFIT else tuple(attempts),
     )
 
 
-def _repro(slot: Slot, target: str, group: str) -> str:
-    run, test = slot.part.run, slot.test
-    start, end = _around_the_test(target, group, test.entry, run.runtime, *run.header["repro"])
-    # A command depends on those before it, and an id with an address in it will not be seen again.
-    if slot.part.listing["commands"]:
-        return start + end
-    name = test.function if "0x" in test.id and _ADDRESS.search(test.id) else test.id
-    return f"{start} --test{'=' if name.startswith('-') else ' '}{shlex.quote(name)}{end}"
+def _test_flag(test: str, function: str) -> str:
+    # An id with an address in it will not be seen again.
+    name = function if "0x" in test and _ADDRESS.search(test) else test
+    return f"--test{'=' if name[:1] == '-' else ' '}{shlex.quote(name)}"
 
 
 @functools.cache

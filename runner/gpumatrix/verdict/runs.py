@@ -3,25 +3,14 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
+from gpumatrix.events.attempt import Attempt
 from gpumatrix.events.log import Event
-from gpumatrix.events.outcome import Outcome
-from gpumatrix.verdict.model import Attempt
+from gpumatrix.events.shapes import Planned
 
 CellKey = tuple[str, str]
-_OUTCOMES = {outcome.value: outcome for outcome in Outcome}
-
-
-class Planned(NamedTuple):
-    entry: str | None
-    id: str
-    function: str
-    case: str
-    shard: int
 
 
 @dataclass(frozen=True)
@@ -42,15 +31,24 @@ class Part:
     installed: Event = field(default_factory=dict)
     plan: Event | None = None
     tests: list[Planned] = field(default_factory=list)
-    attempts: list[tuple[int, Attempt]] = field(default_factory=list)
-    remarks: list[tuple[int | None, Event]] = field(default_factory=list)  # for the audit
+    attempts: list[Attempt] = field(default_factory=list)
+    leaked: list[str] = field(default_factory=list)  # the commands of processes that outlived a worker
     problems: list[Problem] = field(default_factory=list)
     gpus: set[str] = field(default_factory=set)
-    used_gpu: bool = False
     last_peaks: dict[int, int] = field(default_factory=dict)  # by worker
     started: float | None = None
-    seconds: float = 0.0
-    finished: bool = False
+    last_heard: float = 0.0
+    took: float | None = None  # once it has finished
+
+    @property
+    def finished(self) -> bool:
+        return self.took is not None
+
+    @property
+    def seconds(self) -> float:
+        if self.took is not None:
+            return self.took
+        return 0.0 if self.started is None else self.last_heard - self.started
 
     @property
     def shard(self) -> tuple[int, int]:
@@ -72,12 +70,14 @@ class Run:
     resumed: bool = False  # a later run in the same log went on with it
 
 
-def read_runs(events: Iterable[Event], name: str = ".") -> list[Run]:
+def read_runs(events: Iterable[Event | Attempt], name: str = ".") -> list[Run]:
     runs: list[Run] = []
     parts: list[Part] = []
     for event in events:
         try:
-            if event["event"] == "run":
+            if isinstance(event, Attempt):
+                _add_attempt(parts[event.cell], event)
+            elif event["event"] == "run":
                 run = Run(event, name)
                 parts = [Part(run, cell) for cell in event["cells"]]
                 run.parts = {(part.listing["target"], part.listing["group"]): part for part in parts}
@@ -88,7 +88,7 @@ def read_runs(events: Iterable[Event], name: str = ".") -> list[Run]:
                 _apply_to_part(parts[event["cell"]], event)
             elif runs:
                 _apply_to_run(runs[-1], event)
-        except (KeyError, IndexError, TypeError, ValueError):
+        except IndexError:  # it names a cell or a test that the run lacks
             if runs:
                 _apply_to_run(runs[-1], {"event": "damaged"})
     return runs
@@ -111,13 +111,10 @@ def _apply_to_run(run: Run, event: Event) -> None:
 
 
 def _apply_to_part(part: Part, event: Event) -> None:
-    if part.started is not None and not part.finished:
-        part.seconds = event["time"] - part.started
+    part.last_heard = event["time"]
     match event["event"]:
-        case "attempt":
-            _add_attempt(part, event)
         case "remark":
-            latest = next((attempt for place, attempt in reversed(part.attempts) if place == event["test"]), None)
+            latest = next((attempt for attempt in reversed(part.attempts) if attempt.test == event["test"]), None)
             if latest is not None:
                 latest.remark = event["text"]
         case "image":
@@ -129,26 +126,14 @@ def _apply_to_part(part: Part, event: Event) -> None:
         case "proven":
             part.gpus.update(event["gpus"])
         case "plan":
-            tests = event.pop("tests")
-            # In place, since shards may share the list.
-            for place, listed in enumerate(tests) if tests and not isinstance(tests[-1], Planned) else ():
-                tests[place] = listed if isinstance(listed, Planned) else _planned(event["entries"], *listed)
-            part.tests = tests
-            part.plan = event
+            part.plan, part.tests = event, event.pop("tests")
         case "problem":
             lasting = event["status"] == "failed" and bool(part.attempts)
             part.problems.append(Problem(event["status"], event["reason"], event["detail"], lasting))
         case "leaked":
-            part.remarks.append((None, {"leaked": event["commands"]}))
+            part.leaked += event["commands"]
         case "finished":
-            part.finished, part.seconds = True, event["seconds"]
-
-
-def _planned(entries: list[str | None], entry: int, node_id: str, case: str, shard: int, function: str = "") -> Planned:
-    return Planned(entries[entry], node_id, sys.intern(function or node_id.partition("[")[0]), case, shard)
-
-
-_REMARKS = frozenset({"hidden_skip", "leaked", "might", "ran_nothing"})
+            part.took = event["seconds"]
 
 
 @functools.cache
@@ -156,34 +141,12 @@ def _one_copy(gpus: tuple[str, ...]) -> tuple[str, ...]:
     return gpus
 
 
-def _add_attempt(part: Part, event: dict[str, Any]) -> None:
-    get = event.get
-    place, duration = event["test"], get("duration", 0.0)
-    if not 0 <= place < len(part.tests):
-        raise IndexError(place)
-    attempt = Attempt(
-        _OUTCOMES[event["outcome"]],
-        event["time"] - duration,
-        duration,
-        get("cause"),
-        get("message"),
-        get("traceback"),
-        get("output"),
-        get("log"),
-        _one_copy(tuple(get("gpus", ()))),
-        get("peak_memory_mib"),
-        get("crowded", False),
-        get("peak_ram_mib"),
-        get("setup", 0.0),
-        get("shared", False),
-        get("remark"),
-        get("worker", 0),
-        tuple(get("files", ())),
-    )
+def _add_attempt(part: Part, attempt: Attempt) -> None:
+    if attempt.cell < 0 or not 0 <= attempt.test < len(part.tests):
+        raise IndexError(attempt.test)
+    attempt.gpus = _one_copy(attempt.gpus)
     if peak := attempt.peak_memory_mib:
         attempt.inherited_peak = part.last_peaks.get(attempt.worker) == peak
         part.last_peaks[attempt.worker] = peak
-    part.attempts.append((place, attempt))
-    part.used_gpu = part.used_gpu or "used_gpu" in event or "peak_memory_mib" in event
-    if not _REMARKS.isdisjoint(event):
-        part.remarks.append((place, event))
+    part.attempts.append(attempt)
+    part.last_heard = attempt.ended

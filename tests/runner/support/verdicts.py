@@ -5,9 +5,9 @@ import shlex
 from collections import Counter
 
 from gpumatrix.errors import ExitCode
+from gpumatrix.events.attempt import Attempt
 from gpumatrix.events.outcome import RED, Outcome
 from gpumatrix.verdict.model import (
-    Attempt,
     Cell,
     CellStatus,
     Finding,
@@ -34,8 +34,8 @@ E       assert 0.25 < 0.01
 tests/dcp/test_merge.py:41: AssertionError"""
 
 
-def attempt(outcome="failed", **fields):
-    return Attempt(Outcome(outcome), 1_700_000_000.0, **{"duration": 0.5, **fields})
+def attempt(outcome="failed", *, started=1_700_000_000.0, duration=0.5, **fields):
+    return Attempt(Outcome(outcome), started + duration, duration=duration, **fields)
 
 
 def result(test, outcome="passed", *, target="hopper", group="dcp", traceback=None, log=None, **fields):

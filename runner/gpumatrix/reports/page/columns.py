@@ -2,32 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import TypeVar
 
+from gpumatrix.events.attempt import Attempt
 from gpumatrix.reports.changes import past_words, story
 from gpumatrix.reports.failures import explanation, has_tries, telling_attempt
 from gpumatrix.reports.text import pasteable, readable, shorten, visible
-from gpumatrix.verdict.model import Attempt, Result, Verdict
+from gpumatrix.verdict.model import Result, Verdict
 from gpumatrix.verdict.past import LETTERS
 
 K = TypeVar("K", bound=Hashable)
 
-NAMES = (
-    "cell",
-    "test",
-    "outcome",
-    "ms",
-    "peak",
-    "gpuSet",
-    "repro",
-    "start",
-    "worker",
-    "ram",
-    "inherited",
-    "past",
-    "pastWords",
-)
 _ALL_QUOTES = 10_000_000  # characters; the logs have the rest
 _BRIEF_MESSAGE = 200
 
@@ -51,34 +38,40 @@ class Columns:
         self._gpu_sets = Numbered[tuple[str, ...]]()
         self._commands = Numbered[str]()
         self._texts = Numbered[str | None]({None: 0})
+        self._past = functools.cache(lambda past: (self._texts[past.outcomes], self._texts[past_words(past)]))
         self._room = _ALL_QUOTES
         for attempt in filter(None, (telling_attempt(group[0]) for group in failures)):  # one of each kind comes first
             self._attempt(attempt)
 
-    def values(self, result: Result) -> tuple[object, ...]:
-        """In the order of NAMES."""
-        last, past, repro = result.attempts[-1] if result.attempts else None, result.past, result.repro
-        return (
-            self._cells[result.target, result.group],
-            self._tests[result.group, result.entry, result.test],
-            LETTERS[result.outcome],
-            int(result.duration * 1000 + 0.5),
-            result.peak_memory_mib or 0,
-            self._gpu_sets[result.gpus],
+    def of(self, results: Sequence[Result]) -> dict[str, Sequence[object]]:
+        lasts = [result.attempts[-1] if result.attempts else None for result in results]
+        pasts = [self._past(result.past) if result.past else (0, 0) for result in results]
+        return {
+            "cell": [self._cells[result.target, result.group] for result in results],
+            "test": [self._tests[result.group, result.entry, result.test] for result in results],
+            "outcome": [LETTERS[result.outcome] for result in results],
+            "ms": [int(result.duration * 1000 + 0.5) for result in results],
+            "peak": [result.peak_memory_mib or 0 for result in results],
+            "gpuSet": [self._gpu_sets[result.gpus] for result in results],
             # With NUL for the test's id, most of a cell's commands are the same.
-            self._commands[repro.replace(result.test, "\0") if repro.isprintable() else pasteable(repro)],
-            last and int((last.started - self._origin) * 1000),
-            last.worker if last else 0,
-            last.peak_ram_mib or 0 if last else 0,
-            1 if result.inherited_peak else 0,
-            self._texts[past.outcomes] if past else 0,
-            self._texts[past_words(past)] if past else 0,
-        )
+            "repro": [
+                self._commands[r.repro.replace(r.test, "\0") if r.repro.isprintable() else pasteable(r.repro)]
+                for r in results
+            ],
+            "start": [int((last.started - self._origin) * 1000) if last else None for last in lasts],
+            "worker": [last.worker if last else 0 for last in lasts],
+            "ram": [last.peak_ram_mib or 0 if last else 0 for last in lasts],
+            "inherited": [1 if result.inherited_peak else 0 for result in results],
+            "past": [letters for letters, _ in pasts],
+            "pastWords": [words for _, words in pasts],
+        }
 
-    def more(self, result: Result) -> dict[str, object] | None:
-        """What only few results have."""
-        if not (result.message or result.change or result.waiver or has_tries(result)):
-            return None
+    def more(self, results: Sequence[Result], first: int) -> dict[int, dict[str, object]]:
+        """What only few results have, by their numbers."""
+        notable = ((at, r) for at, r in enumerate(results, first) if r.message or r.change or r.waiver or has_tries(r))
+        return {at: fields for at, result in notable if (fields := self._more(result))}
+
+    def _more(self, result: Result) -> dict[str, object]:
         cause, message = explanation(result)
         fields = {
             "cause": cause and readable(cause),

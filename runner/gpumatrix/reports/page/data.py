@@ -6,11 +6,13 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 
+import msgspec
+
 from gpumatrix import __version__
 from gpumatrix.reports.changes import TITLES, moment_words, shift_words
 from gpumatrix.reports.failures import failure_groups, is_old, patterns, telling_attempt
 from gpumatrix.reports.outline import excerpt
-from gpumatrix.reports.page.columns import NAMES, Columns, Numbered
+from gpumatrix.reports.page.columns import Columns, Numbered
 from gpumatrix.reports.sections import cell_names
 from gpumatrix.reports.text import readable
 from gpumatrix.reports.wording import count_phrases, verdict_sentence
@@ -19,7 +21,7 @@ from gpumatrix.verdict.past import OUTCOMES
 from gpumatrix.verdict.waivers import to_event
 
 _MOST_EXCERPTS = 200
-_BATCH = 1000  # results that are encoded at a time
+_BATCH = 500  # results that are encoded at a time
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -28,13 +30,13 @@ def data_pieces(verdict: Verdict) -> Iterator[str]:
     groups = failure_groups(verdict.results)
     yield _encode(_readable(_head(verdict, origin, groups)))[:-1]
     columns = Columns(verdict, origin, groups)
-    encoded: dict[str, list[str]] = {name: [] for name in NAMES}
+    encoded: dict[str, list[str]] = {name: [] for name in columns.of(())}
     notable = []
     for start in range(0, len(verdict.results), _BATCH):
         batch = verdict.results[start : start + _BATCH]
-        for name, values in zip(NAMES, zip(*map(columns.values, batch), strict=True), strict=True):
-            encoded[name].append(_encode(values)[1:-1])
-        if more := {at: found for at, found in enumerate(map(columns.more, batch), start) if found}:
+        for name, values in columns.of(batch).items():
+            encoded[name].append(msgspec.json.encode(values)[1:-1].decode())
+        if more := columns.more(batch, start):
             notable.append(_encode(more)[1:-1])
     for name, pieces in encoded.items():
         yield f',"{name}":[{",".join(pieces)}]'

@@ -1,0 +1,105 @@
+"""What a reader relies on in each event. An event may hold more."""
+
+import sys
+from datetime import date
+from typing import Annotated, Any, Literal, TypedDict
+
+import msgspec
+
+from gpumatrix.events.decoding import Count, Seconds, Time
+
+
+class Planned(msgspec.Struct, gc=False):
+    entry: str | None
+    id: str
+    function: str
+    case: str
+    shard: int
+
+
+class _Row(msgspec.Struct, array_like=True, gc=False):
+    entry: Count
+    id: str
+    case: str
+    shard: int
+    function: str = ""  # where the id does not show it
+
+
+class _Gpu(TypedDict):
+    uuid: str
+    name: str
+    capability: str
+    memory_mib: Count
+
+
+class _Listing(TypedDict):
+    target: str
+    group: str
+    row: int
+    state: Literal["selected", "unavailable", "deselected"]
+    reason: str | None
+    required: bool
+    named: bool
+    allow_empty: bool
+    commands: bool
+
+
+class _Waiver(TypedDict):
+    test: str
+    reason: str
+    until: date | None
+    targets: list[str]
+    groups: list[str]
+
+
+_ShardNumber = Annotated[int, msgspec.Meta(ge=1, le=100_000)]
+_FIELDS: dict[str, dict[str, Any]] = {
+    "run": {
+        **dict.fromkeys(("id", "host", "source", "request"), str),
+        **dict.fromkeys(("commit", "driver", "cuda"), str | None),
+        **dict.fromkeys(("filtered", "must_match"), bool),
+        "shard": tuple[_ShardNumber, _ShardNumber] | None,
+        "repeat": Count,
+        "only": list[str],
+        "gpus": list[_Gpu],
+        "cells": list[_Listing],
+        "waivers": list[_Waiver],
+        "repro": tuple[str, str],
+    },
+    "runtime": {"name": str},
+    "image": {"reference": str, "digest": str | None},
+    "proven": {"gpus": list[str]},
+    "plan": {
+        **dict.fromkeys(("collection", "digest"), str),
+        **dict.fromkeys(("visited", "deselected"), list[str]),
+        "entries": list[str | None],
+    },
+    "packages": {"python": str, "packages": dict[str, str]},
+    "remark": {"test": int, "text": str},
+    "leaked": {"commands": list[str]},
+    "problem": {"reason": str},
+    "advice": {"cause": str, "text": str},
+    "finished": {"seconds": Seconds},
+    "survey": {"files": dict[str, list[str]]},
+    "end": {"interrupted": bool},
+}
+_OF_A_CELL: dict[str, Any] = {"cell": Count}
+_OF_A_CELLS_PROBLEM: dict[str, Any] = {"status": Literal["failed", "incomplete"], "detail": str}
+
+
+def check(event: dict[str, Any]) -> None:
+    """Raises KeyError for a field that is absent, and WRONG_SHAPE for one of another type."""
+    kind = msgspec.convert(event["event"], str)
+    fields = {"time": Time, **_FIELDS.get(kind, {})}
+    if "cell" in event:
+        fields |= _OF_A_CELL | (_OF_A_CELLS_PROBLEM if kind == "problem" else {})
+    for name, shape in fields.items():
+        msgspec.convert(event[name], shape)
+
+
+def planned_tests(plan: dict[str, Any]) -> list[Planned]:
+    entries = plan["entries"]
+    return [
+        Planned(entries[row.entry], row.id, sys.intern(row.function or row.id.partition("[")[0]), row.case, row.shard)
+        for row in msgspec.convert(plan["tests"], list[_Row])
+    ]
