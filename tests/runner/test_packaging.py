@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from gpumatrix import __version__
+from support.engine import require_engine
 
 ROOT = Path(__file__).parents[2]
 SUITE = """
@@ -125,6 +126,16 @@ def test_a_clean_install_runs_a_suite_in_docker_and_as_a_process(in_docker, tmp_
         check_every_module_imports(programs, tmp_path)
         (tmp_path / "plain").mkdir()
         check_plain_pytest(programs, tmp_path / "plain")
+
+
+def test_the_launcher_needs_neither_pip_nor_root(tmp_path):
+    source = repository(tmp_path)
+    script = """
+        rm -r /usr/lib/python3*/ensurepip /usr/share/python-wheels && cp -r /source /tmp/clone && cd /tmp/clone &&
+        chown -R nobody . && HOME=/tmp/clone PIP_COMPILE=0 setpriv --reuid nobody ./nox --list
+    """
+    docker = ["docker", "run", "--rm", "--network=host", f"--volume={source}:/source:ro", require_engine()]
+    assert "selftest" in call(*docker, "sh", "-c", script)
 
 
 def check_every_module_imports(programs, folder):
