@@ -51,7 +51,7 @@ def _flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _ci(options: argparse.Namespace, _: Sequence[str]) -> int:
-    from gpumatrix.ci import pipelines
+    from gpumatrix.ci import first_job, pipelines
     from gpumatrix.run.request import matrix_for
 
     if options.dynamic and options.system != "buildkite":
@@ -60,7 +60,7 @@ def _ci(options: argparse.Namespace, _: Sequence[str]) -> int:
     if options.check:
         return pipelines.check(matrix, options.system, options.check, dynamic=options.dynamic)
     if options.start:
-        return pipelines.start(matrix, options.system, options.start, dynamic=options.dynamic)
+        return first_job.start(matrix, options.system, options.start, dynamic=options.dynamic)
     return pipelines.show(matrix, options.system, dynamic=options.dynamic)
 
 

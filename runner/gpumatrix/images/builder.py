@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import io
 import os
 import re
-import tarfile
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -19,15 +17,21 @@ from docker.utils import parse_repository_tag
 
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.architectures import architecture_flags
-from gpumatrix.images.engine import IMAGE_LABEL, Engine, engine_errors, explain, inspect_image, is_podman
+from gpumatrix.images.context import DOCKERFILE, pack
+from gpumatrix.images.engine import (
+    IMAGE_LABEL,
+    TRANSFER_SECONDS,
+    Engine,
+    engine_errors,
+    explain,
+    inspect_image,
+    is_podman,
+)
 from gpumatrix.images.ledger import Ledger
 from gpumatrix.images.model import Image, Origin
 from gpumatrix.images.progress import Progress
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, Recipe, make_recipe, repository
 from gpumatrix.matrix.model import ImageSpec, Matrix, Target
-
-_DOCKERFILE = ".gpumatrix.Dockerfile"
-_SILENT_SECONDS = 3600  # a large layer is sent or unpacked without a word
 
 
 def prepare_image(
@@ -40,7 +44,7 @@ def prepare_image(
     if spec.name and spec.name.endswith(".sif"):
         raise UsageError(f"Docker cannot run {spec.name}, which is an Apptainer image. Use `--runtime apptainer`.")
     progress.cancellation.check()
-    with engine.trying("prepare the image"), engine.client(_SILENT_SECONDS) as api:
+    with engine.trying("prepare the image"), engine.client(TRANSFER_SECONDS) as api:
         builder = _Builder(engine, api, progress, _network(api, spec.network, progress), Ledger(matrix))
         if spec.name is None:
             return builder.from_recipe(make_recipe(target, spec, matrix.root), spec.registry, push)
@@ -133,7 +137,7 @@ class _Builder:
             args["BASE_IMAGE"] = self.from_recipe(recipe.parent, None).reference
         self._progress.say(f"building {tag}")
         with tempfile.TemporaryFile() as context:
-            _pack(recipe, context)
+            pack(recipe.dockerfile, {**recipe.unaddressed, **recipe.files}, context)
             if replace(recipe).address != recipe.address:  # worked out anew
                 raise InfrastructureError("the image's files changed while it was being built. Run this again.")
             context.seek(0)
@@ -143,7 +147,7 @@ class _Builder:
                 lambda: self._api.build(
                     fileobj=context,
                     custom_context=True,
-                    dockerfile=_DOCKERFILE,
+                    dockerfile=DOCKERFILE,
                     tag=tag,
                     buildargs=args,
                     labels={IMAGE_LABEL: recipe.address},
@@ -161,7 +165,7 @@ class _Builder:
 
     def _build_with_cli(self, context: IO[bytes], args: Mapping[str, str], tag: str, address: str) -> None:
         command = [*self._engine.command_line("a Dockerfile that uses BuildKit"), "build", "--progress=plain"]
-        command += [f"--file={_DOCKERFILE}", f"--tag={tag}", f"--label={IMAGE_LABEL}={address}"]
+        command += [f"--file={DOCKERFILE}", f"--tag={tag}", f"--label={IMAGE_LABEL}={address}"]
         command += [f"--build-arg={name}={value}" for name, value in args.items()]
         command += [f"--network={self._network}"] if self._network else []
         env = {**os.environ, "DOCKER_BUILDKIT": "1"}
@@ -194,25 +198,3 @@ class _Builder:
                 return explain(error)
         self._progress.flush()
         return None
-
-
-def _pack(recipe: Recipe, stream: IO[bytes]) -> None:
-    """Exactly what the recipe lists, so that nothing else can shape the image."""
-    # The project's ignore rules are applied already; these only keep COPY from taking the two files themselves.
-    ignore = f"{_DOCKERFILE}\n.dockerignore\n".encode()
-    files = {**recipe.unaddressed, **recipe.files, _DOCKERFILE: recipe.dockerfile.encode(), ".dockerignore": ignore}
-    with tarfile.open(fileobj=stream, mode="w") as archive:
-        for name, source in sorted(files.items()):
-            if isinstance(source, bytes):
-                entry = tarfile.TarInfo(name)
-                entry.size = len(source)
-                archive.addfile(entry, io.BytesIO(source))
-            else:
-                archive.add(source, name, recursive=False, filter=_anonymous)
-
-
-def _anonymous(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    entry.uid = entry.gid = 0
-    entry.uname = entry.gname = ""
-    entry.mode = 0o755 if entry.isdir() or entry.mode & 0o100 else 0o644
-    return entry

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.images.architectures import architecture_flags
-from gpumatrix.images.engine import Engine, EngineUnavailable, connect, engine_errors, inspect_image
+from gpumatrix.images.engine import TRANSFER_SECONDS, Engine, EngineUnavailable, connect, engine_errors, inspect_image
 from gpumatrix.images.files import content_address, user_cache
 from gpumatrix.images.ledger import Ledger
 from gpumatrix.images.locking import exclusively
@@ -28,7 +28,6 @@ STORED_NAME = re.compile(r"[0-9a-f]{24}(-\w+)?\.sif")
 
 # gzip is the one kind that every kernel mounts. Its default level is several times slower, for a file little smaller.
 _QUICK_COMPRESSION = {"APPTAINER_MKSQUASHFS_ARGS": "-comp gzip -Xcompression-level 1"}
-_SILENT_SECONDS = 3600
 
 
 def sif_store() -> Path:
@@ -115,7 +114,7 @@ class _Converter:
 
     def _export(self, engine: Engine, reference: str, folder: Path) -> Origin:
         self._progress.say(f"converting {reference} for Apptainer")
-        with engine.trying("export the image"), engine.client(_SILENT_SECONDS) as api:  # noqa: SIM117
+        with engine.trying("export the image"), engine.client(TRANSFER_SECONDS) as api:  # noqa: SIM117
             with (folder / "image.tar").open("wb") as archive:
                 for block in api.get_image(reference):
                     self._progress.cancellation.check()

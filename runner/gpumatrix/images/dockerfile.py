@@ -3,16 +3,11 @@
 from __future__ import annotations
 
 import json
-import os
 import posixpath
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from pathlib import Path
-
-from gpumatrix.images.text import read_text
 
 _HEREDOC = re.compile(r"(?:^|\s)\d*<<-?([\"']?)([A-Za-z_]\w*)\1")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-[^}$]*)?\})")
@@ -53,61 +48,8 @@ def read_needs(text: str, given: Mapping[str, str]) -> Needs:
             for source in _sources(keyword, flags, rest):
                 source = _expand(source, values)
                 if not _REMOTE.match(source):
-                    needs.sources.append("." if "$" in source else _clean(source))
+                    needs.sources.append("." if "$" in source else clean_source(source))
     return needs
-
-
-def context_files(context: Path, dockerfile: Path, sources: Sequence[str]) -> dict[str, Path]:
-    """The files, links and folders that the sources name, less those that .dockerignore leaves out."""
-    from docker.utils.build import PatternMatcher
-
-    rules = ignore_rules(context, dockerfile)
-    ignored = PatternMatcher(rules)
-    exceptions = [_clean(rule[1:].strip()).split("/") for rule in rules if rule.startswith("!")]
-    found: dict[str, Path] = {}
-
-    def visit(folder: Path, patterns: Sequence[list[str]]) -> None:
-        for path in sorted(folder.iterdir()):
-            name = path.relative_to(context).as_posix()
-            parts = name.split("/")
-            matching = [pattern for pattern in patterns if _agree(parts, pattern)]
-            if not path.is_dir():
-                matching = [p for p in matching if len(p) <= len(parts) or "**" in "".join(p)]
-            if not matching or path.name == ".gpumatrix" or name == ".dockerignore":
-                continue
-            kept = not ignored.matches(name)  # type: ignore[arg-type]
-            if kept and name not in found and path.is_symlink():
-                found[name] = path
-                # Docker follows a link that a source names, so what it points at is an input too.
-                pointed = os.path.relpath(os.path.realpath(path), os.path.realpath(context))
-                onward = [pointed.split("/") + p[len(parts) :] for p in matching if len(p) >= len(parts)]
-                visit(context, onward)
-            elif kept:
-                found[name] = path
-            searched = kept or any(_agree(parts, exception) for exception in exceptions)
-            if searched and path.is_dir() and not path.is_symlink():
-                visit(path, matching)
-
-    visit(context, [[] if source == "." else source.split("/") for source in sources])
-    return found
-
-
-def _agree(parts: Sequence[str], pattern: Sequence[str]) -> bool:
-    """Whether a path lies on the way to what the pattern names, or inside it."""
-    for part, wanted in zip(parts, pattern, strict=False):
-        if "**" in wanted:
-            return True
-        if part != wanted and not fnmatchcase(part, wanted.replace("[^", "[!")):
-            return False
-    return True
-
-
-def ignore_rules(context: Path, dockerfile: Path) -> list[str]:
-    for path in (dockerfile.with_name(f"{dockerfile.name}.dockerignore"), context / ".dockerignore"):
-        if path.is_file():
-            lines = (line.strip() for line in read_text(path, "the build's ignore file").split("\n"))
-            return [line for line in lines if line and not line.startswith("#")]
-    return []
 
 
 def _instructions(text: str) -> Iterator[tuple[str, str]]:
@@ -153,5 +95,5 @@ def _expand(text: str, values: Mapping[str, str | None]) -> str:
     return _VARIABLE.sub(lambda found: values.get(found[1] or found[2]) or found[0], text)
 
 
-def _clean(source: str) -> str:
+def clean_source(source: str) -> str:
     return posixpath.normpath("/" + source.lstrip("/")).lstrip("/") or "."

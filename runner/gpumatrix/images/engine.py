@@ -20,6 +20,7 @@ DEFAULT_SOCKET = Path("/var/run/docker.sock")
 IMAGE_LABEL = "gpumatrix.image"
 CONTAINER_LABEL = "gpumatrix.container"
 
+TRANSFER_SECONDS = 3600  # a large layer is sent or unpacked without a word
 _GREETING_SECONDS = 10
 _CALL_SECONDS = 120
 

@@ -7,9 +7,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpumatrix.images.architectures import architecture_flags
-from gpumatrix.images.dockerfile import ignore_rules, read_needs
+from gpumatrix.images.context import ignore_rules
+from gpumatrix.images.dockerfile import read_needs
 from gpumatrix.images.project import rebuild_rules
+from gpumatrix.images.recipe import offered_arguments
 from gpumatrix.images.requirements import Gatherer
 from gpumatrix.images.text import read_text
 from gpumatrix.matrix.model import ImageSpec, Target
@@ -39,7 +40,7 @@ def literal(path: Path, root: Path) -> str:
 
 
 def _copied(target: Target, spec: ImageSpec, dockerfile: Path, context: Path, root: Path) -> tuple[str, ...]:
-    given = {**architecture_flags(target, spec.cuda), **({"CUDA_VERSION": spec.cuda} if spec.cuda else {}), **spec.args}
+    given = {**offered_arguments(target, spec), **spec.args}
     sources = read_needs(read_text(dockerfile, "image.dockerfile"), given).sources
     start = literal(context, root)
     rules = [f"{start}/{'**' if source == '.' else source}" for source in sources]

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from gpumatrix.errors import UsageError
 from gpumatrix.images.architectures import architecture_flags, base_image, cuda_version
-from gpumatrix.images.dockerfile import context_files, read_needs
+from gpumatrix.images.context import context_files
+from gpumatrix.images.dockerfile import read_needs
 from gpumatrix.images.files import Files, content_address
 from gpumatrix.images.project import ORDER, SCRIPT, SOURCES, project_files
 from gpumatrix.images.requirements import gather_requirements
@@ -116,11 +117,16 @@ def _shipped_recipe(target: Target, spec: ImageSpec, root: Path) -> Recipe:
     )
 
 
+def offered_arguments(target: Target, spec: ImageSpec) -> dict[str, str]:
+    """What a project's own Dockerfile may ask for with ARG, besides `image.args`."""
+    versions = {"CUDA_VERSION": spec.cuda, "PYTHON_VERSION": spec.python}
+    return architecture_flags(target, spec.cuda) | {name: value for name, value in versions.items() if value}
+
+
 def _own_recipe(target: Target, spec: ImageSpec, dockerfile: Path, context: Path) -> Recipe:
     text = read_text(dockerfile, "image.dockerfile")
     flags = architecture_flags(target, spec.cuda)
-    offered = {**flags, **({"CUDA_VERSION": spec.cuda} if spec.cuda else {})}
-    offered |= {"PYTHON_VERSION": spec.python} if spec.python else {}
+    offered = offered_arguments(target, spec)
     needs = read_needs(text, {**offered, **spec.args})
     if spec.python and "PYTHON_VERSION" not in needs.arguments:
         raise UsageError(f"image.python would change nothing. Have {dockerfile.name} use `ARG PYTHON_VERSION`.")

@@ -11,6 +11,17 @@ from gpumatrix.planning.pytest_lines import pytest_arguments, read_arguments
 from gpumatrix.planning.shell_lines import calls_in
 
 USUAL_PATTERNS = ("test_*.py", "*_test.py")
+# In pytest's order, each with the sections that it may use.
+PYTEST_FILES = {
+    "pytest.toml": ["pytest"],
+    ".pytest.toml": ["pytest"],
+    "pytest.ini": ["pytest"],
+    ".pytest.ini": ["pytest"],
+    "pyproject.toml": ["tool.pytest.ini_options", "tool.pytest"],
+    "tox.ini": ["pytest"],
+    "setup.cfg": ["tool:pytest"],
+}
+PYTESTS_OWN = [name for name in PYTEST_FILES if "pytest." in name]  # these count even when empty
 
 _USUAL_MOUNT = "/workspace"
 _SEARCHERS = ("find", "unittest")  # like pytest, they take all the files in a folder

@@ -13,19 +13,9 @@ from typing import Any
 from gpumatrix.errors import UsageError
 from gpumatrix.images.text import read_text
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.planning.claims import USUAL_PATTERNS, PytestSettings
+from gpumatrix.planning.claims import PYTEST_FILES, PYTESTS_OWN, USUAL_PATTERNS, PytestSettings
 from gpumatrix.planning.survey import Survey
 
-# In pytest's order, each with the sections that it may use.
-PYTEST_FILES = {
-    "pytest.toml": ["pytest"],
-    ".pytest.toml": ["pytest"],
-    "pytest.ini": ["pytest"],
-    ".pytest.ini": ["pytest"],
-    "pyproject.toml": ["tool.pytest.ini_options", "tool.pytest"],
-    "tox.ini": ["pytest"],
-    "setup.cfg": ["tool:pytest"],
-}
 _INNER = ("tests", "test", "python")
 _NOT_ENTERED = ("*.egg", ".*", "_darcs", "build", "CVS", "dist", "node_modules", "venv", "{arch}")  # pytest's default
 
@@ -82,7 +72,7 @@ def settings_in(folder: Path) -> PytestSettings | None:
     """None if pytest would find no configuration in this folder."""
     for name, sections in PYTEST_FILES.items():
         found = next((keys for title in sections if (keys := section(folder / name, title)) is not None), None)
-        if found is None and not (name.lstrip(".").startswith("pytest.") and (folder / name).is_file()):
+        if found is None and not (name in PYTESTS_OWN and (folder / name).is_file()):
             continue
         keys = {"norecursedirs": list(_NOT_ENTERED), **(found or {})}
         wanted = [field.name for field in fields(PytestSettings) if keys.get(field.name)]

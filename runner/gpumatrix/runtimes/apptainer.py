@@ -20,7 +20,7 @@ from gpumatrix.images.progress import Cancellation, Progress
 from gpumatrix.images.sif import read_sif
 from gpumatrix.matrix.model import ImageSpec, Matrix, Mount, Target
 from gpumatrix.runtimes.caches import CACHE_FOLDER
-from gpumatrix.runtimes.caller import Caller
+from gpumatrix.runtimes.caller import ROOT, Caller
 from gpumatrix.runtimes.gpu_access import NO_GPUS, by_device_nodes, container_env
 from gpumatrix.runtimes.mounts import AGENT_FOLDER, HOME_FOLDER, container_folders
 from gpumatrix.runtimes.process_container import start_owning
@@ -117,11 +117,11 @@ def _wants_root(launch: Launch, caller: Caller) -> bool:
             "the apptainer runtime cannot enforce `memory_limit`. Remove the key; on Slurm, ask for --mem instead."
         )
     user = (launch.user or "").partition(":")[0]
-    if user not in ("", "root", "0", caller.name, str(caller.uid)):
+    if user not in ("", *ROOT, caller.name, str(caller.uid)):
         raise InfrastructureError(
             f"the apptainer runtime cannot run as `user: {launch.user}`. Use `--runtime docker`, or remove the key."
         )
-    return user in ("root", "0") or (caller.uid == 0 and launch.disposable)
+    return user in ROOT or (caller.uid == 0 and launch.disposable)
 
 
 def _probe(image: str) -> _Probe:

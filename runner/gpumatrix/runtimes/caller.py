@@ -6,6 +6,8 @@ import getpass
 import os
 from dataclasses import dataclass
 
+ROOT = ("root", "0")  # as a group's `user` may name it
+
 
 @dataclass(frozen=True)
 class Caller:

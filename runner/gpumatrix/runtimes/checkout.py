@@ -3,26 +3,14 @@
 from __future__ import annotations
 
 import os
-import posixpath
-from collections.abc import Iterator
 from pathlib import Path
 
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.matrix.model import Matrix, Mount
+from gpumatrix.planning.claims import PYTEST_FILES, PYTESTS_OWN
+from gpumatrix.runtimes.links import link_targets, place_inside
 
 PROJECT_FOLDER = "/workspace"
-
-# Each file, with what it must hold to be pytest's configuration.
-_CONFIGURATIONS = {
-    "pytest.ini": b"",
-    ".pytest.ini": b"",
-    "pytest.toml": b"",
-    ".pytest.toml": b"",
-    "pyproject.toml": b"[tool.pytest",
-    "tox.ini": b"[pytest]",
-    "setup.cfg": b"[tool:pytest]",
-}
-_THE_IMAGES_OWN = ("/bin", "/dev", "/etc", "/lib", "/proc", "/sbin", "/sys", "/usr")
 
 
 def checkout_mounts(matrix: Matrix) -> tuple[str, list[Mount]]:
@@ -39,11 +27,8 @@ def checkout_mounts(matrix: Matrix) -> tuple[str, list[Mount]]:
             f"the tests or pytest's settings are in {top}, and `mount` shows only {matrix.root}.\n"
             "Remove `mount`, or add that folder to `mounts`."
         )
-    return _inside(project, matrix.root), [project, *_link_targets(matrix, project)]
-
-
-def _inside(project: Mount, path: Path) -> str:
-    return posixpath.normpath(posixpath.join(project.destination, os.path.relpath(path, project.source)))
+    tested = {path for path in _named_paths(matrix) if path != matrix.root or _tests_everything(matrix)}
+    return place_inside(project, matrix.root), [project, *link_targets(tested, project)]
 
 
 def _named_paths(matrix: Matrix) -> set[Path]:
@@ -65,45 +50,21 @@ def _configured_from(root: Path) -> Path:
     for folder in (root, *root.parents):
         if folder != root and (folder == Path.home() or len(folder.parts) < 3):
             break
-        if any(_holds(folder / name, mark) for name, mark in _CONFIGURATIONS.items()):
+        if any(_configures_pytest(folder / name) for name in PYTEST_FILES):
             return folder
         if (folder / ".git").exists():
             return folder if (folder / "conftest.py").exists() else root
     return root
 
 
-def _holds(file: Path, mark: bytes) -> bool:
+def _configures_pytest(file: Path) -> bool:
     try:
-        return mark in file.read_bytes()
+        text = file.read_bytes()
     except OSError:
         return False
-
-
-def _link_targets(matrix: Matrix, project: Mount) -> Iterator[Mount]:
-    """pytest passes over a dangling link in silence, and one that leaves the project would dangle."""
-    tested = {path for path in _named_paths(matrix) if path != matrix.root or _tests_everything(matrix)}
-    for link in sorted({link for path in tested for link in _links_under(path)}):
-        source = link.resolve()
-        place = posixpath.normpath(posixpath.join(_inside(project, link.parent), os.readlink(link)))
-        is_shown = source.is_relative_to(project.source.resolve()) and Path(place).is_relative_to(project.destination)
-        is_the_images = any(Path(place).is_relative_to(own) for own in _THE_IMAGES_OWN)
-        if source.exists() and not (is_shown or is_the_images or Path(project.destination).is_relative_to(place)):
-            yield Mount(source, place)
+    return file.name in PYTESTS_OWN or any(f"[{section}]".encode() in text for section in PYTEST_FILES[file.name])
 
 
 def _tests_everything(matrix: Matrix) -> bool:
     entries = [entry for group in matrix.groups.values() for entry in group.entries]
     return any(not entry.tests or "." in entry.tests for entry in entries)
-
-
-def _links_under(path: Path) -> Iterator[Path]:
-    """Only those that pytest would collect: Python files, and folders that hold some."""
-    candidates = [path]
-    for folder, folders, files in os.walk(path):
-        folders[:] = [name for name in folders if not name.startswith(".") and "pyvenv.cfg" not in files]
-        candidates += [Path(folder, name) for name in (*folders, *files) if name in folders or name.endswith(".py")]
-    return (link for link in candidates if link.is_symlink() and (link.is_file() or _has_python(link)))
-
-
-def _has_python(folder: Path) -> bool:
-    return any(folder.glob("*.py")) or any(folder.glob("*/*.py"))

@@ -13,33 +13,32 @@ from docker import APIClient
 
 from gpumatrix.images.engine import engine_errors, explain
 from gpumatrix.runtimes.protocol import Ending
-from gpumatrix.runtimes.streams import Tail, receive, shut
+from gpumatrix.runtimes.streams import SocketContainer, receive, shut
 
 _HEADER = struct.Struct(">BxxxI")  # each frame of an attached stream starts with its source and its length
 _STDOUT = 1
 _REMOVAL_SECONDS = 30
 
 
-class DockerContainer:
+class DockerContainer(SocketContainer):
     """Starts a container that was created. The engine removes it as it exits, so its fate is read from events."""
 
     def __init__(self, api: APIClient, container_id: str, after_kill: Callable[[], None]) -> None:
+        super().__init__()
         self._api = api
         self._id = container_id
         self._after_kill = after_kill
-        self._errors = Tail()
         self._exit_code: int | None = None
         self._out_of_memory = False
         self._ended = threading.Event()
-        self._ending: Ending | None = None
-        self._stopping = threading.Lock()
         with ExitStack() as stack:
             self._events = api.events(filters={"type": "container", "container": container_id}, decode=True)
             stack.callback(self._hang_up_events)
             attached: Any = api.attach_socket(container_id, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
             stack.callback(attached.close)
             stack.callback(attached._response.close)
-            self._socket: socket.socket = getattr(attached, "_sock", attached)
+            self._socket = getattr(attached, "_sock", attached)
+            self._stdin = self._socket
             self._socket.settimeout(None)
             api.start(container_id)
             self._connections = stack.pop_all()
@@ -47,30 +46,13 @@ class DockerContainer:
         with suppress(*engine_errors()):
             self.host_pid = api.inspect_container(container_id)["State"]["Pid"] or None
         # Stdout passes through a socket of our own, so that a slow reader holds the agent back.
-        self._output, self._relay = socket.socketpair()
+        self._stdout, self._relay = socket.socketpair()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._splitter = threading.Thread(target=self._split, daemon=True)
         self._watcher.start()
         self._splitter.start()
 
-    def write(self, data: bytes) -> None:
-        with suppress(OSError):
-            self._socket.sendall(data)
-
-    def read(self) -> bytes:
-        if data := receive(self._output):
-            return data
-        self._output.close()
-        return b""
-
-    def stop(self, grace: float) -> Ending:
-        with self._stopping:
-            if self._ending is None:
-                self._ending = self._stop(grace)
-            return self._ending
-
-    def _stop(self, grace: float) -> Ending:
-        shut(self._socket, socket.SHUT_WR)
+    def _end(self, grace: float) -> Ending:
         trouble = ""
         self._ended.wait(grace)
         if self._exit_code is not None:

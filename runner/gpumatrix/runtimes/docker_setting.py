@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from gpumatrix.images.engine import Engine
 from gpumatrix.matrix.model import Matrix, Mount
 from gpumatrix.runtimes.caches import CACHE_FOLDER
-from gpumatrix.runtimes.caller import Caller
+from gpumatrix.runtimes.caller import ROOT, Caller
 from gpumatrix.runtimes.docker_request import Setting
 from gpumatrix.runtimes.mounts import HOME_FOLDER, container_folders
 
@@ -25,7 +25,7 @@ def make_setting(
     # A rootless engine's root is the caller, and the caller's own id would be a stranger there.
     own = "0:0" if rootless else f"{caller.uid}:{caller.gid}"
     who = (user or own).partition(":")[0]
-    is_root = who in ("root", "0")
+    is_root = who in ROOT
     is_caller = who == own.partition(":")[0]
     home = image_env.get("HOME", "/root") if is_root else HOME_FOLDER
     name = "root" if is_root else caller.name if is_caller else who
@@ -49,7 +49,7 @@ def make_setting(
 def private_folders(setting: Setting) -> bytes | None:
     """A tar file of HOME and the folders above the caches, which the engine would make for root alone."""
     uid = setting.user.partition(":")[0]
-    if uid in ("root", "0"):
+    if uid in ROOT:
         return None
     places = [PurePosixPath(mount.destination) for mount in setting.mounts]
     above = {parent for place in places for parent in place.parents} | {PurePosixPath(HOME_FOLDER)}

@@ -19,6 +19,7 @@ from gpumatrix.images.environment import check_version, prepare_environment
 from gpumatrix.images.model import Image
 from gpumatrix.images.progress import Cancellation, Progress
 from gpumatrix.matrix.model import ImageSpec, Matrix, Target
+from gpumatrix.runtimes.caller import ROOT
 from gpumatrix.runtimes.installed import with_project
 from gpumatrix.runtimes.overlay import Overlay
 from gpumatrix.runtimes.process_container import start_owning
@@ -104,7 +105,7 @@ class ProcessRuntime:
         user, _, group = (launch.user or "").partition(":")
         is_caller = not user or (user in self._own_names and group in ("", user, str(os.getegid())))
         if not is_caller:
-            if user not in ("root", "0"):
+            if user not in ROOT:
                 raise InfrastructureError(
                     f"the process runtime cannot run as `user: {launch.user}`. "
                     "Use `--runtime docker`, or remove the key."

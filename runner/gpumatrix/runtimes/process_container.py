@@ -14,15 +14,16 @@ from pathlib import Path
 
 from gpumatrix.agent.processes import PARENT, SESSION, START_TIME, everyone, read_proc, shows_life
 from gpumatrix.runtimes.protocol import Ending
-from gpumatrix.runtimes.streams import Tail, receive, shut
+from gpumatrix.runtimes.streams import SocketContainer, exit_code, receive, shut
 
 _PATIENCE = 5.0  # a process inside a driver call may not die at once
 
 
-class ProcessContainer:
+class ProcessContainer(SocketContainer):
     """Its streams are sockets, not pipes, so that they can be ended while a stray child still holds them."""
 
     def __init__(self, command: Sequence[str], cwd: Path, env: Mapping[str, str], clean_up: Callable[[], None]) -> None:
+        super().__init__()
         self._mark = f"GPUMATRIX_PROCESS_{os.urandom(8).hex()}"
         self._clean_up = clean_up
         (self._stdin, stdin), (self._stdout, stdout), (self._stderr, stderr) = (socket.socketpair() for _ in range(3))
@@ -36,9 +37,6 @@ class ProcessContainer:
                 stderr=stderr.fileno(),
                 start_new_session=True,
             )
-        self._errors = Tail()
-        self._ending: Ending | None = None
-        self._stopping = threading.Lock()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._error_reader = threading.Thread(target=self._read_errors, daemon=True)
         self._watcher.start()
@@ -48,32 +46,17 @@ class ProcessContainer:
     def host_pid(self) -> int:
         return self._process.pid
 
-    def write(self, data: bytes) -> None:
-        with suppress(OSError):
-            self._stdin.sendall(data)
-
-    def read(self) -> bytes:
-        if data := receive(self._stdout):
-            return data
-        self._stdout.close()
-        return b""
-
-    def stop(self, grace: float) -> Ending:
-        with self._stopping:
-            if self._ending is None:
-                shut(self._stdin, socket.SHUT_WR)
-                self._watcher.join(grace)
-                _kill_family(self._process.pid, self._mark)
-                self._watcher.join(_PATIENCE)
-                self._end_streams()
-                self._error_reader.join()
-                self._stdin.close()
-                self._stderr.close()
-                self._clean_up()
-                code = self._process.poll()
-                # A death by signal reads as it does in a container.
-                self._ending = Ending(128 - code if code and code < 0 else code, detail=self._errors.text())
-            return self._ending
+    def _end(self, grace: float) -> Ending:
+        self._watcher.join(grace)
+        _kill_family(self._process.pid, self._mark)
+        self._watcher.join(_PATIENCE)
+        self._end_streams()
+        self._error_reader.join()
+        self._stdin.close()
+        self._stderr.close()
+        self._clean_up()
+        code = self._process.poll()
+        return Ending(code and exit_code(code), detail=self._errors.text())
 
     def _watch(self) -> None:
         # Left unreaped until `stop`, so that no stranger can be given its process id before then.

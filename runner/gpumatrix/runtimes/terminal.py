@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from gpumatrix.runtimes.streams import exit_code
+
 
 def run_on_terminal(command: Sequence[str], env: Mapping[str, str], cwd: Path | None = None) -> int:
     with subprocess.Popen(command, env=env, cwd=cwd) as process:
         while process.returncode is None:
             with suppress(KeyboardInterrupt):  # the command got it too, and decides what it means
                 process.wait()
-    return 128 - process.returncode if process.returncode < 0 else process.returncode
+    return exit_code(process.returncode)

@@ -1,0 +1,68 @@
+"""`gpumatrix ci --start`: a pipeline's first job, which chooses the groups and fetches the history."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from gpumatrix.ci import buildkite, github
+from gpumatrix.ci.download import NoReport
+from gpumatrix.ci.event import Event
+from gpumatrix.ci.jobs import OPTIONAL
+from gpumatrix.ci.plan import HISTORY_FILE, Plan
+from gpumatrix.ci.systems import SYSTEMS, jobs_for, say
+from gpumatrix.errors import ExitCode, UsageError
+from gpumatrix.events.log import cannot_write
+from gpumatrix.history.files import load_history
+from gpumatrix.matrix.model import Matrix
+from gpumatrix.reports.baseline import load_baseline
+from gpumatrix.run.changes import left_out_since
+
+
+def start(matrix: Matrix, system: str, folder: Path, *, dynamic: bool) -> ExitCode:
+    try:
+        plan = _decide(matrix, system, SYSTEMS[system].read_event())
+        folder.mkdir(parents=True, exist_ok=True)
+        plan.write(folder)
+        _fetch_history(system, folder / HISTORY_FILE)
+        say(f"groups to run: {', '.join(plan.groups) or 'none'}")
+        if system == "github":
+            github.announce(jobs_for(matrix, system), plan)
+    except KeyError as error:
+        raise UsageError(f"--start is for the first job of a {system} pipeline, and {error} is not set here.") from None
+    except OSError as error:
+        raise cannot_write(folder, error) from None
+    if dynamic:
+        buildkite.upload(jobs_for(matrix, system), plan)
+    return ExitCode.GREEN
+
+
+def _decide(matrix: Matrix, system: str, event: Event) -> Plan:
+    optional = [group.name for group in matrix.groups.values() if group.optional]
+    asked = "all" if event.nightly else os.environ.get(OPTIONAL) or "none"
+    # Elsewhere one group has a button of its own.
+    allowed = ["none", "all", *(optional if system == "github" else ())]
+    if asked not in allowed:
+        raise UsageError(f'{OPTIONAL} is "{asked}"; expected one of {", ".join(allowed)}.')
+    left_out = left_out_since(matrix, event.base, say) if event.base and asked != "all" else {}
+    for name in optional:
+        left_out.pop(name, None)
+        if asked != "all" and name != asked:
+            left_out[name] = "optional: it runs nightly, or on request"
+    return Plan([name for name in matrix.groups if name not in left_out], left_out, event.fork)
+
+
+def _fetch_history(system: str, path: Path) -> None:
+    path.unlink(missing_ok=True)
+    try:
+        report = SYSTEMS[system].last_report()
+        if report is None:
+            raise NoReport("the default branch has none yet")
+        path.write_bytes(report)
+        # One that the jobs cannot read would fail every pipeline from now on.
+        load_history(path)
+        load_baseline(path)
+        say("the default branch's last report is the history and the baseline")
+    except (NoReport, UsageError) as error:
+        path.unlink(missing_ok=True)
+        say(f"no earlier report, so shards are not balanced by time: {error}")
