@@ -9,9 +9,12 @@ import os
 import random
 import subprocess
 import sys
-import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
+from statistics import median
+
+from timing import scratch_folder
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "runner"))
 
@@ -19,7 +22,7 @@ from support.browser import chromium
 
 STORED_LOG = Path(__file__).parents[1] / "tests/runner/data/stored/1/run/events.jsonl"
 TARGETS = ("ada", "hopper", "blackwell")
-SHARDS, WORKERS = 4, 8
+SHARDS, WORKERS, ROUNDS = 4, 8, 3
 PARSE = "import json, sys\nfor name in sys.argv[1:]:\n    for line in open(name, 'rb'): json.loads(line)"
 
 
@@ -70,16 +73,20 @@ def write_night(folder: Path, tests: int, night: int) -> list[Path]:
     return logs
 
 
-def measure(label: str, folder: Path, code: int, *arguments: object, yardstick: float = 0.0) -> float:
+def measure(folder: Path, code: int, *arguments: object) -> tuple[float, float, float]:
+    """Seconds, seconds of CPU, and peak MiB."""
     started = time.perf_counter()
     process = subprocess.Popen([sys.executable, *map(str, arguments)], cwd=folder, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
-    wall, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
     if os.waitstatus_to_exitcode(status) != code:
-        sys.exit(f"{label}: exit {os.waitstatus_to_exitcode(status)}, not {code}")
-    ratio = f", {cpu / yardstick:.1f} times the yardstick's CPU" if yardstick else ""
-    print(f"{label}: {wall:.1f} s, {cpu:.1f} s of CPU, {usage.ru_maxrss / 1024:.0f} MiB{ratio}")
-    return cpu
+        sys.exit(f"{arguments}: exit {os.waitstatus_to_exitcode(status)}, not {code}")
+    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+
+def show(label: str, runs: Sequence[tuple[float, float, float]]) -> None:
+    wall, cpu, peak = zip(*runs, strict=True)
+    spread = f"{min(wall):.1f} to {max(wall):.1f}, {len(wall)} runs"
+    print(f"{label}: {median(wall):.1f} s ({spread}), {median(cpu):.1f} s of CPU, at most {max(peak):.0f} MiB")
 
 
 def measure_page(path: Path) -> None:
@@ -102,18 +109,22 @@ def measure_page(path: Path) -> None:
 
 
 def main(tests: int) -> None:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
+    with scratch_folder() as folder:
         logs = write_night(folder / "first", tests, 1)
         write_night(folder / "second", tests, 2)
-        yardstick = measure("yardstick", folder, 0, "-c", PARSE, *logs)
         report = ("-m", "gpumatrix", "report")
-        measure("report", folder, 1, *report, "first", "--out", "one", yardstick=yardstick)
-        again = ("second", "--baseline", "one", "--out", "two")
-        measure("report --baseline", folder, 1, *report, *again, yardstick=yardstick)
+        commands = {
+            "yardstick": (0, "-c", PARSE, *logs),
+            "report": (1, *report, "first", "--out", "one"),
+            "report --baseline": (1, *report, "second", "--baseline", "one", "--out", "two"),
+        }
+        measure(folder, 1, *report, STORED_LOG, "--out", "warm")  # compiles the bytecode
+        rounds = [[measure(folder, *command) for command in commands.values()] for _ in range(ROUNDS)]
+        for label, runs in zip(commands, zip(*rounds, strict=True), strict=True):
+            show(label, runs)
         for out in ("one", "two"):
             with (folder / out / "report.json").open() as file:
-                assert sum('"repro": ' in line for line in file) == tests * len(TARGETS)
+                assert sum('"repro":' in line for line in file) == tests * len(TARGETS)
         measure_page(folder / "two" / "report.html")
 
 
