@@ -158,19 +158,6 @@ def test_a_users_own_junit_file_follows_the_mounts(in_docker):
     assert "".join(in_docker.lines("results/mine.xml")).count("<testcase") == 2
 
 
-def test_coverage_is_measured_in_one_process_and_never_judged_in_parts(project):
-    project.write("library.py", "def one():\n    return 1\ndef two():\n    return 2\n")
-    project.suite("import library\ndef test_one(): library.one()\ndef test_two(): library.two()")
-    project.matrix(args="-p pytest_cov --cov=library --cov-fail-under=99")
-    assert project.run().code == 0
-    assert "Required test coverage" in project.run("--", "-k", "one").cell["detail"]
-    run = project.run("--workers", "2")
-    assert (run.code, "cannot be judged" in run.cell["reason"]) == (3, True)
-    project.matrix(args="-p pytest_cov --cov=library", workers=2)
-    run = project.run()
-    assert (run.code, "pytest-cov is turned off" in run.output) == (0, True)
-
-
 def test_a_workdir_that_is_not_there_is_named(project):
     project.matrix(workdir="nowhere")
     run = project.run()

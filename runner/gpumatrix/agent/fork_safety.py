@@ -70,7 +70,7 @@ class ForkSafety:
         if hook := _unknown_hook(config):
             return hook
         if is_measured():
-            return "coverage is being measured"
+            return "something other than pytest-cov traces the process"
         return self.process_hazard()
 
     def process_hazard(self) -> str | None:
@@ -109,8 +109,9 @@ def _unknown_hook(config: pytest.Config, module_ending: str = "") -> str | None:
 
 
 def is_measured() -> bool:
-    coverage = sys.modules.get("coverage")
-    return sys.gettrace() is not None or (coverage is not None and coverage.Coverage.current() is not None)
+    """Other than by pytest-cov, whose measurement goes on in a fork."""
+    current = sys.modules["coverage"].Coverage.current() if "coverage" in sys.modules else None
+    return sys.gettrace() is not None if current is None else not hasattr(current, "survives_forks")
 
 
 def _native_threads() -> list[str]:

@@ -12,7 +12,8 @@ from .seats import WORKER_ID
 # What they do as a session ends can be done in each forked worker, and needs no other worker's results.
 KNOWN_PLUGINS = frozenset(
     "_pytest _hypothesis_pytestplugin anyio flaky gpumatrix_agent pyfakefs pytest_asyncio pytest_benchmark "  # noqa: SIM905
-    "pytest_mock pytest_randomly pytest_rerunfailures pytest_run_parallel pytest_timeout syrupy xdist".split()
+    "pytest_cov pytest_mock pytest_randomly pytest_rerunfailures pytest_run_parallel pytest_timeout "
+    "syrupy xdist".split()
 )
 # They only take down a reporter, which is there, with hooks of its own, only if an option asks for it.
 _IDLE_HOOKS = {(package, "pytest_unconfigure") for package in ("pytest_html", "pytest_jsonreport", "pytest_reportlog")}

@@ -76,15 +76,9 @@ class Options:
     def __init__(self, slot: Slot, spec: Message) -> None:
         self._slot, self._spec = slot, spec
         self.junit: str | None = None  # where pytest was told to write its own report
-        self.coverage: str | None = None  # what was asked of pytest-cov, where it had to be turned off
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, Any, None]:
-        """Each process would overwrite the others' coverage, and judge a threshold on its own part."""
-        options = early_config.known_args_namespace
-        if self._spec["spread"] and getattr(options, "cov_source", None) and not options.no_cov:
-            options.cov_source = []
-            self.coverage = "judged" if options.cov_fail_under else "measured"
         early_config.pluginmanager.register(_XdistFixtures())  # after xdist's own, and before any conftest's
         yield
 

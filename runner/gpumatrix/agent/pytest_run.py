@@ -17,6 +17,7 @@ from .collection import Collection
 from .fork_safety import ForkSafety
 from .identity import Identity
 from .keeper import fork_kept
+from .measuring import Measuring
 from .naming import match
 from .options import Options, arguments
 from .preload import ImportLog
@@ -44,7 +45,8 @@ class Director:
         self._slot, self._spec, self._safety = slot, spec, safety
         self._options, self._adapters, self._terminal = Options(slot, spec), Adapters(spec), Terminal(slot)
         self._collection = Collection(slot, spec, safety)
-        self.plugins = [self._options, self._adapters, self._terminal, self, self._collection]
+        self._measuring = Measuring(lambda: self._slot, spec)
+        self.plugins = [self._options, self._measuring, self._adapters, self._terminal, self, self._collection]
         self._imports = ImportLog(slot, spec["root"]) if role == "collector" else None
         self._collected = False
         self._failures: int | None = None  # pytest's count, when this process had run its last test
@@ -79,14 +81,15 @@ class Director:
         return True
 
     def _announce(self, session: pytest.Session, identities: list[Identity]) -> None:
+        hazard = self._measuring.hazard() or self._safety.hazard(session.config)
         facts = {
-            "unsafe": "it has its own sanitizer" if self._spec["sanitizer"] else self._safety.hazard(session.config),
+            "unsafe": "it has its own sanitizer" if self._spec["sanitizer"] else hazard,
             "cleans_up": self._safety.cleans_up(session.config),
             "has_context": self._safety.has_context(),
             "installed": packages.installed(),
             "notices": self._adapters.notices,
             "junit": self._options.junit,
-            "coverage": self._options.coverage,
+            **self._measuring.after_collection(),
         }
         self._slot.send({"op": "collected", **self._collection.describe(session, identities), **facts})
 
@@ -132,7 +135,9 @@ class Director:
             os._exit(0)
 
     def _run_tests(self, session: pytest.Session, places: list[int | None]) -> int | None:
+        self._measuring.become_worker()
         last_word = Worker(self._slot, session, places, self._spec).run()
+        self._measuring.report()
         self._failures = session.testsfailed
         return last_word
 

@@ -29,7 +29,7 @@ def read_source(matrix: Matrix) -> Source:
     commit = commit_of(root)
     tracked = git(root, "ls-files", "-z") if commit else None
     if not commit or not tracked:
-        files = _walk(root)
+        files = walk(root)
         return Source(
             None, _digest(root, [matrix.path.name, *(file for file in files if file.endswith(_SOURCE))]), files
         )
@@ -65,7 +65,7 @@ def _outside_environments(files: list[str]) -> list[str]:
     return [file for file in files if not file.startswith((".", *environments))]
 
 
-def _walk(root: Path) -> list[str]:
+def walk(root: Path) -> list[str]:
     found: list[str] = []
     for folder, folders, files in os.walk(root):
         is_environment = "pyvenv.cfg" in files or "conda-meta" in folders

@@ -85,7 +85,9 @@ class Cell:
         op = message["op"]
         if station.phase is Phase.STOPPING:
             return
-        if "worker" in message:
+        if op == "covered":
+            self._record("covered", message["piece"])
+        elif "worker" in message:
             self._hear_worker(station, message)
         elif station.had_peers and self._found_no_room(station, message):
             self._was_crowded_out = True
@@ -131,14 +133,8 @@ class Cell:
             self.standing.notice(f"each worker collects for itself, which is slower, because {message['unsafe']}")
         for notice in message.get("notices", ()):
             self.standing.notice(notice)
-        if message.get("coverage"):
-            limit = "coverage of tests that are spread over several processes is not built yet"
-            if message["coverage"] == "judged":
-                self.standing.abandon(
-                    "incomplete", f"--cov-fail-under cannot be judged: {limit}. Use one worker, GPU and shard"
-                )
-            else:
-                self.standing.notice(f"pytest-cov is turned off: {limit}")
+        if piece := message.pop("covered", None):
+            self._record("covered", piece)
         if station is self._collector:
             self._collecting.collected(message)
             if self._collecting.next_entry is not None:

@@ -76,4 +76,6 @@ class Collecting:
         found: dict[str, Any] = {key: gathered(key) for key in ("visited", "patterns")}
         found["deselected"] = [] if self._job.narrowing.filters else gathered("deselected")
         found["junit"] = sorted({message["junit"] for message in self._messages.values() if message["junit"]})
+        if measured := [message["coverage"] for _, message in sorted(self._messages.items()) if "coverage" in message]:
+            found["coverage"] = measured
         return found

@@ -61,10 +61,10 @@ class _Loader(SourceFileLoader):
 
     def __init__(self, name: str, path: str, source: str) -> None:
         super().__init__(name, path)
-        self._source = source if os.path.exists(source) else path
+        self.checkout_file = source if os.path.exists(source) else path
 
     def get_code(self, fullname: str) -> CodeType | None:
-        return SourceFileLoader(fullname, self._source).get_code(fullname)
+        return SourceFileLoader(fullname, self.checkout_file).get_code(fullname)
 
 
 def _refuse_if_edited(path: str, digest: str) -> None:
