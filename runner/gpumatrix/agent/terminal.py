@@ -51,4 +51,5 @@ class Terminal:
             manager.unregister(reporter)
             reporter.pytest_runtest_logstart = None
             reporter.pytest_runtest_logreport = reporter.pytest_runtest_logfinish = None
+            reporter.summary_stats = lambda: None  # it would say that no tests ran
             manager.register(reporter, "terminalreporter")
