@@ -62,7 +62,7 @@ def prepare(name: str, scratch: Path, liger: Path | None) -> Suite:
     return Suite(folder, {name: ["test_mixed.py"]})
 
 
-def measure(name: str, suite: Suite, peers: list[int], rounds: int, keep: Path) -> None:
+def measure(name: str, suite: Suite, peers: list[int], rounds: int, keep: Path, *, is_warm: bool) -> None:
     groups = {group: {"tests": tests, "args": suite.args, "workers": "auto"} for group, tests in suite.groups.items()}
     matrix = {"version": 1, "targets": {"gpu": {"gpu": {"capability": ">=7.5"}}}, "groups": groups}
     (suite.folder / "matrix.yaml").write_text(yaml.safe_dump(matrix, sort_keys=False))
@@ -76,7 +76,14 @@ def measure(name: str, suite: Suite, peers: list[int], rounds: int, keep: Path) 
             shutil.rmtree(suite.folder / ".gpumatrix", ignore_errors=True)
         return timing.gpumatrix(suite.folder, [], keep / f"{name}-{'first' if first else 'again'}", suite.env)
 
-    reference = ours(first=True)  # it warms the compilers' caches for all
+    if not is_warm:
+        ours(first=True)  # it warms the compilers' caches for all
+    own = {
+        "gpumatrix, first run": functools.partial(ours, first=True),
+        "gpumatrix, with history": functools.partial(ours, first=False),
+    }
+    measures = timing.alternate(own, 1)
+    reference = measures["gpumatrix, first run"][0]
     sweep = timing.alternate({f"-n {n}" if n else "serial": functools.partial(peer, n) for n in peers}, 1)
     timing.show(f"{name}: each peer once", sweep)
     print(f"  gpumatrix had {reference.outcomes}", flush=True)
@@ -84,14 +91,8 @@ def measure(name: str, suite: Suite, peers: list[int], rounds: int, keep: Path) 
     if not sound:
         sys.exit(f"no peer had gpumatrix's outcomes, {reference.outcomes}")
     best, (label, _) = min(sound, key=lambda pair: pair[1][1][0].seconds)
-    commands = {
-        label: functools.partial(peer, best),
-        "gpumatrix, first run": functools.partial(ours, first=True),
-        "gpumatrix, with history": functools.partial(ours, first=False),
-    }
-    # The peer's run in the sweep counts as its first.
-    measures = {label: sweep[label], **timing.alternate({key: commands[key] for key in list(commands)[1:]}, 1)}
-    for other, more in timing.alternate(commands, rounds - 1).items():
+    measures = {label: sweep[label], **measures}  # the peer's run in the sweep counts as its first
+    for other, more in timing.alternate({**own, label: functools.partial(peer, best)}, rounds - 1).items():
         measures[other] += more
     timing.show(f"{name}: beside the best peer with equal outcomes", measures)
 
@@ -102,12 +103,13 @@ def main() -> None:
     parser.add_argument("--liger", type=Path, help="a checkout of linkedin/Liger-Kernel")
     parser.add_argument("--peers", type=int, nargs="+", default=[0, 2, 4, 8, 16], help="xdist's -n; 0 is serial")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--warm", action="store_true", help="the suites have run here before: skip the warm-up")
     parser.add_argument("--keep", type=Path, help="a folder for the last runs' reports")
     given = parser.parse_args()
     with timing.scratch_folder() as scratch:
         for name in given.suites:
             suite = prepare(name, scratch, given.liger)
-            measure(name, suite, given.peers, given.rounds, (given.keep or scratch).resolve())
+            measure(name, suite, given.peers, given.rounds, (given.keep or scratch).resolve(), is_warm=given.warm)
 
 
 if __name__ == "__main__":

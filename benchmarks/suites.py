@@ -114,7 +114,11 @@ SUITES = {
     "liger": Suite(
         "liger-kernel",
         "0.8.2",
-        _each("test/transformers/test_{}.py", "layer_norm group_norm rope llama4_rope relu_squared softmax sparsemax"),
+        _each(
+            "test/transformers/test_{}.py",
+            "layer_norm group_norm poly_norm fused_add_rms_norm rope llama4_rope qwen2vl_mrope "
+            "geglu relu_squared softmax sparsemax jsd",
+        ),
         env={"HF_HUB_OFFLINE": "1"},
         needs=["torch", "transformers==5.17.0"],
         source="https://github.com/linkedin/Liger-Kernel",
