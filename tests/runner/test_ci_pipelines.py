@@ -114,6 +114,12 @@ def test_dependabot_gets_no_build_job_since_it_has_no_secret_to_push_with(projec
         assert project.lines("outputs")[-2] == f"jobs={jobs}"
 
 
+def test_the_name_that_goes_into_githubs_cache_keys_has_no_comma(project):
+    project.matrix()
+    (project.root / "matrix.yaml").rename(project.root / "a,b.yaml")
+    assert "\nname: gpumatrix (a b.yaml)\n" in project.call("ci", "github", "--matrix", "a,b.yaml").output
+
+
 def test_gitlab_ends_a_script_in_time_to_upload_its_results(project):
     project.matrix(RICH)
     jobs = yaml.safe_load(pipeline(project, "gitlab"))

@@ -68,7 +68,8 @@ class Jobs(Generic[R]):
         self.top = top_of_checkout(matrix.root) or matrix.root
         path = os.path.relpath(matrix.path, self.top)
         self._where = [] if path == "matrix.yaml" else ["--matrix", path]
-        self.name = f"gpumatrix ({path})" if self._where else "gpumatrix"  # tells a repository's pipelines apart
+        # Tells a repository's pipelines apart, also in GitHub's cache keys, which may hold no comma.
+        self.name = f"gpumatrix ({path.replace(',', ' ')})" if self._where else "gpumatrix"
         listed = git(self.top, "config", "-z", "--file", ".gitmodules", "--get-regexp", r"\.path$") or ()
         self.submodules = [entry.partition("\n")[2] for entry in listed]
         self.clones_submodules = bool(self.submodules) and matrix.ci.submodules
