@@ -171,3 +171,16 @@ def test_a_spare_that_is_given_up_before_its_birth_is_heard_of_ends(tmp_path):
             assert process.wait(30) == 0
         finally:
             process.kill()
+
+
+@pytest.mark.parametrize(("pipes", "forks"), [(2, True), (3, False)])
+def test_only_what_nvml_opens_on_import_is_safe_to_fork(project, pipes, forks):
+    project.with_gpus("H100")
+    project.matrix(workers=2)
+    project.suite(f"""
+        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        held = [os.eventfd(0), os.eventfd(0), *(os.pipe() for _ in range({pipes}))]
+        def test_a(): stub_gpu.allocate(1)
+    """)
+    run = project.run()
+    assert (run.code, "was opened on import" not in run.output) == (0, forks), run

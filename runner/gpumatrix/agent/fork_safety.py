@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import threading
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from . import processes
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
     import pytest
 
 _THREADS_THAT_SURVIVE_A_FORK = ("jemalloc_bg_thd",)
+# Starting NVML, as torch.cuda.is_available() may, leaves these (seen with driver 580), and a fork needs none of them.
 _NVML_THREAD = re.compile(r"cuda[0-9a-f]+")
+_NVML_OPENS = {"anon_inode:[eventfd]": 2, "pipe": 4}
 
 
 class ForkSafety:
@@ -80,8 +83,11 @@ class ForkSafety:
         for pid in processes.children(os.getpid()):
             if processes.is_alive(pid):
                 return f"a process was started on import: {processes.command_of(pid)[:80]}"
-        for descriptor, target in _open_files().items() - self._files_before.items():
-            if not self._can_be_shared(descriptor, target):
+        nvmls = Counter(_NVML_OPENS if _has_nvml() else {})
+        for descriptor, target in sorted(_open_files().items() - self._files_before.items()):
+            kind = "pipe" if target.startswith("pipe:") else target
+            nvmls[kind] -= 1
+            if nvmls[kind] < 0 and not self._can_be_shared(descriptor, target):
                 return f"{target} was opened on import"
         if _native_threads():
             # OpenBLAS stops its threads before a fork. OpenMP does not, and its next use would hang in the child.
@@ -97,8 +103,6 @@ class ForkSafety:
         # While CUDA has not started, NVIDIA's devices are open only through NVML, which does not mind a fork.
         if target.startswith((self._slot.folder + os.sep, "/dev/null", "/dev/urandom", "/dev/random", "/dev/nvidia")):
             return True
-        if target == "anon_inode:[eventfd]":
-            return _has_nvml()
         return target.startswith("/") and bool(fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_APPEND)
 
 
@@ -124,9 +128,7 @@ def _native_threads() -> list[str]:
 
 
 def _has_nvml() -> bool:
-    """Starting it leaves an eventfd and a thread, and a fork needs neither."""
-    with open("/proc/self/maps", "rb") as maps:
-        return b"libnvidia-ml" in maps.read()
+    return "libnvidia-ml" in processes.read_proc("/proc/self/maps")
 
 
 def _open_files() -> dict[int, str]:
