@@ -77,6 +77,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "packages": {"python": str, "packages": dict[str, str]},
     "remark": {"test": int, "text": str},
     "leaked": {"commands": list[str]},
+    "covered": {"data": str},
     "problem": {"reason": str},
     "advice": {"cause": str, "text": str},
     "finished": {"seconds": Seconds},

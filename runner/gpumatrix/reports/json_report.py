@@ -58,6 +58,7 @@ def json_pieces(verdict: Verdict) -> Iterator[str]:
         "targets": verdict.targets,
         "groups": verdict.groups,
         "advice": dict(verdict.advice),
+        **({"coverage": asdict(verdict.coverage)} if verdict.coverage else {}),
         "baseline": verdict.comparison and _baseline(verdict.comparison),
     }
     # events/report_file.py relies on this layout: the runs come first, and the cells before the results.

@@ -23,6 +23,7 @@ from gpumatrix.reports.news import other_changes, underneath
 from gpumatrix.reports.sections import Item, Limits, Mention, Section, bounded, cell_names, where
 from gpumatrix.reports.text import one_line, readable, shorten
 from gpumatrix.reports.wording import STATUS_TONES, Tone, listing, plural
+from gpumatrix.verdict.coverage import Coverage
 from gpumatrix.verdict.model import Cell, CellStatus, Finding, Result, Verdict
 from gpumatrix.verdict.past import ChangeKind
 
@@ -59,7 +60,8 @@ def outline(verdict: Verdict, limits: Limits) -> list[Section]:
         _missing(missing, limits),
         *_cells(verdict, limits),
         _audit(verdict.audit, limits),
-        _problems(verdict.problems, limits),
+        _coverage(verdict.coverage),
+        _problems([p for p in verdict.problems if not verdict.coverage or p != verdict.coverage.summary], limits),
     ]
     return [section for section in sections if section.items]
 
@@ -183,6 +185,14 @@ def _audit(findings: Sequence[Finding], limits: Limits) -> Section:
     rest = largest_first(expected, reason) if folded else []
     counted = [item(group, ()) for group in rest[: limits.items // 2]]
     return Section("Audit", [*section.items, *counted], section.more_items + len(rest) - len(counted))
+
+
+def _coverage(coverage: Coverage | None) -> Section:
+    items = []
+    if coverage is not None:
+        items = [Item(coverage.status.value, message=_message(coverage.summary))]
+        items += [Item(message=_message(note)) for note in coverage.notes]
+    return Section("Coverage", items)
 
 
 def _problems(problems: Sequence[str], limits: Limits) -> Section:

@@ -100,7 +100,9 @@ def verdict_sentence(verdict: Verdict) -> str:
     if cells := [f"{plural(statuses[status], 'cell')} {status.value}" for status in noted if statuses[status]]:
         clauses.append(", ".join(cells))
     if not (passed or red or verdict.interrupted):
-        if verdict.problems:
+        if verdict.coverage and verdict.problems == (verdict.coverage.summary,):
+            clauses.append("coverage is too low" if verdict.status is RunStatus.FAILED else "coverage is not known")
+        elif verdict.problems:
             clauses.append(plural(len(verdict.problems), "problem"))
         elif blocking := sum(finding.blocking for finding in verdict.audit):
             clauses.append(plural(blocking, "audit finding"))

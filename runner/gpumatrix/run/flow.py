@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import sys
@@ -19,11 +20,12 @@ from gpumatrix.planning.selection import place_on, select
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.progress import open_progress
 from gpumatrix.run import earlier, folder
+from gpumatrix.run.covering import with_coverage
 from gpumatrix.run.drive import drive, stop_signals
 from gpumatrix.run.header import run_header
 from gpumatrix.run.jobs import jobs_for
 from gpumatrix.run.journal import FileJournal
-from gpumatrix.run.publish import junit_files, publish, without_garbage_collection
+from gpumatrix.run.publish import junit_files, on_this_machine, publish, without_garbage_collection
 from gpumatrix.run.remembering import history_for, keep_locally, with_history
 from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
 from gpumatrix.run.secrets import Masker
@@ -83,7 +85,12 @@ def run(request: Request) -> ExitCode:
             log.flush()
 
         with without_garbage_collection():
-            verdict = judge(earlier.runs_in(out), Terms(strict=request.strict, baseline=baseline))
+            runs = earlier.runs_in(out)
+            verdict = judge(runs, Terms(strict=request.strict, baseline=baseline))
+            verdict = with_coverage(
+                verdict, runs, out, matrix.root, functools.partial(on_this_machine, matrix, runtime)
+            )
+            del runs  # the reports need the room
             verdict = with_history(verdict, history)
             publish(verdict, out, junit, matrix.root)
             keep_locally(matrix, verdict)

@@ -15,6 +15,7 @@ from gpumatrix.matrix.model import Matrix
 from gpumatrix.reports.files import REPORT_FILES
 
 LOGS = "gpumatrix-logs"
+COVERAGE = "gpumatrix-coverage"
 
 
 def state_folder(matrix: Matrix, name: str) -> Path:
@@ -66,6 +67,7 @@ def claim(folder: Path, say: Callable[[str], None]) -> Iterator[None]:
 def discard_reports(folder: Path) -> None:
     """They can be made again from the event log, and must not pass for those of a run that never began."""
     if is_ours(folder):
+        shutil.rmtree(folder / COVERAGE, ignore_errors=True)
         for name in reversed(REPORT_FILES):
             with contextlib.suppress(OSError):
                 (folder / name).unlink()

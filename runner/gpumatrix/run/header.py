@@ -72,6 +72,7 @@ def listings(matrix: Matrix, choices: Sequence[Choice]) -> list[Event]:
             "named": choice.named,
             "allow_empty": choice.group.allow_empty,
             "commands": bool(choice.group.commands),
+            **({"optional": True} if choice.group.optional else {}),
             **({"untouched": True} if choice.untouched else {}),
         }
         for choice in choices

@@ -12,6 +12,7 @@ from typing import Any
 
 from gpumatrix.agent.wire import clip
 from gpumatrix.causes.classify import Causes
+from gpumatrix.coverage.pieces import Packer
 from gpumatrix.events.log import EventLog, cannot_write
 from gpumatrix.events.outcome import RED, Outcome
 from gpumatrix.planning.selection import CellKey, Choice
@@ -35,6 +36,7 @@ class FileJournal:
         self._folder, self._log, self._progress, self._causes, self._masker = folder, log, progress, causes, masker
         self._cells = {choice.key: (number, choice, choice.label) for number, choice in enumerate(choices)}
         self._advised: set[str] = set()
+        self._packers: dict[CellKey, Packer] = {}
         self.patterns: set[str] = set()  # what the suites call a test file
         self.junit: dict[str, set[CellKey]] = {}  # where pytest was told to write its own, and by which cells
 
@@ -43,6 +45,12 @@ class FileJournal:
 
     def record(self, cell: CellKey, kind: str, fields: dict[str, Any]) -> None:
         number, _, label = self._cells[cell]
+        if kind == "covered":
+            if data := self._packers.setdefault(cell, Packer(self._masker.text)).pack(fields):
+                self._log.add(kind, {"cell": number, "data": data})
+            return
+        if kind == "finished" and cell in self._packers:
+            fields = {**fields, "pieces": self._packers[cell].count}
         self._log.add(kind, {"cell": number, **self._masked(fields)})
         if kind == "started":
             self._progress.cell_started(label, None)

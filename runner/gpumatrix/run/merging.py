@@ -11,6 +11,7 @@ from gpumatrix.errors import ExitCode
 from gpumatrix.planning.selection import Selection, select
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.run import folder
+from gpumatrix.run.covering import with_coverage
 from gpumatrix.run.gathering import bring_files, gather
 from gpumatrix.run.header import listings
 from gpumatrix.run.publish import publish, without_garbage_collection
@@ -39,6 +40,7 @@ def report(request: Request, folders: Sequence[Path]) -> ExitCode:
         folder.discard_reports(out)
         bring_files(runs, out)
         verdict = with_history(judge(runs, terms), history)
+        verdict = with_coverage(verdict, runs, out, matrix.root if matrix else Path.cwd())
         publish(verdict, out, root=matrix.root if matrix else None)
     return verdict.exit_code
 

@@ -62,18 +62,22 @@ def publish(
 def junit_files(
     asked: Mapping[str, Collection[CellKey]], matrix: Matrix, runtime: Runtime | None, say: Callable[[str], None]
 ) -> dict[Path, Collection[CellKey]]:
-    """From paths as the tests see them to this machine's."""
     found = {}
     for path, cells in asked.items():
-        around = [mount for mount in matrix.mounts if Path(path).is_relative_to(mount.destination)]
-        if not os.path.isabs(path) or runtime is None or runtime.name == "process":
-            found[matrix.root / path] = cells
-        elif around:
-            mount = max(around, key=lambda mount: len(mount.destination))
-            found[mount.source / Path(path).relative_to(mount.destination)] = cells
+        if here := on_this_machine(matrix, runtime, path):
+            found[here] = cells
         else:
             say(f"--junitxml names {path}, which is gone with the container; use junit.xml among the reports")
     return found
+
+
+def on_this_machine(matrix: Matrix, runtime: Runtime | None, path: str) -> Path | None:
+    """From a path as the tests see it. None for one that only their container has."""
+    if not os.path.isabs(path) or runtime is None or runtime.name == "process":
+        return matrix.root / path
+    around = [mount for mount in matrix.mounts if Path(path).is_relative_to(mount.destination)]
+    mount = max(around, key=lambda mount: len(mount.destination), default=None)
+    return None if mount is None else mount.source / Path(path).relative_to(mount.destination)
 
 
 def _only(verdict: Verdict, keys: Collection[CellKey]) -> Verdict:

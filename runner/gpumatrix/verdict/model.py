@@ -12,6 +12,7 @@ from gpumatrix.errors import ExitCode
 from gpumatrix.events.attempt import Attempt
 from gpumatrix.events.outcome import Outcome
 from gpumatrix.matrix.model import Waiver
+from gpumatrix.verdict.coverage import Coverage
 from gpumatrix.verdict.past import Change, Comparison, Past
 
 
@@ -152,3 +153,4 @@ class Verdict:
     history: tuple[Mapping[str, object], ...] = ()  # what later runs plan by, as `history` stores it
     waivers: tuple[WaiverUse, ...] = ()
     comparison: Comparison | None = None
+    coverage: Coverage | None = None

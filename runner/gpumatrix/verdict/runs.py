@@ -39,6 +39,8 @@ class Part:
     started: float | None = None
     last_heard: float = 0.0
     took: float | None = None  # once it has finished
+    covered: list[str] = field(default_factory=list)  # packed pieces of coverage
+    pieces: int = 0  # how many of them were logged, once it has finished
 
     @property
     def finished(self) -> bool:
@@ -132,7 +134,10 @@ def _apply_to_part(part: Part, event: Event) -> None:
             part.problems.append(Problem(event["status"], event["reason"], event["detail"], lasting))
         case "leaked":
             part.leaked += event["commands"]
+        case "covered":
+            part.covered.append(event["data"])
         case "finished":
+            part.pieces = event.get("pieces", 0)
             part.took = event["seconds"]
 
 

@@ -69,6 +69,7 @@ def _head(verdict: Verdict, origin: float, groups: Sequence[Sequence[Result]]) -
         "audit": [vars(finding) | {"kind": finding.kind.value} for finding in verdict.audit],
         "waivers": [to_event(use.waiver) | {"waived": use.waived, "expired": use.expired} for use in verdict.waivers],
         "baseline": _baseline(verdict),
+        "coverage": verdict.coverage and asdict(verdict.coverage) | {"status": verdict.coverage.status.value},
     }
 
 

@@ -15,6 +15,7 @@ function overview() {
   return [
     problems.length > 0 && section("Problems with the run", list("div", problems, problem, 5)),
     grid(),
+    report.coverage && coverage(report.coverage),
     report.baseline && sinceBaseline(),
     failures(report.baseline ? "New failures" : "Failures", fresh, 2),
     failures("Still failing", old, fresh.length ? 0 : 2),
@@ -88,6 +89,14 @@ function grid() {
     rows.length > 0 &&
     h("div.card.scroll", h("table.grid", { "aria-label": "Groups by targets" }, head, h("tbody", rows)))
   );
+}
+
+const COVERAGE_TONES = { reached: "good", missed: "bad", unknown: "warn" };
+
+function coverage({ status, summary, notes, files }) {
+  const links = Object.entries(files).map(([kind, path]) => fileLink(kind === "html" ? `${path}/index.html` : path, kind));
+  const head = h("div.head", tag(status, COVERAGE_TONES[status]), h("span.lines", summary), links);
+  return section("Coverage", h("div.card.padded", head, notes.map((words) => note(prose(words)))));
 }
 
 const CHANGE_TONES = { "new-failure": "bad", "still-failing": "bad", fixed: "good" };

@@ -1,0 +1,131 @@
+"""Pours the pieces of every run into one coverage data file, and notes what is lacking."""
+
+from __future__ import annotations
+
+import ast
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from coverage import CoverageData
+from coverage.files import GlobMatcher, prep_patterns
+
+from gpumatrix.coverage.pieces import Piece, unpack
+from gpumatrix.coverage.settings import Settings, sessions_of
+from gpumatrix.coverage.sources import Sources
+from gpumatrix.verdict.runs import Part
+
+_NOT_HERE = (
+    "is not in this checkout as it was measured: report from a checkout of the same code, "
+    "or if a build makes the file, add it to coverage's `omit`"
+)
+_NEEDS_PLUGIN = "needs a coverage plugin, which gpumatrix does not load: run `coverage report` on the data file"
+_TOO_NEW = "is not Python that this interpreter reads: run gpumatrix on the tests' version of Python"
+
+
+class Combining:
+    """The current folder must be the tests' own, since coverage's patterns start there."""
+
+    def __init__(self, path: Path, settings: Settings, root: Path, sources: Sources) -> None:
+        self._settings, self._root, self._sources = settings, root, sources
+        self._data = CoverageData(str(path))
+        self._add({})  # says which kind of data it is
+        self._plugins: dict[str, str] = {}  # for every file
+        self._lost: set[str] = set()
+        self._damaged: dict[tuple[str, tuple[int, int]], str | None] = {}
+        self._include, self._omit = (
+            GlobMatcher(prep_patterns(patterns)) if (patterns := settings.options[name]) else None
+            for name in ("report:include", "report:omit")
+        )
+
+    def pour(self, parts: Sequence[Part]) -> None:
+        """In order of time, since a job that was run again answers for its earlier try."""
+        for part in parts:
+            job = "{target}/{group}".format_map(part.listing), part.shard
+            if not self._pour_part(part):
+                self._damaged[job] = part.run.name
+            elif part.finished and self._damaged.get(job) != part.run.name:
+                self._damaged[job] = None
+        self._data.touch_files(list(self._plugins))
+        self._data.add_file_tracers({file: plugin for file, plugin in self._plugins.items() if plugin})
+
+    def _pour_part(self, part: Part) -> bool:
+        is_sound = bool(sessions_of(part)) and (not part.finished or part.pieces == len(part.covered))
+        kinds = {session.branch for session in sessions_of(part)}
+        files: dict[str, str | None] = {}
+        for packed in part.covered:
+            piece = next(filter(None, (unpack(packed, branch) for branch in kinds)), None)
+            if piece is None:
+                is_sound = False
+            else:
+                files |= {name: self._place(name, *facts) for name, facts in piece.files.items()}
+                self._pour_piece(piece, files)
+        return is_sound
+
+    def _place(self, name: str, digest: str, plugin: str) -> str | None:
+        path = self._sources.find(name, digest)
+        if path is None:
+            if self._is_reported(os.path.normpath(self._root / name)):
+                self._lost.add(name)
+            return None
+        if self._settings.options["run:relative_files"]:
+            path = path.removeprefix(os.path.join(os.getcwd(), ""))
+        self._plugins[path] = plugin or self._plugins.get(path, "")
+        return path
+
+    def _pour_piece(self, piece: Piece[Any], files: dict[str, str | None]) -> None:
+        for context, by_name in piece.hits.items():
+            by_file: dict[str, list[Any]] = {}
+            for name, hits in by_name.items():
+                if file := files.get(name):
+                    by_file.setdefault(file, []).extend(hits)
+            self._data.set_context(context)
+            self._add(by_file)
+
+    def _add(self, hits: dict[str, list[Any]]) -> None:
+        if self._settings.branch:
+            self._data.add_arcs(hits)
+        else:
+            self._data.add_lines({file: set(_lines(found)) for file, found in hits.items()})
+
+    def _is_reported(self, path: str) -> bool:
+        return (not self._include or self._include.match(path)) and not (self._omit and self._omit.match(path))
+
+    @property
+    def reportable(self) -> list[str]:
+        return [file for file, plugin in self._plugins.items() if not plugin]
+
+    def gaps(self) -> Iterator[str]:
+        """Why the total may not be the true one."""
+        for (cell, _), folder in self._damaged.items():
+            if folder is not None:
+                yield f"the coverage of {cell} in {folder} is absent or damaged: run that job again with --cov"
+        if self._settings.is_mixed:
+            yield "some groups measured branches and others did not, so only lines count: give all --cov-branch"
+        wanted = [file for file in self._plugins if self._is_reported(os.path.abspath(file))]
+        # A file that no Python could read is left out without a word, as under pytest-cov.
+        is_older = sys.version_info[:2] < self._settings.python
+        too_new = [file for file in wanted if is_older and file.endswith(".py") and not _parses(file)]
+        foreign = [file for file in wanted if self._plugins[file]]
+        for files, trouble in ((sorted(self._lost), _NOT_HERE), (foreign, _NEEDS_PLUGIN), (too_new, _TOO_NEW)):
+            if files:
+                more = f" (like {len(files) - 1:,} more)" * (len(files) > 1)
+                yield f"{files[0].removeprefix(f'{self._root}/')}{more} {trouble}"
+
+
+def _lines(hits: list[Any]) -> Iterator[int]:
+    for hit in hits:
+        yield from (hit,) if type(hit) is int else (line for line in hit if line > 0)
+
+
+def _parses(file: str) -> bool:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            ast.parse(Path(file).read_bytes())
+    except (SyntaxError, ValueError):
+        return False
+    return True

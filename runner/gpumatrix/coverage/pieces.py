@@ -1,0 +1,57 @@
+"""Pieces of coverage as the event log holds them: compressed, which also gives each a checksum."""
+
+from __future__ import annotations
+
+import base64
+import json
+import zlib
+from collections.abc import Callable
+from typing import Annotated, Any, Generic, TypeVar
+
+import msgspec
+
+from gpumatrix.agent.covered import Covered
+from gpumatrix.agent.wire import Message
+from gpumatrix.events.decoding import NOT_JSON, WRONG_SHAPE, decode
+
+_MOST_BYTES = 1 << 28
+_Line = Annotated[int, msgspec.Meta(ge=0, lt=1 << 24)]
+_End = Annotated[int, msgspec.Meta(gt=-(1 << 24), lt=1 << 24)]  # below 0, a way into or out of a function
+Hit = TypeVar("Hit")
+
+
+class Piece(msgspec.Struct, Generic[Hit]):
+    files: dict[str, tuple[str, str]]  # digest and coverage plugin, by name
+    hits: dict[str, dict[str, list[Hit]]]  # by context and name
+
+
+class Packer:
+    """For one cell, whose workers tell much the same."""
+
+    def __init__(self, mask: Callable[[str], str]) -> None:
+        self._mask = mask
+        self._covered = Covered()
+        self.count = 0
+
+    def pack(self, piece: Message) -> str | None:
+        """None if it holds no news."""
+        for name, (digest, plugin) in piece["files"].items():
+            self._covered.add_file(name, digest, plugin)
+        for context, files in piece["hits"].items():
+            for name, hits in files.items():
+                self._covered.add_hits(self._mask(context), name, hits if type(hits[0]) is int else map(tuple, hits))
+        news = self._covered.take()
+        if news is None:
+            return None
+        self.count += 1
+        return base64.b64encode(zlib.compress(json.dumps(news, separators=(",", ":")).encode(), 3)).decode()
+
+
+def unpack(packed: str, branch: bool) -> Piece[Any] | None:
+    """None if it is damaged, or of the other kind."""
+    try:
+        text = zlib.decompressobj().decompress(base64.b64decode(packed), _MOST_BYTES)
+        piece: Piece[Any] = decode(text, Piece[tuple[_End, _End]] if branch else Piece[_Line])
+    except (*NOT_JSON, WRONG_SHAPE, ValueError, zlib.error):
+        return None
+    return piece

@@ -1,0 +1,54 @@
+"""The step between the verdict and its reports that adds coverage. Without `--cov` it imports nothing of that."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gpumatrix.reports.stream import SafeStream
+from gpumatrix.reports.text import plain
+from gpumatrix.run.folder import COVERAGE
+from gpumatrix.run.source import top_of_checkout, walk
+from gpumatrix.verdict.model import CellStatus, Verdict
+from gpumatrix.verdict.runs import Part, Run
+
+
+def with_coverage(
+    verdict: Verdict, runs: Sequence[Run], out: Path, root: Path, locate: Callable[[str], Path | None] | None = None
+) -> Verdict:
+    """`locate` leads from a path as the tests saw it to this machine's. It is None in a merge."""
+    parts = _measured(verdict, runs)
+    if not parts:
+        return verdict
+    from gpumatrix.coverage.flow import Site, cover
+    from gpumatrix.coverage.sources import Sources
+
+    root = root.resolve()
+
+    def checkout() -> list[Path]:
+        top = top_of_checkout(root) or root
+        return [top / file for file in walk(top)]
+
+    def within_project(path: str) -> Path | None:
+        """A log from elsewhere must not choose any file of this machine to be written."""
+        place = (root / path).resolve()
+        return place if place.is_relative_to(root) and ".git" not in place.relative_to(root).parts else None
+
+    site = Site(root, out.resolve() / COVERAGE, Sources(root, checkout), locate or within_project)
+    verdict, table = cover(verdict, runs, parts, site, is_one_shard=locate is not None and parts[0].shard[1] > 1)
+    if table:
+        SafeStream(sys.stdout).write(plain(f"\n{table}"))
+    return verdict
+
+
+def _measured(verdict: Verdict, runs: Sequence[Run]) -> list[Part]:
+    """All that ran in the cells that measured, in the matrix's order and then in order of time."""
+    in_turn = sorted(runs, key=lambda run: run.header["time"])
+    found = []
+    for cell in verdict.cells:
+        key = cell.target, cell.group
+        parts = [run.parts[key] for run in in_turn if key in run.parts and run.parts[key].plan is not None]
+        if cell.status is not CellStatus.DESELECTED and any("coverage" in (p.plan or ()) or p.covered for p in parts):
+            found += parts
+    return found
