@@ -1,6 +1,7 @@
 """What a group's keys do."""
 
 import subprocess
+import xml.etree.ElementTree as ElementTree
 
 import pytest
 
@@ -103,10 +104,18 @@ def test_a_secret_reaches_the_tests_and_nothing_else(anywhere):
 
 
 def test_a_users_own_junit_file_holds_every_workers_tests(project):
-    project.matrix(args="--junitxml=mine/result.xml", isolate="test")
-    project.between_healthy_tests("")
+    project.env["TOKEN"] = "hunter2-hunter2"
+    project.matrix(args="--junitxml=mine/result.xml", isolate="test", secrets="TOKEN")
+    project.suite("""
+        @pytest.mark.parametrize("n", range(2))
+        def test_n(n, record_property, testrun_uid):
+            record_property("<speed>", n); record_property("key", os.environ["TOKEN"])
+            record_property("run", testrun_uid)
+    """)
     assert project.run().code == 0
-    assert "".join(project.lines("mine/result.xml")).count("<testcase") == 2
+    cases = ElementTree.parse(project.root / "mine/result.xml").iter("testcase")
+    first, second = ({each.get("name"): each.get("value") for each in case.iter("property")} for case in cases)
+    assert (first, second) == tuple({"<speed>": n, "key": "***", "run": first["run"]} for n in "01")
 
 
 def test_shell_opens_where_the_tests_run(anywhere):

@@ -155,3 +155,31 @@ def test_every_way_of_running_gives_plain_pytests_outcomes_and_fixtures(project)
         ups, downs = (Counter(line.split(" ", 1)[1] for line in trace if line.startswith(w)) for w in ("up", "down"))
         assert ups == downs and {*trace} == {*fixtures}, way
         assert way or trace == fixtures
+
+
+def test_a_repeat_finds_doctests_and_methods_as_new(project):
+    project.matrix(args="--doctest-modules")
+    project.suite('''
+        import unittest
+        from hypothesis import given, settings, strategies
+        def helper():
+            """
+            >>> helper()
+            """
+        class TestFresh:
+            def test_instance(self): assert not vars(self); self.used = True
+            @settings(database=None, deadline=None)
+            @given(strategies.booleans())
+            def test_given(self, value): pass
+        class Unit(unittest.TestCase):
+            def test_unit(self): assert not hasattr(self, "used"); self.used = True
+    ''')
+    run = project.run("--repeat", 2)
+    assert [(result["outcome"], result["attempts"]) for result in run.results.values()] == [("passed", 2)] * 4, run
+
+
+def test_a_pass_on_pytest_retrys_second_try_is_flaky(project):
+    use_plugins(project, "pytest-retry")
+    project.matrix(args="--retries 1")
+    project.suite("from helpers import is_first\ndef test_n(): assert not is_first('tried')")
+    assert project.run().outcomes == {"test_n": "flaky"}

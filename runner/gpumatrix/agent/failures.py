@@ -25,11 +25,15 @@ def error_chain(error: BaseException) -> list[str]:
 def _describe(error: BaseException) -> str:
     kind = type(error)
     name = kind.__qualname__ if kind.__module__ == "builtins" else f"{kind.__module__}.{kind.__qualname__}"
-    try:
-        text = str(error)
-    except Exception:
-        text = "<its message could not be read>"
+    text = text_of(error)
     return clip(f"{name}: {text}" if text else name, _MESSAGE_LIMIT)
+
+
+def text_of(value: object) -> str:
+    try:
+        return str(value)
+    except Exception:
+        return "<its message could not be read>"
 
 
 def first_line_of(report: Any) -> str:

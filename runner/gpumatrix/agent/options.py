@@ -63,13 +63,16 @@ def _paths(spec: Message) -> list[str]:
 class _XdistFixtures:
     """xdist's would call every worker "master"."""
 
+    def __init__(self, run_id: str) -> None:
+        self._run_id = run_id
+
     @pytest.fixture(scope="session")
     def worker_id(self) -> str:
         return os.environ.get(WORKER_ID, "master")
 
     @pytest.fixture(scope="session")
     def testrun_uid(self) -> str:
-        return os.environ.get("PYTEST_XDIST_TESTRUNUID") or os.urandom(16).hex()
+        return self._run_id
 
 
 class Options:
@@ -79,7 +82,9 @@ class Options:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, Any, None]:
-        early_config.pluginmanager.register(_XdistFixtures())  # after xdist's own, and before any conftest's
+        early_config.pluginmanager.register(
+            _XdistFixtures(self._spec["run_id"])
+        )  # after xdist's own, and before any conftest's
         yield
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from .failures import first_line_of, skip_reason
+from .failures import first_line_of, skip_reason, text_of
 from .wire import Message, clip, join_sections
 
+RERUNS = ("rerun", "retried")  # what pytest-rerunfailures and pytest-retry call a failed try
 _PLUGIN_TIMEOUT = re.compile(r"Failed: Timeout \(?>[\d.]+s")
 _TRACEBACKS_KEPT = 10
+_PROPERTIES_KEPT = 100
+_LONGEST_PROPERTY = 1000
 
 
 class Tally:
@@ -25,6 +28,7 @@ class Tally:
         self._tracebacks: list[str] = []
         self._sections: list[tuple[str, str]] = []
         self._output = ""
+        self._properties: list[tuple[object, object]] = []
         self._duration = 0.0
 
     @property
@@ -36,10 +40,11 @@ class Tally:
         if not is_subtest:
             self._duration += report.duration
             self._sections = report.sections  # each phase's report repeats the earlier ones'
-        if report.outcome in ("failed", "rerun"):
+            self._properties = report.user_properties
+        if report.outcome in ("failed", *RERUNS):
             where = f"in {report.when}: " if report.when in ("setup", "teardown") else ""
             self.fail(where + first_line_of(report), getattr(report, "gpumatrix_errors", []), report.longreprtext)
-            if report.outcome == "rerun":
+            if report.outcome in RERUNS:
                 self._earlier.append(self._attempt())
                 self._reset()
         elif is_subtest or self._outcome == "failed":
@@ -80,8 +85,15 @@ class Tally:
         if self._outcome is None:
             self.fail("pytest never called the test: a plugin or an option kept it from running", [])
         result = self._attempt()
+        if self._properties:
+            kept = self._properties[:_PROPERTIES_KEPT]
+            result["properties"] = [[_text(name), _text(value)] for name, value in kept]
         if self.skipped_by_marker:
             result["by_marker"] = True
         if self._earlier:
             result["earlier"] = self._earlier
         return result
+
+
+def _text(value: object) -> str:
+    return clip(text_of(value), _LONGEST_PROPERTY)

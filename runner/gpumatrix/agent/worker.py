@@ -16,9 +16,10 @@ from .failures import error_chain
 from .fixtures import SetupClock
 from .footprint import Footprint
 from .leaks import Leaks
+from .repeats import Repeats
 from .sanitizer import log as sanitizer
 from .slot import Slot
-from .tally import Tally
+from .tally import RERUNS, Tally
 from .untouched import os, time
 from .wire import FINISH, LAST, PAUSE, Message, read_file, read_output
 
@@ -35,6 +36,7 @@ class Worker:
         self._leaks = Leaks()
         self._footprint = Footprint()
         self._setups = SetupClock(slot)
+        self._repeats = Repeats()
         self._tally = Tally()
         self._next: int | None = None
         self._stop_monitoring: Callable[[], None] | None = None
@@ -73,7 +75,7 @@ class Worker:
             }
         self._tally = Tally()
         self._capture.begin_test()
-        items[place]._report_sections.clear()  # of an earlier repeat
+        self._repeats.prepare(items[place])
         self._slot.send({"op": "start", "test": index})
         if self._lockstep:
             self._slot.next_order()
@@ -210,7 +212,7 @@ class Worker:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._tally.add(report)
-        if str(report.outcome) == "rerun":
+        if report.outcome in RERUNS:
             self._slot.send({"op": "rerun"})
 
 

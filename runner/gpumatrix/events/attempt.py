@@ -20,6 +20,7 @@ class Attempt(msgspec.Struct, gc=False):
     remark: str | None = None  # such as that it passes alone
     log: str | None = None  # the per-test log, relative to the report's folder
     files: tuple[str, ...] = ()  # what the test wrote for keeping, likewise
+    properties: tuple[tuple[str, str], ...] = ()  # from pytest's record_property
     worker: Count = 0
     gpus: tuple[str, ...] = ()
     shared: bool = False  # other tests ran on its GPU meanwhile

@@ -95,11 +95,8 @@ def _document(verdict: Verdict) -> Iterator[str]:
     for suite in suites:
         name = _attribute(suite.name)
         yield f'<testsuite name="{name}" {_totals(suite.tags, suite.seconds)} skipped="{suite.tags["skipped"]}">\n'
-        properties = "".join(
-            f'<property name="{key}" value="{_message(value)}"/>' for key, value in suite.properties.items() if value
-        )
-        if properties:
-            yield f"<properties>{properties}</properties>\n"
+        if properties := [(key, value) for key, value in suite.properties.items() if value]:
+            yield _properties(properties) + "\n"
         for notice in suite.notices:
             child = _element(notice.tag, notice.kind, notice.message, quote(notice.detail))
             yield _case(name, notice.name, 0.0, child)
@@ -175,6 +172,8 @@ def _cases(suite: str, results: Sequence[Result], advice: Mapping[str, str], quo
     passed = Outcome.PASSED
     for result in results:
         children = "" if result.outcome is passed and result.change is None else _children(result, advice, quote)
+        if result.attempts and result.attempts[-1].properties:
+            children = _properties(result.attempts[-1].properties) + children
         function, bracket, case = result.test.partition("[")
         class_name, name = _names(suite, result.entry, function)
         yield _case(class_name, f"{name}{bracket}{_attribute(case)}", result.duration, children)
@@ -231,6 +230,11 @@ def _retry(prefix: str, attempt: Attempt, quote: _Quotes) -> tuple[str, str]:
 def _case(class_name: str, name: str, seconds: float, children: str) -> str:
     start = f'<testcase classname="{class_name}" name="{name}" time="{seconds:.3f}"'
     return f"{start}>{children}</testcase>\n" if children else f"{start}/>\n"
+
+
+def _properties(pairs: Sequence[tuple[str, str]]) -> str:
+    elements = (f'<property name="{_message(name)}" value="{_message(value)}"/>' for name, value in pairs)
+    return f"<properties>{''.join(elements)}</properties>"
 
 
 def _element(tag: str, kind: str, message: str, body: str) -> str:

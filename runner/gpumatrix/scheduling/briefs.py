@@ -61,6 +61,7 @@ def open_session(job: Job, station: Station, packing: Packing, unsafe_files: Seq
         **common,
         "entry": station.entry,
         "seed": job.seed,
+        "run_id": _RUN_ID,
         "tests": session.tests,
         "args": [*session.args, *narrowing.args],
         "workdir": session.workdir,

@@ -16,7 +16,7 @@ from gpumatrix.scheduling.queue import Lane, Unit, WorkQueue
 from gpumatrix.scheduling.retries import Budget, Retries, explain
 from gpumatrix.scheduling.station import Station, Worker
 
-_KEPT = {"duration", "message", "traceback", "output", "remark", "files", "peak_ram_mib", "setup"}
+_KEPT = {"duration", "message", "traceback", "output", "remark", "files", "properties", "peak_ram_mib", "setup"}
 _KEPT |= {"used_gpu", "hidden_skip", "ran_nothing", "leaked", "might"}  # for the audit
 _OF_MEMORY = re.compile(r"memory|\b(?:vram|oom)\b", re.IGNORECASE)
 _MOST_CHECKS = 3

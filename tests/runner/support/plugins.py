@@ -14,7 +14,7 @@ from filelock import FileLock
 
 PACKAGES = (
     "anyio idna typing-extensions py-cpuinfo2 pytest-asyncio pytest-benchmark pytest-dependency pytest-forked "
-    "pytest-mock pytest-order pytest-randomly syrupy"
+    "pytest-mock pytest-order pytest-randomly pytest-retry syrupy"
 )
 PACKAGES += " backports.asyncio.runner" * (sys.version_info < (3, 11))
 
