@@ -82,9 +82,8 @@ class Options:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, Any, None]:
-        early_config.pluginmanager.register(
-            _XdistFixtures(self._spec["run_id"])
-        )  # after xdist's own, and before any conftest's
+        # After xdist's own, and before any conftest's.
+        early_config.pluginmanager.register(_XdistFixtures(self._spec["run_id"]))
         yield
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)

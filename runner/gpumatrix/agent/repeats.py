@@ -28,7 +28,8 @@ class Repeats:
 
 def _renew_instance(item: Any) -> None:
     method = getattr(item.cls, getattr(item, "originalname", ""), None)
-    if method is not None and getattr(item._obj, "__func__", None) is method:  # unless a plugin has wrapped it
+    # Unless a plugin has put its own wrapper in the method's place.
+    if method is not None and getattr(getattr(item, "_obj", None), "__func__", None) is method:
         vars(item).pop("_instance", None)
         item._obj = None
     if method is not None and (settings := getattr(method, "_hypothesis_internal_use_settings", None)):

@@ -26,7 +26,18 @@ from gpumatrix.run.secrets import Masker
 
 # The per-test log has more. These keep the memory of a run with thousands of failures flat.
 _IN_EVENTS = {"message": 4096, "traceback": 8192, "output": 4096}
-_USERS_TEXT = ("message", "traceback", "output", "remark", "leaked", "reason", "detail", "commands", "deselected")
+_USERS_TEXT = (
+    "message",
+    "traceback",
+    "output",
+    "remark",
+    "leaked",
+    "reason",
+    "detail",
+    "commands",
+    "deselected",
+    "properties",
+)
 
 
 class FileJournal:
