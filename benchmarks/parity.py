@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -136,6 +137,7 @@ def arguments() -> argparse.Namespace:
 
 def main() -> int:
     given = arguments()
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would hand it on as ignored
     timing.share_bytecode(given.work)
     given.keep.mkdir(parents=True, exist_ok=True)
     table, all_alike = [row(HEADINGS), "|---" * len(HEADINGS) + "|"], True

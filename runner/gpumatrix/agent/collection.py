@@ -29,6 +29,7 @@ class Collection:
         self._root = spec["root"]
         self._side_by_side = spec["side_by_side"]
         self._by_module = "--pyargs" in spec["args"]
+        self._first_path = list(sys.path)  # pytest will add the folder of each test that is in no package
         self._by_expression = bool(spec["keyword"] or spec["markexpr"])
         self._unsafe_files = set(spec["unsafe_files"])
         self._only: list[str] | None = spec["only"]
@@ -47,8 +48,10 @@ class Collection:
 
     def _find_path_id(self, path: Path) -> str:
         """Relative to the matrix file; or, for tests in an installed package, to where that is installed."""
-        installed = sys.path if self._by_module or "-packages" in str(path) else []
-        homes = [self._root, *sorted(map(os.path.abspath, installed), key=len, reverse=True)]
+        homes = [self._root]
+        if self._by_module or "-packages" in str(path):
+            for folders in (self._first_path, sys.path):
+                homes += sorted(map(os.path.abspath, folders), key=len, reverse=True)
         for home in homes:
             if path.is_relative_to(home) and "-packages" not in str(path.relative_to(home)):
                 return path.relative_to(home).as_posix()
