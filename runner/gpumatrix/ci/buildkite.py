@@ -17,9 +17,9 @@ from gpumatrix.ci.event import Event
 from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Cell, Jobs, System
 from gpumatrix.ci.plan import Plan
 from gpumatrix.errors import InfrastructureError, UsageError
+from gpumatrix.git import git
 from gpumatrix.matrix.runners import BuildkiteRunner
 from gpumatrix.run.folder import LOGS
-from gpumatrix.run.source import git
 
 SYSTEM = System(
     "buildkite", lambda runners: runners.buildkite, BuildkiteRunner(), lambda target: BuildkiteRunner({"queue": target})

@@ -5,12 +5,11 @@ from __future__ import annotations
 import json
 import os
 import re
-import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpumatrix.git import git, untracked_files
 from gpumatrix.images.files import Files, package_files
 from gpumatrix.images.text import read_text
 from gpumatrix.matrix.model import Install
@@ -123,19 +122,10 @@ def _matches(folder: Path, pattern: str) -> Iterator[Path]:
 
 def _listing(top: Path, folder: Path) -> dict[Path, bool]:
     """Each file that git does not ignore, and whether git tracks it."""
-    tracked = [top / name for name in _git(top, "--cached", "--recurse-submodules")]
-    strays = _git(top, "--others", "--exclude-standard")
-    environments = tuple(name.removesuffix("pyvenv.cfg") for name in strays if name.endswith("/pyvenv.cfg"))
-    untracked = [top / name for name in strays if not name.startswith((".", "build/", *environments))]
+    tracked = [top / name for name in git(top, "ls-files", "-z", "--cached", "--recurse-submodules") or ()]
+    untracked = [top / name for name in untracked_files(top) if not name.startswith("build/")]
     if {folder / "pyproject.toml", folder / "setup.py"}.isdisjoint(tracked):
         untracked = list(package_files(top))
     found = {path: False for path in untracked if not path.name.endswith(_BUILT) and ".egg-info/" not in str(path)}
     found |= dict.fromkeys(tracked, True)
     return {path: is_tracked for path, is_tracked in found.items() if path.is_symlink() or path.is_file()}
-
-
-def _git(folder: Path, *options: str) -> list[str]:
-    with suppress(OSError):
-        done = subprocess.run(["git", "ls-files", "-z", *options], cwd=folder, input=b"", capture_output=True)
-        return list(filter(None, os.fsdecode(done.stdout).split("\0")))
-    return []

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from gpumatrix.errors import UsageError
+from gpumatrix.git import git, top_of_checkout
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.run.source import git, top_of_checkout
 from gpumatrix.run.triggers import Triggers
 
 _SUBMODULE = "160000"  # as a file's mode

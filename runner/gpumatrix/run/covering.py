@@ -6,10 +6,11 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from gpumatrix.git import top_of_checkout
 from gpumatrix.reports.stream import SafeStream
 from gpumatrix.reports.text import plain
 from gpumatrix.run.folder import COVERAGE
-from gpumatrix.run.source import top_of_checkout, walk
+from gpumatrix.run.source import walk
 from gpumatrix.verdict.model import CellStatus, Verdict
 from gpumatrix.verdict.runs import Part, Run
 

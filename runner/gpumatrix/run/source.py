@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import os
-import subprocess
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpumatrix.git import git, untracked_files
 from gpumatrix.matrix.model import Matrix
 
 # Tests write files too, so of those that git does not track only these count.
@@ -33,7 +33,7 @@ def read_source(matrix: Matrix) -> Source:
         return Source(
             None, _digest(root, [matrix.path.name, *(file for file in files if file.endswith(_SOURCE))]), files
         )
-    untracked = _outside_environments(git(root, "ls-files", "-z", "--others", "--exclude-standard") or [])
+    untracked = untracked_files(root)
     changed = git(root, "diff", "-z", "--name-only", "--no-renames", "--relative", "HEAD") or []
     counted = [matrix.path.name, *changed, *(file for file in untracked if file.endswith(_SOURCE))]
     return Source(commit, _digest(root, counted, commit), tracked + untracked)
@@ -42,27 +42,6 @@ def read_source(matrix: Matrix) -> Source:
 def commit_of(folder: Path) -> str | None:
     head = git(folder, "rev-parse", "HEAD")
     return head[0].strip() if head else None
-
-
-def top_of_checkout(folder: Path) -> Path | None:
-    top = git(folder, "rev-parse", "--show-toplevel")
-    return Path(top[0].removesuffix("\n")) if top else None
-
-
-def git(root: Path, *arguments: str) -> list[str] | None:
-    """Its output, split at NULs; None if it failed."""
-    try:
-        done = subprocess.run(
-            ["git", "--no-optional-locks", *arguments], cwd=root, capture_output=True, stdin=subprocess.DEVNULL
-        )
-    except OSError:
-        return None
-    return None if done.returncode else [name for name in os.fsdecode(done.stdout).split("\0") if name]
-
-
-def _outside_environments(files: list[str]) -> list[str]:
-    environments = tuple(file.removesuffix("pyvenv.cfg") for file in files if file.endswith("/pyvenv.cfg"))
-    return [file for file in files if not file.startswith((".", *environments))]
 
 
 def walk(root: Path) -> list[str]:
