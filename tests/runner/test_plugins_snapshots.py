@@ -55,5 +55,5 @@ def test_a_crash_loses_no_snapshot_and_a_failure_is_not_told_twice(project):
         def test_failure(): assert False
     """)
     run = project.run("--", "--snapshot-update")
-    assert (run.code, run.cell["reason"]) == (1, None)
+    assert (run.cell["counts"], run.cell["reason"]) == ({"passed": 2, "crashed": 1, "failed": 1}, None)
     assert all(name in snapshots(project)["test_suite.ambr"] for name in ("test_before", "test_after"))

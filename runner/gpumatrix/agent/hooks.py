@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any, Callable
@@ -44,8 +43,9 @@ def intercept(hook: Any, package: str, stand_in: Callable[[Callable[[], Any]], A
 
 
 def as_without_xdist(call: Callable[[], Any]) -> Any:
-    """A plugin that sees a worker's name leaves its work to xdist's controller, and there is none."""
-    with contextlib.ExitStack() as stack:
-        if WORKER_ID in os.environ:
-            stack.callback(os.environ.update, {WORKER_ID: os.environ.pop(WORKER_ID)})
+    """A plugin that sees xdist's variables leaves its work to xdist's controller, and there is none."""
+    hidden = {name: os.environ.pop(name) for name in (WORKER_ID, f"{WORKER_ID}_COUNT") if name in os.environ}
+    try:
         return call()
+    finally:
+        os.environ.update(hidden)

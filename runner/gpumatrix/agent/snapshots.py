@@ -35,7 +35,8 @@ class Snapshots:
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, None]:
         yield
         self._ran.add(item.nodeid)
-        if self._is_updating:  # now, since a later test may crash the process
+        # Now, since a later test may crash the process. Before release 4, syrupy has written them already.
+        if self._is_updating and hasattr(self._config._syrupy, "flush_snapshot_write_queue"):
             with self._writing():
                 self._config._syrupy.flush_snapshot_write_queue()
 
