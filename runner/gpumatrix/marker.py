@@ -7,7 +7,6 @@ only once a marked test is set up.
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 from typing import TYPE_CHECKING
 
@@ -15,7 +14,7 @@ import pytest
 
 if TYPE_CHECKING:
     from gpumatrix.hardware.model import Inventory
-    from gpumatrix.matrix.gpu_spec import GpuSpec
+    from gpumatrix.matrix.need import Need
 
 SIGNATURE = "needs_gpu(count=1, memory=None, capability=None, exclusive=False)"
 
@@ -33,34 +32,24 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         return
     from gpumatrix.hardware.matching import largest_set, matching, why_unavailable
 
-    count, spec = _read(marks)
+    need = _read(marks)
     inventory = _inventory(os.environ.get("CUDA_VISIBLE_DEVICES"))
-    if largest_set(matching(spec, inventory.gpus)) < count:
-        item.add_marker(pytest.mark.skip(reason=why_unavailable(spec, count, inventory)))
+    if largest_set(matching(need.spec, inventory.gpus)) < need.count:
+        item.add_marker(pytest.mark.skip(reason=why_unavailable(need.spec, need.count, inventory)))
 
 
-def _read(marks: list[pytest.Mark]) -> tuple[int, GpuSpec]:
+def _read(marks: list[pytest.Mark]) -> Need:
     """Each argument comes from the closest marker that gives it."""
+    from gpumatrix.matrix.need import ARGUMENTS, read_need
+
     given: dict[str, object] = {}
+    for mark in reversed(marks):
+        given |= {**dict(zip((*ARGUMENTS, "a fifth argument"), mark.args, strict=False)), **mark.kwargs}
     try:
-        for mark in reversed(marks):
-            given |= inspect.signature(_check).bind(*mark.args, **mark.kwargs).arguments
-        return _check(**given)
-    except (TypeError, ValueError) as error:
+        return read_need(given)
+    except ValueError as error:
         mistake = f"bad needs_gpu marker: {error}\nIts form is {SIGNATURE}."
     pytest.fail(mistake, pytrace=False)
-
-
-def _check(
-    count: object = 1, memory: object = None, capability: object = None, exclusive: object = False
-) -> tuple[int, GpuSpec]:
-    from gpumatrix.matrix.gpu_spec import marker_spec
-
-    if type(count) is not int or count < 1:
-        raise ValueError(f"count: expected a whole number from 1, not {count!r}")
-    if not isinstance(exclusive, bool):
-        raise ValueError(f"exclusive: expected True or False, not {exclusive!r}")
-    return count, marker_spec(memory, capability)
 
 
 @functools.cache

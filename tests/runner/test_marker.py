@@ -61,7 +61,7 @@ def test_bad_arguments_fail_only_their_test_even_without_a_gpu(tmp_path):
         "memory=80": "memory: expected",
         "capability='hoper'": "capability: expected",
         "exclusive='no'": "exclusive: expected True or False",
-        "gpus=2": "unexpected keyword argument 'gpus'",
+        "gpus=2": "capability, exclusive, not gpus",
     }
     source = "".join(f"@needs_gpu({bad})\ndef test_{number}(): pass\n" for number, bad in enumerate(mistakes))
     results, done = plain_pytest(tmp_path, [], source + "def test_healthy(): pass\n")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import re
 from collections.abc import Callable
@@ -118,12 +119,17 @@ def marker_spec(memory: object, capability: object) -> GpuSpec:
     """The spec of a needs_gpu marker, where None is no constraint and a bare capability is a minimum."""
     if isinstance(capability, tuple | list) and all(isinstance(part, int) for part in capability):
         capability = ".".join(map(str, capability))
+    return _marker_spec(None if memory is None else str(memory), None if capability is None else str(capability))
+
+
+@functools.cache  # thousands of tests may have one marker
+def _marker_spec(memory: str | None, capability: str | None) -> GpuSpec:
     try:
-        spec = GpuSpec() if capability is None else parse_capability(str(capability), bare_is_minimum=True)
+        spec = GpuSpec() if capability is None else parse_capability(capability, bare_is_minimum=True)
     except ValueError as error:
         raise ValueError(f"capability: {error}") from None
     try:
-        return spec if memory is None else replace(spec, memory_bounds=parse_memory(str(memory)))
+        return spec if memory is None else replace(spec, memory_bounds=parse_memory(memory))
     except ValueError as error:
         raise ValueError(f"memory: {error}") from None
 

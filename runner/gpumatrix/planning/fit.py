@@ -9,7 +9,7 @@ from gpumatrix.hardware.matching import largest_set, matching
 from gpumatrix.hardware.model import Gpu
 from gpumatrix.matrix.gpu_spec import GpuSpec
 from gpumatrix.matrix.model import Target
-from gpumatrix.planning.tests import Need
+from gpumatrix.matrix.need import Need
 
 
 @dataclass(frozen=True)

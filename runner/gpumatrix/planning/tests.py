@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpumatrix.matrix.gpu_spec import GpuSpec, marker_spec
-
-_MARKER_FORM = "needs_gpu(count=1, memory=None, capability=None, exclusive=False)"
-
-
-@dataclass(frozen=True)
-class Need:
-    count: int = 1
-    spec: GpuSpec = GpuSpec()  # noqa: RUF009 (it is frozen)
-    exclusive: bool = False
+from gpumatrix.matrix.need import Need, gpu_count, read_need
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,20 +104,6 @@ def _timeout(value: object) -> float | None:
 def _need(particulars: Mapping[str, Any]) -> Need | None:
     if "needs" not in particulars and "num_gpus" not in particulars:
         return None
-    given = particulars.get("needs", {})
-    if unknown := given.keys() - {"count", "memory", "capability", "exclusive"}:
-        raise ValueError(f"expected {_MARKER_FORM}, not {', '.join(sorted(unknown))}")
-    counts = given.get("count", 1), particulars.get("num_gpus", 1)
-    for count in counts:
-        if type(count) is not int or count < 1:
-            raise ValueError(f"a number of GPUs is a whole number from 1, not {count!r}")
-    capability = given.get("capability")
-    capability = tuple(capability) if isinstance(capability, list) else capability
-    return _shared_need(
-        max(counts), str(given["memory"]) if given.get("memory") else None, capability, bool(given.get("exclusive"))
-    )
-
-
-@functools.cache
-def _shared_need(count: int, memory: str | None, capability: object, exclusive: bool) -> Need:
-    return Need(count, marker_spec(memory, capability), exclusive)
+    need = read_need(particulars.get("needs", {}))
+    count = gpu_count(particulars.get("num_gpus", 1), "num_gpus")
+    return replace(need, count=count) if count > need.count else need

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gpumatrix.history.model import FAILED_EARLY
+from gpumatrix.matrix.need import Need
 from gpumatrix.planning.fit import Fit, fit, might_fit
-from gpumatrix.planning.tests import Need, Test
+from gpumatrix.planning.tests import Test
 from gpumatrix.planning.units import units
 from gpumatrix.scheduling.forecast import Forecast
 from gpumatrix.scheduling.ports import Job
