@@ -156,4 +156,4 @@ class WorkerWatch:
                 "outcome": "timeout",
                 "message": "still running at pytest-timeout's limit, and was killed",
             }
-        return {**result, "outcome": "crashed", "message": f"its process {describe_exit(code)}"}
+        return {**result, "outcome": "crashed", "code": code, "message": f"its process {describe_exit(code)}"}

@@ -14,9 +14,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options, for_pytest = parse(sys.argv[1:] if arguments is None else arguments)
         return int(COMMANDS[options.command].carry_out(options, for_pytest))
     except GpumatrixError as error:
-        from gpumatrix.reports.text import plain
+        from gpumatrix.reports.stream import say_aside
 
-        print(plain(f"gpumatrix: {error}"), file=sys.stderr)
+        say_aside(f"gpumatrix: {error}")
         return int(error.exit_code)
     except KeyboardInterrupt:
         print("gpumatrix: interrupted", file=sys.stderr)

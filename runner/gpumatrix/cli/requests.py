@@ -4,36 +4,18 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import fields, replace
 
+from gpumatrix.cli.for_pytest import read_narrowing
 from gpumatrix.errors import UsageError
-from gpumatrix.planning.claims import USUAL_PATTERNS
-from gpumatrix.planning.selection import Narrowing, Selection
+from gpumatrix.planning.selection import Selection
 from gpumatrix.run.request import Request
-
-# pytest's options whose value is the next word, and could be taken for a path.
-_TAKES_A_PATH = frozenset(
-    "-c -o -p -r -W --basetemp --config-file --confcutdir --cov --deselect --ignore --ignore-glob "  # noqa: SIM905
-    "--junit-xml --junitxml --log-file --rootdir".split()
-)
-_TAKES_NOTHING = re.compile(
-    r"-[vqsxl]|-[^-].+|--(verbose|quiet|showlocals|full-trace|runxfail|no-.*|disable-.*|strict.*)"
-)
-_INSTEAD = {
-    ("--collect-only", "--co", "--setup-only", "--setup-plan", "--fixtures", "--markers"): "use `gpumatrix plan`",
-    ("--lf", "--last-failed", "--ff", "--failed-first", "--sw", "--stepwise"): "use --failed",
-    ("-n", "--numprocesses", "--dist"): "use --workers",
-    ("--pdb", "--trace"): "tests have no terminal; use `gpumatrix shell`, and run pytest there",
-    ("-h", "--help", "-V", "--version"): "ask pytest itself",
-}
 
 
 def to_request(options: argparse.Namespace, for_pytest: Sequence[str]) -> Request:
     given = vars(options)
-    narrowing, max_failures = _narrowing(for_pytest)
+    narrowing, max_failures = read_narrowing(for_pytest)
     if "" in given.get("test", ()):
         raise UsageError("--test is empty. Give a test's id, such as tests/test_a.py::test_x.")
     if given.get("resume") and (given["failed"] or given["repeat"] > 1):
@@ -41,28 +23,13 @@ def to_request(options: argparse.Namespace, for_pytest: Sequence[str]) -> Reques
     narrowing = replace(narrowing, tests=tuple(given.get("test", ())), entries=tuple(given.get("entry", ())))
     targets, groups, tags = (tuple(given.get(key, ())) for key in ("target", "group", "tag"))
     selection = Selection(targets, groups, tags, given.get("all", False), given.get("optional", False), narrowing)
-    same = (
-        "matrix",
-        "runtime",
-        "python",
-        "workers",
-        "retries",
-        "shard",
-        "history",
-        "baseline",
-        "deadline",
-        "out",
-        "strict",
-        "resume",
-        "failed",
-        "repeat",
-        "changed_since",
-    )
+    # The other flags have the names of their fields.
+    same = {field.name for field in fields(Request)} & given.keys()
     return Request(
         selection=selection,
         images=dict(map(_image, given.get("image", ()))),
         max_failures=given.get("maxfail") or max_failures,
-        **{key: given[key] for key in same if key in given},
+        **{key: given[key] for key in same},
     )
 
 
@@ -71,55 +38,3 @@ def _image(text: str) -> tuple[str | None, str]:
     if not name:
         raise UsageError(f'--image: expected [TARGET=]REF such as hopper=my/image:1.0, not "{text}".')
     return target or None, os.path.abspath(os.path.expanduser(name)) if name.endswith(".sif") else name
-
-
-def _narrowing(arguments: Sequence[str]) -> tuple[Narrowing, int | None]:
-    """Takes out what chooses tests or stops the run, since those must hold across groups and workers."""
-    expressions: dict[str, list[str]] = {"-k": [], "-m": []}
-    paths, rest = [], []
-    max_failures = None
-    words = iter(arguments)
-    before = ""
-    for word in words:
-        option, equals, value = word.partition("=")
-        _refuse_if_meaningless("-n" if re.fullmatch(r"-n(\d+|auto|logical)", word) else option)
-        if cluster := re.fullmatch(r"-([vqsxl]+)([km].*)?", word, re.DOTALL):
-            max_failures = 1 if "x" in cluster[1] else max_failures
-            rest += [f"-{flags}"] if (flags := cluster[1].replace("x", "")) else []
-            word = f"-{cluster[2] or ''}"
-        if word[:2] in expressions:
-            expression = word[2:].removeprefix("=") if word[2:] else next(words, None)
-            if expression is None:
-                raise UsageError(f"pytest's {word} needs an expression, such as `-- {word} attention`.")
-            expressions[word[:2]] += [expression] if expression.strip() else []
-        elif option in ("--maxfail", "--exitfirst"):
-            number = "1" if option == "--exitfirst" else value if equals else next(words, "")
-            if not number.isdecimal():
-                raise UsageError(f'pytest\'s --maxfail needs a number, not "{number}".')
-            max_failures = int(number)
-        elif _is_path(word, before):
-            paths.append(word)
-        elif word != "-":
-            rest.append(word)
-        before = word if rest[-1:] == [word] else ""
-    keyword, markers = (
-        " and ".join(f"({e})" for e in found) if len(found) > 1 else "".join(found) for found in expressions.values()
-    )
-    return Narrowing(paths=tuple(paths), keyword=keyword, markers=markers, args=tuple(rest)), max_failures
-
-
-def _refuse_if_meaningless(option: str) -> None:
-    for options, advice in _INSTEAD.items():
-        if option in options:
-            raise UsageError(f"pytest's {option} has no meaning under gpumatrix: {advice}.")
-
-
-def _is_path(word: str, before: str) -> bool:
-    if word.startswith("-") or before in _TAKES_A_PATH:
-        return False
-    if not before.startswith("-") or "=" in before or _TAKES_NOTHING.fullmatch(before):
-        return True
-    # After a plugin's option, which may or may not take a value.
-    if os.path.isdir(word):
-        return any(any(Path(word).rglob(pattern)) for pattern in USUAL_PATTERNS)
-    return "::" in word or (word.endswith(".py") and os.path.exists(word))

@@ -1,0 +1,1 @@
+"""What each test took and needed before, and how that is stored."""

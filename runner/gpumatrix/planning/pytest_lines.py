@@ -8,12 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 _PYTHON = re.compile(r"python[0-9.]*")
-_TAKES_NOTHING = re.compile(
+TAKES_NOTHING = re.compile(
     r"-[vqsxl]+|-[^-].+|--(verbose|quiet|showlocals|full-trace|runxfail|exitfirst|pyargs|forked|doctest-modules"
     r"|continue-on-collection-errors|lf|ff|no-.*|disable-.*|strict.*)",
     re.DOTALL,
 )
-_TAKES_A_VALUE = re.compile(
+TAKES_A_VALUE = re.compile(
     r"-[vqsxl]*[ckmnoprW]|--(basetemp|config-file|confcutdir|cov|cov-config|cov-report|deselect|dist|durations|ignore"
     r"|ignore-glob|import-mode|junit-?xml|log-file|maxfail|rootdir|tb|timeout)"
 )
@@ -48,9 +48,9 @@ def read_arguments(words: Sequence[str]) -> Iterator[Argument]:
             yield Argument((word,), None, word)
         elif equals and word.startswith("--"):
             yield Argument((word,), option, value)
-        elif rest and _TAKES_A_VALUE.fullmatch(word) and not rest[-1].startswith("-"):
+        elif rest and TAKES_A_VALUE.fullmatch(word) and not rest[-1].startswith("-"):
             yield Argument((word, rest[-1]), word, rest.pop())
-        elif rest and not _TAKES_NOTHING.fullmatch(word) and not rest[-1].startswith("-"):
+        elif rest and not TAKES_NOTHING.fullmatch(word) and not rest[-1].startswith("-"):
             yield Argument((word, rest[-1]), word, rest.pop(), sure=False)
         else:
             yield Argument((word,), word, None)

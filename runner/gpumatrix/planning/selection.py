@@ -115,6 +115,11 @@ def place_on(inventory: Inventory, choices: Iterable[Choice]) -> list[Choice]:
     return placed
 
 
+def wanted_on(inventory: Inventory, matrix: Matrix, selection: Selection) -> list[Choice]:
+    """The cells that are asked for, whether this machine can run them or not."""
+    return [choice for choice in place_on(inventory, select(matrix, selection)) if choice.state != "deselected"]
+
+
 def _why_not_wanted(target: Target, group: Group, selection: Selection) -> str | None:
     if selection.targets and target.name not in selection.targets:
         return "its target was not named"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from gpumatrix.events import report_file
 from gpumatrix.reports.atomic import write_atomically
 from gpumatrix.reports.json_report import json_pieces
 from gpumatrix.reports.junit import write_junit
@@ -12,7 +13,7 @@ from gpumatrix.reports.page import page_pieces
 from gpumatrix.verdict.model import Verdict
 
 MARKDOWN = "report.md"
-REPORT_FILES: tuple[str, ...] = ("report.json", "report.html", MARKDOWN, "junit.xml")
+REPORT_FILES: tuple[str, ...] = (report_file.FILE_NAME, "report.html", MARKDOWN, "junit.xml")
 
 
 def write_reports(verdict: Verdict, out: Path) -> None:

@@ -49,7 +49,7 @@ def _largest(kind: ChangeKind, changed: Sequence[Result], count: int) -> Section
 
 def _absences(absences: Sequence[Absence], limits: Limits) -> Section:
     def item(group: Sequence[Absence], named: Sequence[Absence]) -> Item:
-        tests = [Mention(absence.test, "/".join(filter(None, absence.session))) for absence in named]
+        tests = [Mention(absence.test, absence.where) for absence in named]
         return Item(plural(len(group), "test"), Tone.WARNING, message=[one_line(group[0].reason)], tests=tests)
 
     groups = largest_first(absences, lambda absence: absence.reason)

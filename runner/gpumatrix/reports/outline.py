@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from gpumatrix.events.outcome import RED, Outcome
 from gpumatrix.reports.changes import TITLES, story
+from gpumatrix.reports.excerpts import excerpt, first_lines
 from gpumatrix.reports.failures import (
     explanation,
     failed_attempts,
@@ -21,7 +21,7 @@ from gpumatrix.reports.failures import (
 )
 from gpumatrix.reports.news import other_changes, underneath
 from gpumatrix.reports.sections import Item, Limits, Mention, Section, bounded, cell_names, where
-from gpumatrix.reports.text import one_line, readable, shorten
+from gpumatrix.reports.text import one_line
 from gpumatrix.reports.wording import STATUS_TONES, Tone, listing, plural
 from gpumatrix.verdict.coverage import Coverage
 from gpumatrix.verdict.model import Cell, CellStatus, Finding, Result, Verdict
@@ -35,8 +35,6 @@ _CELL_ORDER = (
     CellStatus.DESELECTED,
 )
 _NOTABLE = RED | {Outcome.FLAKY, Outcome.WAIVED, Outcome.MISSING}
-_MESSAGE_LINES = 4
-_MESSAGE_LENGTH = 400
 
 
 def outline(verdict: Verdict, limits: Limits) -> list[Section]:
@@ -80,7 +78,7 @@ def _failures(
             _label(group, cause),
             Tone.BAD,
             next(places) or ("on " + listing(result.target for result in group) if len(named) < len(group) else ""),
-            _message(message),
+            first_lines(message),
             excerpt(quoted, limits.excerpt_lines),
             advice.pop(cause, None) if cause else None,
             [replace(_mention(result, _tries(result, verdict.repeat)), repro=result.repro) for result in named],
@@ -111,7 +109,7 @@ def _flaky(results: Sequence[Result], limits: Limits) -> Section:
     def item(group: Sequence[Result], named: Sequence[Result]) -> Item:
         cause, message = explanation(group[0])
         tests = [_mention(result) for result in named]
-        return Item(_label(group, cause), Tone.WARNING, message=_message(message), tests=tests)
+        return Item(_label(group, cause), Tone.WARNING, message=first_lines(message), tests=tests)
 
     return bounded("Flaky", largest_first(results, signature), item, limits)
 
@@ -119,7 +117,7 @@ def _flaky(results: Sequence[Result], limits: Limits) -> Section:
 def _waived(results: Sequence[Result], limits: Limits) -> Section:
     def item(group: Sequence[Result], named: Sequence[Result]) -> Item:
         tests = [Mention(result.test, where(result), story=story(result)) for result in named]
-        return Item(_label(group), Tone.WARNING, message=_message(group[0].waiver), tests=tests)
+        return Item(_label(group), Tone.WARNING, message=first_lines(group[0].waiver), tests=tests)
 
     return bounded("Waived", largest_first(results, lambda result: result.waiver), item, limits)
 
@@ -127,7 +125,7 @@ def _waived(results: Sequence[Result], limits: Limits) -> Section:
 def _missing(results: Sequence[Result], limits: Limits) -> Section:
     def item(group: Sequence[Result], named: Sequence[Result]) -> Item:
         tests = [Mention(result.test, where(result)) for result in named]
-        return Item(_label(group), Tone.WARNING, message=_message(group[0].message), tests=tests)
+        return Item(_label(group), Tone.WARNING, message=first_lines(group[0].message), tests=tests)
 
     groups = largest_first(results, lambda result: result.message)
     return bounded("Missing", groups, item, replace(limits, tests=limits.tests // 2))
@@ -148,7 +146,7 @@ def _cells(verdict: Verdict, limits: Limits) -> list[Section]:
                 cells[0].status.value,
                 STATUS_TONES[cells[0].status],
                 cell_names([(cell.target, cell.group) for cell in cells], verdict.cells),
-                _message(cells[0].reason),
+                first_lines(cells[0].reason),
                 excerpt(cells[0].detail, 2 * limits.excerpt_lines if index < limits.tracebacks else 3),
             )
             for index, cells in enumerate(alike[: 3 * limits.items])
@@ -171,7 +169,7 @@ def _audit(findings: Sequence[Finding], limits: Limits) -> Section:
             for finding in named
             if (cell := "/".join(filter(None, (finding.target, finding.group)))) or finding.test
         ]
-        return Item(label, Tone.WARNING, message=_message(first.detail), tests=tests)
+        return Item(label, Tone.WARNING, message=first_lines(first.detail), tests=tests)
 
     def reason(finding: Finding) -> Hashable:
         return finding.kind, finding.detail, finding.blocking
@@ -190,13 +188,13 @@ def _audit(findings: Sequence[Finding], limits: Limits) -> Section:
 def _coverage(coverage: Coverage | None) -> Section:
     items = []
     if coverage is not None:
-        items = [Item(coverage.status.value, message=_message(coverage.summary))]
-        items += [Item(message=_message(note)) for note in coverage.notes]
+        items = [Item(coverage.status.value, message=first_lines(coverage.summary))]
+        items += [Item(message=first_lines(note)) for note in coverage.notes]
     return Section("Coverage", items)
 
 
 def _problems(problems: Sequence[str], limits: Limits) -> Section:
-    items = [Item(message=_message(problem)) for problem in problems[: 3 * limits.items]]
+    items = [Item(message=first_lines(problem)) for problem in problems[: 3 * limits.items]]
     return Section("Problems with the run", items, len(problems) - len(items))
 
 
@@ -207,34 +205,3 @@ def _label(group: Sequence[Result], cause: str | None = None) -> str:
 def _mention(result: Result, note: str = "") -> Mention:
     attempt = telling_attempt(result)
     return Mention(result.test, where(result), note, attempt.log if attempt else None, story=story(result))
-
-
-def _lines(text: str) -> list[str]:
-    return [line.rstrip() for line in readable(text).expandtabs(4).split("\n") if line.strip()]
-
-
-def _message(text: str | None) -> list[str]:
-    lines = _lines(shorten(text or "", 20_000))
-    kept: list[str] = []
-    for line in lines[:_MESSAGE_LINES]:
-        if sum(map(len, kept)) < _MESSAGE_LENGTH:
-            kept.append(shorten(line, _MESSAGE_LENGTH))
-    if len(kept) < len(lines):
-        kept[-1] += " ..."
-    return kept
-
-
-def excerpt(text: str | None, count: int) -> list[str]:
-    """The lines nearest to the fault: the last, but in a stack dump the first."""
-    lines = [line for line in _lines(shorten(text or "", 20_000)) if not line.startswith("_ _ _ _")]
-    dump = next((index for index, line in enumerate(lines) if line.endswith("(most recent call first):")), None)
-    if dump is None:
-        failing = max((index for index, line in enumerate(lines) if line.startswith(">   ")), default=len(lines))
-        if failing < len(lines) - count:  # a long explanation must not push out the line that pytest points at
-            kept = [*lines[failing : failing + count - 2], "...", lines[-1]]
-        else:
-            kept = lines[-count:]
-    else:
-        dump = next((index for index, line in enumerate(lines) if line.startswith("Current thread")), dump)
-        kept = lines[dump : dump + count]
-    return textwrap.dedent("\n".join(shorten(line, 200) for line in kept)).splitlines()

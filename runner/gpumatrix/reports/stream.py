@@ -3,11 +3,24 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import TextIO
 
+from gpumatrix.reports.text import plain
+
 _CI_VARIABLES = ("CI", "GITHUB_ACTIONS", "GITLAB_CI", "BUILDKITE", "JENKINS_URL", "TEAMCITY_VERSION", "TF_BUILD")
+
+
+def say(text: str) -> None:
+    """A line on standard output. It may hold users' text."""
+    SafeStream(sys.stdout).write(plain(text) + "\n")
+
+
+def say_aside(text: str) -> None:
+    """The same, on standard error."""
+    SafeStream(sys.stderr).write(plain(text) + "\n")
 
 
 def wants_colour(stream: TextIO, environ: Mapping[str, str]) -> bool:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 
 from gpumatrix.errors import ExitCode
 from gpumatrix.images.engine import EngineUnavailable, connect, engine_errors, explain
 from gpumatrix.images.ledger import Ledger
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.reports.stream import SafeStream
-from gpumatrix.reports.text import plain
+from gpumatrix.reports.stream import say
 from gpumatrix.reports.wording import plural
 from gpumatrix.run.request import Request, matrix_for, matrix_if_any
 from gpumatrix.runtimes import leftovers
@@ -23,18 +21,13 @@ _IN_USE = 409  # the engine's answer
 
 def clean(request: Request, *, every_project: bool, dry_run: bool) -> ExitCode:
     matrix = matrix_if_any(request) if every_project else matrix_for(request)
-    stream = SafeStream(sys.stdout)
-
-    def say(line: str) -> None:
-        stream.write(f"{plain(line)}\n")
-
     removed: Counter[str] = Counter()
     gone: set[str | None] = set()
     kept: set[str | None] = set()
     code = ExitCode.GREEN
     verb = "would remove" if dry_run else "removed"
     with ExitStack() as stack:
-        for found in list(_find(matrix, every_project, stack, say)):
+        for found in list(_find(matrix, every_project, stack)):
             reason = found.in_use
             try:
                 if reason is None and not dry_run:
@@ -53,9 +46,7 @@ def clean(request: Request, *, every_project: bool, dry_run: bool) -> ExitCode:
     return code
 
 
-def _find(
-    matrix: Matrix | None, every_project: bool, stack: ExitStack, say: Callable[[str], None]
-) -> Iterator[Leftover]:
+def _find(matrix: Matrix | None, every_project: bool, stack: ExitStack) -> Iterator[Leftover]:
     """Containers first, since they hold their images."""
     root, only = (None, None) if matrix is None or every_project else (matrix.root, Ledger(matrix).names())
     try:

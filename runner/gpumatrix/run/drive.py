@@ -71,6 +71,4 @@ def drive(
 
 def _tells_of_sigterm(news: News) -> bool:
     """Slurm signals a job's other processes before this one."""
-    if isinstance(news, Said):
-        return any(message.get("outcome") == "crashed" and "SIGTERM" in message["message"] for message in news.messages)
-    return False
+    return isinstance(news, Said) and any(message.get("code") == -signal.SIGTERM for message in news.messages)

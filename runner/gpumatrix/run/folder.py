@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpumatrix.errors import UsageError
+from gpumatrix.events import report_file
 from gpumatrix.events.log import FILE_NAME, cannot_write, is_event_log
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.reports.files import REPORT_FILES
@@ -31,7 +32,7 @@ def is_ours(folder: Path) -> bool:
     if is_event_log(folder / FILE_NAME):
         return True
     try:
-        with (folder / "report.json").open("rb") as report:
+        with (folder / report_file.FILE_NAME).open("rb") as report:
             start = report.read(200)
     except OSError:
         return False

@@ -12,7 +12,7 @@ from gpumatrix.causes.classify import Causes
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.outcome import Outcome
 from gpumatrix.hardware.inventory import read_inventory
-from gpumatrix.planning.selection import CellKey, place_on, select
+from gpumatrix.planning.selection import CellKey, wanted_on
 from gpumatrix.planning.shards import Plan
 from gpumatrix.planning.tests import Test
 from gpumatrix.reports.progress import Progress, open_progress
@@ -60,7 +60,7 @@ class _PlanJournal:
 def plan(request: Request, *, as_json: bool) -> ExitCode:
     matrix = matrix_for(request)
     selection = selection_for(request, matrix)
-    choices = [c for c in place_on(read_inventory(os.environ), select(matrix, selection)) if c.state != "deselected"]
+    choices = wanted_on(read_inventory(os.environ), matrix, selection)
     with open_progress(sys.stderr, os.environ) as progress, stop_signals() as stop:
         history = history_for(request, matrix, progress.say)
         jobs = [

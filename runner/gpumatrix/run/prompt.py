@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import shlex
 import sys
@@ -11,9 +12,9 @@ import time
 from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.hardware.leases import Leases
-from gpumatrix.hardware.matching import pick
 from gpumatrix.hardware.model import Gpu
-from gpumatrix.planning.selection import Choice, place_on, select
+from gpumatrix.hardware.taking import take_all_or_none, waiting_for
+from gpumatrix.planning.selection import Choice, wanted_on
 from gpumatrix.reports.progress import Progress, open_progress
 from gpumatrix.run.images import prepare_images
 from gpumatrix.run.jobs import secrets_of
@@ -24,9 +25,7 @@ from gpumatrix.scheduling.briefs import environment
 
 def shell(request: Request) -> int:
     matrix = matrix_for(request)
-    wanted = [
-        c for c in place_on(read_inventory(os.environ), select(matrix, request.selection)) if c.state != "deselected"
-    ]
+    wanted = wanted_on(read_inventory(os.environ), matrix, request.selection)
     possible = [choice for choice in wanted if choice.state == "selected"]
     if not possible:
         raise InfrastructureError(f"{wanted[0].label} {wanted[0].reason}. Use a machine that fits, or another target.")
@@ -50,17 +49,14 @@ def shell(request: Request) -> int:
 
 
 def _wait_for_gpus(choice: Choice, leases: Leases, progress: Progress) -> tuple[Gpu, ...]:
+    lease = functools.partial(leases.acquire, purpose=f"a shell in {choice.label}")
     told = False
     while choice.gpus:
-        free = [gpu for gpu in choice.gpus if leases.acquire(gpu.uuid, f"a shell in {choice.label}")]
-        chosen = pick(free, choice.group.gpus) or ()
-        for gpu in {*free} - {*chosen}:
-            leases.release(gpu.uuid)
+        chosen, busy = take_all_or_none(choice.gpus, choice.group.gpus, lease, leases.release)
         if chosen:
             return chosen
         if not told:
             told = True
-            busy = next(gpu for gpu in choice.gpus if gpu not in free)
-            progress.say(f"waiting for {busy.name} ({busy.uuid}), which is held by {leases.holder(busy.uuid)}")
+            progress.say(waiting_for(busy[0], leases.holder(busy[0].uuid)))
         time.sleep(0.2)
     return ()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,7 +12,7 @@ from gpumatrix.matrix.load import find_matrix, load_matrix
 from gpumatrix.matrix.model import Group, ImageSpec, Matrix, RuntimeName, Workers
 from gpumatrix.matrix.suggest import did_you_mean
 from gpumatrix.planning.selection import Selection
-from gpumatrix.reports.text import plain
+from gpumatrix.reports.stream import say_aside
 from gpumatrix.runtimes.choose import choose_runtime
 from gpumatrix.runtimes.protocol import Runtime
 
@@ -88,7 +87,7 @@ def selection_for(request: Request, matrix: Matrix) -> Selection:
     if request.changed_since is not None:
         from gpumatrix.run.changes import left_out_since
 
-        changes = left_out_since(matrix, request.changed_since, lambda text: print(plain(text), file=sys.stderr))
+        changes = left_out_since(matrix, request.changed_since, say_aside)
         left_out = {**changes, **left_out}
     return replace(request.selection, narrowing=narrowing, left_out=left_out)
 

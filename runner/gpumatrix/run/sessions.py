@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from gpumatrix.events import report_file
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.run.earlier import runs_in
 from gpumatrix.run.folder import state_folder
 from gpumatrix.run.source import read_source
 from gpumatrix.verdict.judge import NO_MATCH, Terms, judge
+from gpumatrix.verdict.model import CellStatus
 
 
 def session_folder(matrix: Matrix, target: str, group: str, out: str | None) -> Path:
@@ -24,7 +26,7 @@ def current_folders(matrix: Matrix) -> list[Path]:
 
 def matched_nothing(folder: Path) -> bool:
     """Whether all that is wrong with its run is that a filter left it no test."""
-    if not (folder / "report.json").exists():
+    if not (folder / report_file.FILE_NAME).exists():
         return False
     verdict = judge(runs_in(folder), Terms())
-    return verdict.problems == (NO_MATCH,) and all(cell.status.value == "deselected" for cell in verdict.cells)
+    return verdict.problems == (NO_MATCH,) and all(cell.status is CellStatus.DESELECTED for cell in verdict.cells)

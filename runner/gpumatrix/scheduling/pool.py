@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from gpumatrix.hardware.matching import largest_set, pick
+from gpumatrix.hardware.matching import largest_set
 from gpumatrix.hardware.model import Gpu
+from gpumatrix.hardware.taking import take_all_or_none, waiting_for
 from gpumatrix.planning.fit import Fit
 from gpumatrix.scheduling.ports import World
 
@@ -88,24 +89,13 @@ class Pool:
         return 1.0 if usage.free_mib is None else usage.free_mib / max(gpu.memory_mib, 1)
 
     def _lease(self, candidates: list[Gpu], count: int, purpose: str, needed: bool) -> tuple[Gpu, ...] | None:
-        """All or none, so that two runs never each hold half of what the other waits for."""
         machine = self._world.machine
         candidates = [gpu for gpu in candidates if gpu.uuid not in self.set_aside]
-        taken_by_others = []
-        while chosen := pick(candidates, count):
-            got = [gpu for gpu in chosen if machine.lease(gpu.uuid, purpose)]
-            if len(got) == count:
-                self._held.update(gpu.uuid for gpu in got)
-                return chosen
-            for gpu in chosen:
-                if gpu in got:
-                    machine.release(gpu.uuid)
-                else:
-                    candidates.remove(gpu)
-                    taken_by_others.append(gpu)
-        for gpu in taken_by_others if needed else ():
-            self._say_once(f"waiting for {gpu.name} ({gpu.uuid}), which is held by {machine.holder(gpu.uuid)}")
-        return None
+        chosen, busy = take_all_or_none(candidates, count, lambda uuid: machine.lease(uuid, purpose), machine.release)
+        self._held.update(gpu.uuid for gpu in chosen or ())
+        for gpu in busy if needed and not chosen else ():
+            self._say_once(waiting_for(gpu, machine.holder(gpu.uuid)))
+        return chosen
 
     def _say_once(self, text: str) -> None:
         if text not in self._said:

@@ -94,6 +94,10 @@ class Absence(NamedTuple):
     test: str
     reason: str
 
+    @property
+    def where(self) -> str:
+        return "/".join(filter(None, self.session))
+
 
 class Shift(NamedTuple):
     """One thing that changed underneath some cells."""

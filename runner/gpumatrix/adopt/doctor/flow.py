@@ -17,8 +17,8 @@ from gpumatrix.adopt.doctor.trial import try_target
 from gpumatrix.errors import ExitCode, GpumatrixError, UsageError
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.planning.selection import place_on, select
-from gpumatrix.reports.stream import SafeStream
+from gpumatrix.planning.selection import wanted_on
+from gpumatrix.reports.stream import SafeStream, say_aside
 from gpumatrix.reports.text import plain
 from gpumatrix.run.request import Request, matrix_if_any, runtime_for
 
@@ -51,7 +51,7 @@ def _checks(request: Request, build: bool) -> Iterator[Check]:
         if matrix is None:
             yield Check("matrix", "warning", "there is no matrix.yaml here or above", "Run `gpumatrix init`.")
         else:
-            choices = [c for c in place_on(inventory, select(matrix, request.selection)) if c.state != "deselected"]
+            choices = wanted_on(inventory, matrix, request.selection)
             yield from check_matrix(matrix, choices)
     except UsageError as error:
         matrix = None
@@ -82,14 +82,10 @@ def _checks(request: Request, build: bool) -> Iterator[Check]:
     try:
         for _, cells in groupby((c for c in choices if c.state == "selected"), key=lambda c: c.target.name):
             yield try_target(
-                matrix, next(cells), runtime, engine if runtime.name == "docker" else None, _log if build else None
+                matrix, next(cells), runtime, engine if runtime.name == "docker" else None, say_aside if build else None
             )
     finally:
         runtime.cancel()
-
-
-def _log(line: str) -> None:
-    SafeStream(sys.stderr).write(plain(line) + "\n")
 
 
 def _shown(check: Check) -> str:

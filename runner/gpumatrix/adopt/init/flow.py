@@ -16,8 +16,7 @@ from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.images.text import read_text
 from gpumatrix.matrix.load import FILE_NAME, load_matrix
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.reports.stream import SafeStream
-from gpumatrix.reports.text import plain
+from gpumatrix.reports.stream import SafeStream, say, say_aside
 from gpumatrix.run.settings import pytest_settings
 
 
@@ -41,7 +40,7 @@ def init(given: Path | None, *, only_print: bool) -> ExitCode:
     if only_print:
         SafeStream(sys.stdout).write(draft.text)
         if draft.packages:
-            SafeStream(sys.stderr).write(plain(f"{EXTRA_REQUIREMENTS} must list {', '.join(draft.packages)}.\n"))
+            say_aside(f"{EXTRA_REQUIREMENTS} must list {', '.join(draft.packages)}.")
         return ExitCode.GREEN
 
     said = [draft.text]
@@ -61,7 +60,7 @@ def init(given: Path | None, *, only_print: bool) -> ExitCode:
     if unnamed := audit_files(load_matrix(path), files).unnamed:
         said.append(f"Test files in no group: {len(unnamed)}. `gpumatrix audit{flag}` lists them.")
     said.append(f"Next: `gpumatrix doctor{flag}` checks this machine, and `gpumatrix run{flag}` runs the tests.")
-    SafeStream(sys.stdout).write(plain("\n".join(said)) + "\n")
+    say("\n".join(said))
     return ExitCode.GREEN
 
 

@@ -10,8 +10,8 @@ import msgspec
 
 from gpumatrix import __version__
 from gpumatrix.reports.changes import TITLES, moment_words, shift_words
+from gpumatrix.reports.excerpts import excerpt
 from gpumatrix.reports.failures import failure_groups, is_old, patterns, telling_attempt
-from gpumatrix.reports.outline import excerpt
 from gpumatrix.reports.page.columns import Columns, Numbered
 from gpumatrix.reports.sections import cell_names
 from gpumatrix.reports.text import readable
@@ -99,9 +99,7 @@ def _baseline(verdict: Verdict) -> dict[str, object] | None:
             kind.value: {"title": title, "count": comparison.counts.get(kind, 0)} for kind, title in TITLES.items()
         },
         "shifts": [[shift_words(shift), cell_names(shift.cells, verdict.cells)] for shift in comparison.shifts],
-        "absences": [
-            [absence.test, "/".join(filter(None, absence.session)), absence.reason] for absence in comparison.absences
-        ],
+        "absences": [[absence.test, absence.where, absence.reason] for absence in comparison.absences],
     }
 
 

@@ -1,0 +1,73 @@
+"""The arguments after `--`: what they narrow, and what is passed on to pytest."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from gpumatrix.errors import UsageError
+from gpumatrix.planning.claims import USUAL_PATTERNS
+from gpumatrix.planning.pytest_lines import TAKES_A_VALUE, TAKES_NOTHING
+from gpumatrix.planning.selection import Narrowing
+
+_INSTEAD = {
+    ("--collect-only", "--co", "--setup-only", "--setup-plan", "--fixtures", "--markers"): "use `gpumatrix plan`",
+    ("--lf", "--last-failed", "--ff", "--failed-first", "--sw", "--stepwise"): "use --failed",
+    ("-n", "--numprocesses", "--dist"): "use --workers",
+    ("--pdb", "--trace"): "tests have no terminal; use `gpumatrix shell`, and run pytest there",
+    ("-h", "--help", "-V", "--version"): "ask pytest itself",
+}
+
+
+def read_narrowing(arguments: Sequence[str]) -> tuple[Narrowing, int | None]:
+    """Takes out what chooses tests or stops the run, since those must hold across groups and workers."""
+    expressions: dict[str, list[str]] = {"-k": [], "-m": []}
+    paths, rest = [], []
+    max_failures = None
+    words = iter(arguments)
+    before = ""
+    for word in words:
+        option, equals, value = word.partition("=")
+        _refuse_if_meaningless("-n" if re.fullmatch(r"-n(\d+|auto|logical)", word) else option)
+        if cluster := re.fullmatch(r"-([vqsxl]+)([km].*)?", word, re.DOTALL):
+            max_failures = 1 if "x" in cluster[1] else max_failures
+            rest += [f"-{flags}"] if (flags := cluster[1].replace("x", "")) else []
+            word = f"-{cluster[2] or ''}"
+        if word[:2] in expressions:
+            expression = word[2:].removeprefix("=") if word[2:] else next(words, None)
+            if expression is None:
+                raise UsageError(f"pytest's {word} needs an expression, such as `-- {word} attention`.")
+            expressions[word[:2]] += [expression] if expression.strip() else []
+        elif option in ("--maxfail", "--exitfirst"):
+            number = "1" if option == "--exitfirst" else value if equals else next(words, "")
+            if not number.isdecimal():
+                raise UsageError(f'pytest\'s --maxfail needs a number, not "{number}".')
+            max_failures = int(number)
+        elif _is_path(word, before):
+            paths.append(word)
+        elif word != "-":
+            rest.append(word)
+        before = word if rest[-1:] == [word] else ""
+    keyword, markers = (
+        " and ".join(f"({e})" for e in found) if len(found) > 1 else "".join(found) for found in expressions.values()
+    )
+    return Narrowing(paths=tuple(paths), keyword=keyword, markers=markers, args=tuple(rest)), max_failures
+
+
+def _refuse_if_meaningless(option: str) -> None:
+    for options, advice in _INSTEAD.items():
+        if option in options:
+            raise UsageError(f"pytest's {option} has no meaning under gpumatrix: {advice}.")
+
+
+def _is_path(word: str, before: str) -> bool:
+    if word.startswith("-") or TAKES_A_VALUE.fullmatch(before):
+        return False
+    if not before.startswith("-") or "=" in before or TAKES_NOTHING.fullmatch(before):
+        return True
+    # After a plugin's option, which may or may not take a value.
+    if os.path.isdir(word):
+        return any(any(Path(word).rglob(pattern)) for pattern in USUAL_PATTERNS)
+    return "::" in word or (word.endswith(".py") and os.path.exists(word))
