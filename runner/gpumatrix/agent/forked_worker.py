@@ -32,11 +32,12 @@ def drop_exit_handlers() -> None:
 
 def renew(config: pytest.Config, collector: Slot, slot: Slot) -> None:
     # Plugins keep copies of the standard streams.
-    for name in processes.listing("/proc/self/fd"):
-        if int(name) > 2 and int(name) not in collector.descriptors():
-            for stream, fresh in (("stdout", slot.stdout), ("stderr", slot.stderr)):
-                if os.path.realpath(f"/proc/self/fd/{name}") == os.path.realpath(collector.path(stream)):
-                    os.dup2(fresh, int(name), inheritable=False)
+    streams = [(os.fstat(collector.stdout), slot.stdout), (os.fstat(collector.stderr), slot.stderr)]
+    for descriptor in set(map(int, processes.listing("/proc/self/fd"))) - {0, 1, 2, *collector.descriptors()}:
+        with contextlib.suppress(OSError):  # the listing's own
+            for inherited, fresh in streams:
+                if os.path.samestat(os.fstat(descriptor), inherited):
+                    os.dup2(fresh, descriptor, inheritable=False)
     collector.close()
 
     factory = getattr(config, "_tmp_path_factory", None)

@@ -52,4 +52,5 @@ class Terminal:
             reporter.pytest_runtest_logstart = None
             reporter.pytest_runtest_logreport = reporter.pytest_runtest_logfinish = None
             reporter.summary_stats = lambda: None  # it would say that no tests ran
+            reporter.stats.pop("deselected", None)  # Hypothesis would look through them all as each worker ends
             manager.register(reporter, "terminalreporter")
