@@ -17,12 +17,15 @@ from .wire import read_clipped
 
 
 class _NoInput(io.TextIOBase):
-    encoding = "utf-8"
+    encoding, name, mode = "utf-8", "<stdin>", "r"
 
     def read(self, size: int | None = -1) -> NoReturn:
         raise OSError("reading from stdin while output is captured: tests under gpumatrix have no input")
 
     readline = read
+
+    def close(self) -> None:
+        """The next test gets the same one."""
 
     @property
     def buffer(self) -> _NoInput:

@@ -7,6 +7,7 @@ import importlib
 import importlib.util
 import os
 import sys
+import warnings
 from typing import Any
 
 from .fork_safety import ForkSafety, is_measured
@@ -24,6 +25,7 @@ class ImportLog:
     def __init__(self, slot: Slot, root: str) -> None:
         self._slot, self._root = slot, root
         self._environment = dict(os.environ)
+        self._lasting_filters = warnings.filters  # pytest puts a copy in their place while it collects
         self._files: dict[str, str | None] = {}
         sys.meta_path.insert(0, self)
 
@@ -35,7 +37,8 @@ class ImportLog:
             return
         if file := self._installed_file(library):
             now = dict(os.environ)
-            self._slot.send({"op": "importing", "step": [name, now if now != self._environment else None, file]})
+            step = [name, now if now != self._environment else None, file, warnings.filters is self._lasting_filters]
+            self._slot.send({"op": "importing", "step": step})
             self._environment = now
 
     def _installed_file(self, library: str) -> str | None:
@@ -82,13 +85,14 @@ class Preloader:
     def replay(self, steps: list[Any], slot: Slot) -> int:
         """Import them. Returns how many were safe to import: fewer than all means that this process is spoiled."""
         safety, lasting = ForkSafety(slot), dict(os.environ)
-        for done, (name, environment, file) in enumerate(steps):
+        for done, (name, environment, file, keeps_filters) in enumerate(steps):
             self._for_imports = environment or self._for_imports
             if name in sys.modules:
                 continue
             _set_environment(self._for_imports)
-            if not _imports_alike(name, file) or safety.cuda_started():
-                return done
+            with contextlib.nullcontext() if keeps_filters else warnings.catch_warnings():
+                if not _imports_alike(name, file) or safety.cuda_started():
+                    return done
             lasting.update(os.environ.items() - self._for_imports.items())
             self._for_imports = dict(os.environ)
         _set_environment(lasting)
