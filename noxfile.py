@@ -45,11 +45,10 @@ def bench(session):
         session.run("python", f"benchmarks/{name}.py", *arguments)
 
 
-@nox.session(default=False, reuse_venv=True)
+@nox.session(default=False, python=False)
 def parity(session):
     """Compare each test's outcome with plain pytest's on public suites. After --, name suites or ask for --help."""
-    session.install("--quiet", "--editable", ".")
-    session.run("python", "benchmarks/parity.py", *session.posargs)
+    session.run(sys.executable, "benchmarks/parity.py", *session.posargs)
 
 
 @nox.session(default=False, reuse_venv=True)

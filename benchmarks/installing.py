@@ -28,7 +28,6 @@ def source(suite: Suite, home: Path, python: Path) -> Path:
     def make(folder: Path) -> None:
         if suite.source == "wheel":
             folder.mkdir()
-            (folder / "pytest.ini").touch()  # or pytest would take the settings of a folder above
         elif suite.source == "archive":
             _unpack(suite, folder, python)
         else:

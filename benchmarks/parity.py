@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -18,18 +19,8 @@ from differences import Difference, Explainer, compare
 from suites import SUITES
 from ways import ALL, OURS, PEER, REFERENCE, Bench, Run
 
-HEADINGS = (
-    "Suite",
-    "Version",
-    "Tests",
-    "Differences",
-    "pytest",
-    "xdist",
-    "1 worker",
-    "`auto`",
-    "`isolate`",
-    "3 shards",
-)
+TIMES = ("pytest", "xdist", "1 worker", "`auto`", "`isolate`", "3 shards")
+HEADINGS = ("Suite", "Version", "Tests", "Differences", *TIMES)
 DIFFERENCES_SHOWN = 20
 
 
@@ -39,19 +30,16 @@ def check(name: str, given: argparse.Namespace) -> tuple[str, bool]:
     runs = run_ways(name, bench, [way for way in ALL if way == REFERENCE or way in given.ways])
     found = find_differences(bench, runs)
     broken = [way for way, run in runs.items() if run.trouble and way != PEER]
-    differing = {difference.test for way in OURS for difference in found.get(way, [])}
-    unexplained = {difference.test for way in OURS for difference in found.get(way, []) if not difference.reason}
-    summary = f"{len(unexplained)}" + (
-        f", and {len(differing - unexplained)} by order" if differing - unexplained else ""
-    )
-    cells = [
-        name,
-        installing.version(bench.suite, bench.python, given.checkout),
-        f"{len(runs[REFERENCE].outcomes):,}",
-        summary + (f"; no full answer from {', '.join(broken)}" if broken else ""),
-        *(f"{runs[way].seconds:.1f} s" if way in runs and not bench.side_by_side else "" for way in ALL),
-    ]
-    return row(cells), not (broken or unexplained)
+    ours = [difference for way in OURS for difference in found.get(way, [])]
+    unexplained = {difference.test for difference in ours if not difference.reason}
+    summary = str(len(unexplained))
+    if by_order := {difference.test for difference in ours} - unexplained:
+        summary += f", and {len(by_order)} by order"
+    if broken:
+        summary += f"; no full answer from {', '.join(broken)}"
+    version = installing.version(bench.suite, bench.python, given.checkout)
+    times = [f"{runs[way].seconds:.1f} s" if way in runs and not bench.side_by_side else "" for way in ALL]
+    return row([name, version, f"{len(runs[REFERENCE].outcomes):,}", summary, *times]), not (broken or unexplained)
 
 
 def prepare(name: str, given: argparse.Namespace) -> Bench:
@@ -59,7 +47,9 @@ def prepare(name: str, given: argparse.Namespace) -> Bench:
     suite = replace(suite, tests=given.tests or suite.tests)
     python = Path(sys.executable) if given.this_python else installing.environment(suite, home)
     source = given.checkout or installing.source(suite, home, python)
-    keep.mkdir(parents=True, exist_ok=True)
+    for folder in (keep, home / "copies"):
+        folder.mkdir(parents=True, exist_ok=True)
+    (home / "copies" / "pytest.ini").touch()  # or a suite with no settings would take those of a folder above
     return Bench(suite, python, source, home / "copies", keep, given.limit, given.side_by_side)
 
 
@@ -104,7 +94,7 @@ def describe(difference: Difference) -> str:
     return f"{difference.test} is {difference.found}, and under pytest {difference.expected}{shown}"
 
 
-def row(cells: list[str] | tuple[str, ...]) -> str:
+def row(cells: Sequence[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
