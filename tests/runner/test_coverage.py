@@ -11,6 +11,8 @@ from pathlib import Path
 import jsonschema
 import pytest
 
+from support.ci.buildkite import Buildkite
+from support.ci.site import commit_all
 from support.project import wait_for
 
 SCHEMA = json.loads((Path(__file__).parents[2] / "docs" / "report.schema.json").read_text())
@@ -262,15 +264,20 @@ def test_a_missed_threshold_fails_the_run_and_says_so(project):
     library(project)
     project.write("pyproject.toml", "[tool.coverage.report]\nfail_under = 90\n")
     project.suite("from lib import kernels\ndef test_pick(): kernels.pick(0)")
-    run = project.run("--", "-p", "pytest_cov", "--cov", "lib", "--cov-report=xml:../elsewhere.xml")
+    run = project.run(
+        "--", "-p", "pytest_cov", "--cov", "lib", "--cov-report=xml:../elsewhere.xml", "--cov-report=lcov:tests/kept"
+    )
     (problem,) = run.report["problems"]
     assert (run.code, run.report["status"], run.cell["status"]) == (1, "failed", "passed")
     assert re.fullmatch(r"coverage is \d\d%, below the required 90%", problem)
     assert problem in run.output and problem in (run.out / "junit.xml").read_text()
 
-    # Only a run may write outside the project: a merge reads logs that came from anywhere.
+    # Only a run may write outside the project, or over its files: a merge reads logs that came from anywhere.
     (project.root.parent / "elsewhere.xml").unlink()
+    project.write("tests/kept", "mine")
+    project.commit()
     merged = project.merge("out")
+    assert project.lines("tests/kept") == ["mine"]
     assert (merged.code, (project.root.parent / "elsewhere.xml").exists()) == (1, False)
     assert "outside the project" in merged.report["coverage"]["notes"][0]
 
@@ -318,3 +325,16 @@ def test_a_project_installed_in_its_image_is_measured_in_the_checkout(in_docker)
     assert files["src/lib/__init__.py"]["executed_lines"] == [1, 2]
     assert files["src/lib/deep/__init__.py"]["missing_lines"] == [1]
     assert files["src/lib/kernels.py"]["functions"]["pick"]["executed_lines"] == [6, 7]
+
+
+def test_a_pipelines_last_job_combines_and_judges(tmp_path):
+    site = Buildkite(tmp_path)
+    site.project.write("pytest.ini", "[pytest]\naddopts = -p pytest_cov --cov=lib --cov-fail-under=100\n")
+    site.project.write("lib/__init__.py", "def on(cell):\n    if cell == 'pair':\n        return 2\n    return 1\n")
+    site.project.write(
+        "tests/conftest.py", "import os, lib\ndef pytest_runtest_call(): lib.on(os.environ['GPUMATRIX_GROUP'])\n"
+    )
+    commit_all(site.root)
+    outcome = site.run()
+    assert (outcome.green, outcome.report["coverage"]["status"]) == (True, "reached")
+    assert outcome.log.count("combining coverage") == 1

@@ -55,4 +55,5 @@ def following(plan: Plan, folder: Path, request: Request) -> Request:
         selection=replace(request.selection, optional=True, left_out=plan.left_out),
         history=request.history or earlier,
         baseline=request.baseline or earlier,
+        in_pipeline=True,
     )

@@ -18,6 +18,7 @@ from gpumatrix.coverage.combining import Combining
 from gpumatrix.coverage.settings import Settings, joined
 from gpumatrix.coverage.sources import Sources
 from gpumatrix.coverage.threshold import charged, judge_total, why_partial
+from gpumatrix.events.decoding import WRONG_SHAPE
 from gpumatrix.verdict.coverage import Coverage, CoverageStatus
 from gpumatrix.verdict.model import RunStatus, Verdict
 from gpumatrix.verdict.runs import Part, Run
@@ -33,25 +34,23 @@ class Site:
     locate: Callable[[str], Path | None]  # where on this machine to write what the tests would have written there
 
 
-def cover(
-    verdict: Verdict, runs: Sequence[Run], parts: Sequence[Part], site: Site, *, is_one_shard: bool
-) -> tuple[Verdict, str]:
+def cover(verdict: Verdict, runs: Sequence[Run], parts: Sequence[Part], site: Site) -> tuple[Verdict, str]:
     """The verdict with its coverage, and the table for the terminal."""
-    table = ""
     try:
         settings = joined(parts)
-        if is_one_shard:  # reading every source file takes long, and this job holds a GPU
-            summary = "coverage is deferred to `gpumatrix report` of all the shards"
-            coverage = Coverage(CoverageStatus.DEFERRED, summary, fail_under=settings.fail_under or None)
-        else:
-            if settings.not_on_fail and verdict.status is RunStatus.FAILED:
-                settings = replace(settings, reports=())
-            coverage, table = _combine(parts, settings, site, why_partial(verdict, runs))
+        if settings.not_on_fail and verdict.status is RunStatus.FAILED:
+            settings = replace(settings, reports=())
+        coverage, table = _combine(parts, settings, site, why_partial(verdict, runs))
     # The tests' results must be reported whatever the settings in a log hold, and whatever the disk does.
     except Exception as error:
-        why = error if isinstance(error, (CoverageException, OSError)) else f"its settings are damaged ({error!r})"
-        coverage = Coverage(CoverageStatus.UNKNOWN, f"coverage could not be combined: {why}")
+        why = f"its settings in the event log are damaged: {error}" if isinstance(error, WRONG_SHAPE) else error
+        coverage, table = Coverage(CoverageStatus.UNKNOWN, f"coverage could not be combined: {why}"), ""
     return charged(verdict, coverage), table
+
+
+def put_off(verdict: Verdict, parts: Sequence[Part]) -> Verdict:
+    summary = "coverage is in the event log, for `gpumatrix report` to combine and judge"
+    return charged(verdict, Coverage(CoverageStatus.DEFERRED, summary, fail_under=joined(parts).fail_under or None))
 
 
 def _combine(parts: Sequence[Part], settings: Settings, site: Site, partial: str | None) -> tuple[Coverage, str]:
@@ -81,7 +80,7 @@ def _deliver(kinds: Sequence[str], settings: Settings, site: Site) -> Iterator[s
                 if place := site.locate(asked):
                     writing.deliver(kind, site.folder, place, settings.append)
                 else:
-                    yield f"{asked} is outside the project, and was not written: {instead}"
+                    yield f"{asked} was not written, as it is outside the project or tracked by git: {instead}"
             except (CoverageException, OSError) as error:
                 yield f"{asked} could not be written ({getattr(error, 'strerror', None) or error}): {instead}"
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gpumatrix.git import top_of_checkout
+from gpumatrix.git import git, top_of_checkout
 from gpumatrix.reports.stream import SafeStream
 from gpumatrix.reports.text import plain
 from gpumatrix.run.folder import COVERAGE
@@ -16,15 +16,28 @@ from gpumatrix.verdict.runs import Part, Run
 
 
 def with_coverage(
-    verdict: Verdict, runs: Sequence[Run], out: Path, root: Path, locate: Callable[[str], Path | None] | None = None
+    verdict: Verdict,
+    runs: Sequence[Run],
+    out: Path,
+    root: Path,
+    locate: Callable[[str], Path | None] | None = None,
+    *,
+    later: bool = False,
 ) -> Verdict:
-    """`locate` leads from a path as the tests saw it to this machine's. It is None in a merge."""
+    """`locate` leads from a path as the tests saw it to this machine's. It is None in a merge.
+
+    With `later`, a merge will follow: reading every source file takes long, and this job holds a GPU.
+    """
     parts = _measured(verdict, runs)
     if not parts:
         return verdict
-    from gpumatrix.coverage.flow import Site, cover
+    from gpumatrix.coverage.flow import Site, cover, put_off
     from gpumatrix.coverage.sources import Sources
 
+    if later or verdict.interrupted:
+        return put_off(verdict, parts)
+    stream = SafeStream(sys.stdout)
+    stream.write("combining coverage\n")
     root = root.resolve()
 
     def checkout() -> list[Path]:
@@ -34,12 +47,14 @@ def with_coverage(
     def within_project(path: str) -> Path | None:
         """A log from elsewhere must not choose any file of this machine to be written."""
         place = (root / path).resolve()
-        return place if place.is_relative_to(root) and ".git" not in place.relative_to(root).parts else None
+        if not place.is_relative_to(root) or ".git" in place.relative_to(root).parts:
+            return None
+        return None if git(root, "ls-files", "-z", "--", f":(literal){place}") else place
 
     site = Site(root, out.resolve() / COVERAGE, Sources(root, checkout), locate or within_project)
-    verdict, table = cover(verdict, runs, parts, site, is_one_shard=locate is not None and parts[0].shard[1] > 1)
+    verdict, table = cover(verdict, runs, parts, site)
     if table:
-        SafeStream(sys.stdout).write(plain(f"\n{table}"))
+        stream.write(plain(f"\n{table}"))
     return verdict
 
 

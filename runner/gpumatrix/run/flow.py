@@ -87,9 +87,8 @@ def run(request: Request) -> ExitCode:
         with without_garbage_collection():
             runs = earlier.runs_in(out)
             verdict = judge(runs, Terms(strict=request.strict, baseline=baseline))
-            verdict = with_coverage(
-                verdict, runs, out, matrix.root, functools.partial(on_this_machine, matrix, runtime)
-            )
+            locate = functools.partial(on_this_machine, matrix, runtime)
+            verdict = with_coverage(verdict, runs, out, matrix.root, locate, later=request.awaits_merge)
             del runs  # the reports need the room
             verdict = with_history(verdict, history)
             publish(verdict, out, junit, matrix.root)

@@ -37,6 +37,11 @@ class Request:
     repeat: int = 1
     max_failures: int | None = None
     changed_since: str | None = None
+    in_pipeline: bool = False
+
+    @property
+    def awaits_merge(self) -> bool:
+        return self.in_pipeline or (self.shard is not None and self.shard[1] > 1)
 
 
 def matrix_for(request: Request) -> Matrix:
