@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpumatrix.causes import patterns
-from gpumatrix.causes.classify import Causes, Explanation, needed_capability
+from gpumatrix.causes.capability import needed_capability
+from gpumatrix.causes.classify import Causes, Explanation
 from gpumatrix.matrix.model import CausePattern
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"

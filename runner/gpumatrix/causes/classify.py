@@ -11,7 +11,6 @@ from heapq import nlargest
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from gpumatrix.causes.capability import needed_capability
 from gpumatrix.causes.parts import by_parts
 from gpumatrix.causes.passages import Line, Passage, Weight, read_passages
 from gpumatrix.causes.patterns import built_in
@@ -20,8 +19,6 @@ from gpumatrix.causes.wording import vocabulary
 
 if TYPE_CHECKING:
     from gpumatrix.matrix.model import CausePattern
-
-__all__ = ["Causes", "Explanation", "needed_capability"]
 
 # A matrix's patterns may backtrack, so they get a long line in overlapping pieces.
 _PIECE, _OVERLAP = 1000, 300
