@@ -67,6 +67,13 @@ SUITES = {
         needs=["jsonpath-ng"],
         source="archive",
     ),
+    "packaging": Suite(
+        "packaging",
+        "26.4",
+        _each("tests/test_{}.py", "markers tags metadata manylinux"),
+        needs=["pretend"],
+        source="archive",
+    ),
     "networkx": Suite(
         "networkx",
         "3.6.1",
@@ -84,7 +91,7 @@ SUITES = {
     "sklearn": Suite(
         "scikit-learn",
         "1.9.1",
-        _each("sklearn.{}", "preprocessing metrics.tests.test_common"),
+        ["sklearn.preprocessing"],
         ["--pyargs"],
         needs=[_NUMPY, _SCIPY],
     ),
