@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 
 from . import forked_worker, packages, processes
-from .adapters import Adapters
+from .adapters.plugin import Adapters
 from .collection import Collection
 from .fork_safety import ForkSafety
 from .identity import Identity
@@ -123,9 +123,8 @@ class Director:
             if self._run_tests(session, places) == LAST:
                 return
             session.config.hook.pytest_sessionfinish(session=session, exitstatus=pytest.ExitCode.OK)
-            forked_worker.exit_early(
-                self.exit_code(int(session.exitstatus)), run_handlers=not self._spec["sole_worker"]
-            )
+            code = self.exit_code(int(session.exitstatus))
+            forked_worker.exit_early(code, run_handlers=not self._spec["sole_worker"])
 
     def _work(self, session: pytest.Session, places: list[int | None]) -> None:
         if self._run_tests(session, places) is None and self._spec["spread"]:

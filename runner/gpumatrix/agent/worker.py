@@ -2,33 +2,33 @@
 
 from __future__ import annotations
 
-import contextlib
 import traceback
 from collections.abc import Generator
-from typing import Any, Callable
+from typing import Any
 
 import pytest
 
 from . import artifacts
 from .capture import Capture
+from .child_tests import HiddenSkips, end_stray_child
 from .cuda import Driver
 from .failures import error_chain
 from .fixtures import SetupClock
 from .footprint import Footprint
 from .leaks import Leaks
+from .lookahead import Lookahead
 from .repeats import Repeats
 from .sanitizer import log as sanitizer
 from .slot import Slot
 from .tally import RERUNS, Tally
 from .untouched import os, time
-from .wire import FINISH, LAST, PAUSE, Message, read_file, read_output
+from .wire import FINISH, LAST, PAUSE, Message, read_output
 
 
 class Worker:
     def __init__(self, slot: Slot, session: pytest.Session, places: list[int | None], spec: Message) -> None:
         self._slot, self._session, self._places = slot, session, places
         self._pid = os.getpid()
-        self._sets_up_only = session.config.getoption("setuponly", False)
         self._driver = Driver() if spec["has_gpu"] else None
         self._lockstep = spec["lockstep"]
         self._is_sanitized = bool(spec["sanitizer"])
@@ -37,10 +37,9 @@ class Worker:
         self._footprint = Footprint()
         self._setups = SetupClock(slot)
         self._repeats = Repeats()
+        self._lookahead = Lookahead(slot, session, places)
+        self._hidden_skips = HiddenSkips(slot)
         self._tally = Tally()
-        self._next: int | None = None
-        self._stop_monitoring: Callable[[], None] | None = None
-        self._forked = False
         self._retired = False
 
     def run(self) -> int | None:
@@ -49,7 +48,7 @@ class Worker:
         manager.register(self)
         manager.register(self._leaks)
         manager.register(self._setups)
-        self._notice_skips_in_children()
+        self._hidden_skips.watch()
         self._slot.watch_stack()
         if self._is_sanitized and sanitizer.has_news(self._slot.folder):
             os._exit(1)  # an import is to blame, and not the first test
@@ -59,9 +58,8 @@ class Worker:
             if record == PAUSE:
                 record = self._slot.next_record(idle=True)
                 continue
-            self._next = None
             self._slot.send({"op": "result", "test": record, **self._run_one(record)})
-            record = PAUSE if self._next is None else self._next
+            record = self._lookahead.take()
         self._capture.begin_test()
         self._slot.send({"op": "finishing"})
         return None if self._retired else record
@@ -83,7 +81,7 @@ class Worker:
         try:
             following = items[place + 1] if place + 1 < len(items) else None
             items[place].config.hook.pytest_runtest_protocol(item=items[place], nextitem=following)
-            if self._next is None:
+            if not self._lookahead.has_chosen:
                 self._close_protocol_of_a_plugin(items[place])
         except BaseException as error:  # pytest.exit, KeyboardInterrupt, or a plugin that broke
             if os.getpid() != self._pid:
@@ -98,7 +96,7 @@ class Worker:
 
     def _close_protocol_of_a_plugin(self, item: pytest.Item) -> None:
         """One that runs the test in a child has left fixtures for the guessed `nextitem`, and not the real one."""
-        self._session._setupstate.teardown_exact(self._choose_next(item))
+        self._session._setupstate.teardown_exact(self._lookahead.item_after(item))
         self._tally.add_output(read_output(self._slot.folder))
         self._capture.end_phase(item, "teardown")
 
@@ -114,14 +112,9 @@ class Worker:
                     self._tally.fail(
                         f"it left the CUDA context spoiled: {fault}", [f"RuntimeError: CUDA error: {fault}"]
                     )
-        if self._forked:
-            self._forked = False
-            hidden = read_file(self._slot.path("skipped-in-child"))
-            with contextlib.suppress(FileNotFoundError):
-                os.remove(self._slot.path("skipped-in-child"))
-            if hidden and self._tally.outcome == "passed":
-                self._tally.skip(hidden)
-                extras["hidden_skip"] = True
+        if (hidden := self._hidden_skips.take()) and self._tally.outcome == "passed":
+            self._tally.skip(hidden)
+            extras["hidden_skip"] = True
         if leaked := self._leaks.sweep():
             extras["leaked"] = leaked
         if self._capture.damaged or self._tally.outcome == "timeout":
@@ -141,46 +134,11 @@ class Worker:
             extras["ended"] = time.monotonic()
         extras.update(artifacts.set_aside(self._slot.folder))
 
-    def _await_teardown(self) -> None:
-        """Monitoring slows every hook, so it starts only when a test's teardown comes next."""
-        if self._stop_monitoring is None:
-            manager = self._session.config.pluginmanager
-            self._stop_monitoring = manager.add_hookcall_monitoring(self._choose_next_at_teardown, lambda *_: None)
-
-    def _choose_next_at_teardown(self, hook: str, _: object, arguments: Any) -> None:
-        """`nextitem` decides which fixtures live on. Choosing it so late leaves the queue to idle workers."""
-        if hook == "pytest_runtest_teardown" and os.getpid() == self._pid and self._stop_monitoring:
-            self._stop_monitoring()
-            self._stop_monitoring = None
-            arguments["nextitem"] = self._choose_next(arguments["item"])
-
-    def _choose_next(self, item: pytest.Item) -> Any:
-        if self._next is None:
-            self._next = self._slot.next_record(idle=False)
-        place = self._places[self._next] if self._next >= 0 else None
-        following = None if place is None else self._session.items[place]
-        # A test that is its own next would keep its function's fixtures.
-        return item.parent if following is item else following
-
-    def _notice_skips_in_children(self) -> None:
-        """Some suites fork for each test, and turn the child's skip into exit code 0."""
-        skipped: Any = pytest.skip.Exception
-        original, path, pid = skipped.__init__, self._slot.path("skipped-in-child"), self._pid
-
-        def record(exception: Any, *args: Any, **kwargs: Any) -> None:
-            original(exception, *args, **kwargs)
-            if os.getpid() != pid:
-                with contextlib.suppress(OSError), open(path, "w", encoding="utf-8", errors="replace") as file:
-                    file.write(exception.msg or "skipped")
-
-        skipped.__init__ = record
-        os.register_at_fork(after_in_parent=lambda: setattr(self, "_forked", True))
-
     def _phase(self, item: pytest.Item, phase: str) -> Generator[None, Any, None]:
         pid = os.getpid()
         outcome = yield
-        if os.getpid() != pid:  # a forked child that would go on to run the rest of the suite
-            os._exit(_exit_code(outcome.excinfo[1] if outcome.excinfo else None))
+        if os.getpid() != pid:
+            end_stray_child(outcome.excinfo[1] if outcome.excinfo else None)
         self._capture.end_phase(item, phase)
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
@@ -201,9 +159,7 @@ class Worker:
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, None]:
         outcome = yield
-        call_follows = call.when == "setup" and not outcome.excinfo and outcome.get_result().passed
-        if call.when != "teardown" and (self._sets_up_only or not call_follows):
-            self._await_teardown()
+        self._lookahead.note(call.when, passed=not outcome.excinfo and outcome.get_result().passed)
         if call.excinfo is not None and call.excinfo.errisinstance(pytest.skip.Exception):
             self._tally.skipped_by_marker = getattr(call.excinfo.value, "_use_item_location", False)
         if call.excinfo is not None and outcome.excinfo is None and not outcome.get_result().skipped:
@@ -214,9 +170,3 @@ class Worker:
         self._tally.add(report)
         if report.outcome in RERUNS:
             self._slot.send({"op": "rerun"})
-
-
-def _exit_code(error: BaseException | None) -> int:
-    if isinstance(error, SystemExit):
-        return error.code if isinstance(error.code, int) else int(error.code is not None)
-    return int(error is not None and not isinstance(error, pytest.skip.Exception))

@@ -44,7 +44,9 @@ RECORDER = """
 
 
 def _installed() -> Path:
-    folder = Path(sys.prefix, f"pytest-plugins-{zlib.crc32(PACKAGES.encode()):08x}")
+    # hypothesis reads the source of every module that is not in a folder of this name.
+    folder = Path(sys.prefix, f"pytest-plugins-{zlib.crc32(PACKAGES.encode()):08x}", "site-packages")
+    folder.parent.mkdir(exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
             install = [sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade", "--target", f"{folder}.part"]
@@ -61,6 +63,7 @@ def use_plugins(project, *names):
     project.write("helpers.py", HELPERS)
     project.write("recorder.py", RECORDER)
     project.write("each_collects.py", "def pytest_sessionfinish(): pass")
+    project.env.pop("PYTHONDONTWRITEBYTECODE", None)  # or pytest rewrites each plugin's assertions in every process
     project.env["PYTHONPATH"] = str(_installed())
     project.env["PYTEST_ADDOPTS"] = " ".join(f"-p {name}" for name in names)
 

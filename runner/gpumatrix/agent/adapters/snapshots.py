@@ -12,7 +12,7 @@ from typing import Any, Callable
 
 import pytest
 
-from .hooks import as_without_xdist, intercept
+from ..hooks import as_without_xdist, intercept
 
 _SHORTEST_CUT_NAME = 100  # a name that is too long for a file is cut
 _ADVICE = "`--snapshot-update` deletes them when one process runs all the tests, as under plain pytest."

@@ -1,4 +1,4 @@
-"""The pytest plugin that fits well-known plugins to a session that several processes share."""
+"""The pytest plugin that makes the small changes itself, and registers the larger adapters."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any
 
 import pytest
 
+from ..hooks import as_without_xdist, intercept
+from ..wire import Message
 from .dependencies import Dependencies
-from .hooks import as_without_xdist, intercept
 from .snapshots import Snapshots
-from .wire import Message
 
 # Each process would write the same file.
 _REPORT_OPTIONS = {

@@ -1,0 +1,1 @@
+"""Fits well-known pytest plugins to a session that several processes share."""
