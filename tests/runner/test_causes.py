@@ -24,6 +24,7 @@ SHM = "node:1:2 [0] NCCL WARN Error: failed to extend /dev/shm/nccl-a to 9 bytes
 EXITED = "subprocess.CalledProcessError: Command '['train']' returned non-zero exit status 1."
 TRANSIENT = {"network", "port-in-use", "nccl", "gpu-lost"}
 LASTING = {"cuda-oom", "wrong-arch", "driver", "cuda-fault", "shm", "auth", "disk-full", "host-oom", "collection"}
+LASTING |= {"sanitizer"}
 
 
 def cause(errors, output="", extra=()):

@@ -235,11 +235,12 @@ def test_two_runs_never_hold_one_gpu_and_a_dead_ones_lease_is_free(project):
     first = project.start("run", "--out", "one")
     wait_for((project.root / "first").exists)
     second = project.start("run", "--out", "out")
-    waiting = second.stdout.readline()
-    assert "waiting for" in waiting and str(first.pid) in waiting
+    shell = project.start("shell")
+    for waiting in (second.stdout.readline(), shell.stdout.readline()):
+        assert "waiting for" in waiting and str(first.pid) in waiting
     first.kill()
     project.finish(first)
-    assert project.finish(second).code == 0
+    assert (project.finish(second).code, project.finish(shell).code) == (0, 0)
 
 
 def test_a_strangers_gpu_is_avoided_or_named(project):

@@ -1,10 +1,10 @@
-"""The reports in a run's folder."""
+"""Writes the reports into a run's folder."""
 
 from __future__ import annotations
 
 from pathlib import Path
 
-from gpumatrix.events import report_file
+from gpumatrix.reports import names
 from gpumatrix.reports.atomic import write_atomically
 from gpumatrix.reports.json_report import json_pieces
 from gpumatrix.reports.junit import write_junit
@@ -12,13 +12,9 @@ from gpumatrix.reports.markdown import render_markdown
 from gpumatrix.reports.page import page_pieces
 from gpumatrix.verdict.model import Verdict
 
-MARKDOWN = "report.md"
-REPORT_FILES: tuple[str, ...] = (report_file.FILE_NAME, "report.html", MARKDOWN, "junit.xml")
-
 
 def write_reports(verdict: Verdict, out: Path) -> None:
-    json_name, page_name, markdown_name, junit_name = REPORT_FILES
-    write_atomically(out / json_name, json_pieces(verdict))
-    write_atomically(out / page_name, page_pieces(verdict))
-    write_atomically(out / markdown_name, [render_markdown(verdict)])
-    write_junit(verdict, out / junit_name)
+    write_atomically(out / names.JSON, json_pieces(verdict))
+    write_atomically(out / names.PAGE, page_pieces(verdict))
+    write_atomically(out / names.MARKDOWN, [render_markdown(verdict)])
+    write_junit(verdict, out / names.JUNIT)

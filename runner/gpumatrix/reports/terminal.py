@@ -10,6 +10,7 @@ from pathlib import Path
 
 from gpumatrix.reports.changes import moment_words
 from gpumatrix.reports.grid import render_grid
+from gpumatrix.reports.names import PAGE
 from gpumatrix.reports.outline import outline
 from gpumatrix.reports.sections import Item, Limits, Mention, Section
 from gpumatrix.reports.text import one_line, pasteable, plain, visible
@@ -28,7 +29,7 @@ def render_summary(verdict: Verdict, *, width: int, colour: bool, out: Path | No
     blocks += ["\n".join(page.section(section)) for section in outline(verdict, _LIMITS)]
     closing = [
         one_line(f"Baseline: {moment_words(verdict.comparison.baseline)}") if verdict.comparison else "",
-        page.line(f"Report: {_openable(out / 'report.html')}") if out else "",
+        page.line(f"Report: {_openable(out / PAGE)}") if out else "",
         *(paint(line, _VERDICT_TONES[verdict.status], colour) for line in page.wrapped(verdict_sentence(verdict), "")),
     ]
     blocks.append("\n".join(filter(None, closing)))

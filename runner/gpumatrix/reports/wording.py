@@ -8,7 +8,7 @@ from enum import Enum
 
 from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
 from gpumatrix.verdict.model import Cell, CellStatus, RunStatus, Verdict
-from gpumatrix.verdict.past import ChangeKind
+from gpumatrix.verdict.past import ChangeKind, models
 
 _WORST_FIRST = sorted(Outcome, key=lambda outcome: (outcome not in RED, outcome is not Outcome.MISSING))
 
@@ -64,8 +64,7 @@ def listing(names: Iterable[str], limit: int = 8) -> str:
 
 
 def gpu_names(cells: Iterable[Cell]) -> list[str]:
-    """The models that these cells ran on, without the maker's name."""
-    return sorted({gpu.name.removeprefix("NVIDIA ") for cell in cells for gpu in cell.gpus})
+    return models(gpu.name for cell in cells for gpu in cell.gpus)
 
 
 def verdict_sentence(verdict: Verdict) -> str:

@@ -25,8 +25,9 @@ from gpumatrix.run.drive import drive, stop_signals
 from gpumatrix.run.header import run_header
 from gpumatrix.run.jobs import jobs_for
 from gpumatrix.run.journal import FileJournal
-from gpumatrix.run.publish import junit_files, on_this_machine, publish, without_garbage_collection
-from gpumatrix.run.remembering import history_for, keep_locally, with_history
+from gpumatrix.run.learning import with_history
+from gpumatrix.run.own_files import junit_files, on_this_machine
+from gpumatrix.run.remembering import history_for, keep_locally
 from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
 from gpumatrix.run.secrets import Masker
 from gpumatrix.run.settings import survey
@@ -40,6 +41,7 @@ def run(request: Request) -> ExitCode:
     with contextlib.ExitStack() as stack:
         progress = open_progress(sys.stdout, os.environ)
         with progress, _no_stale_reports(request):
+            # What is to run, and where.
             matrix = matrix_for(request)
             out = request.out or folder.state_folder(matrix, "run")
             baseline, history = load_baseline(request.baseline), history_for(request, matrix, progress.say)
@@ -55,6 +57,7 @@ def run(request: Request) -> ExitCode:
             header = run_header(request, matrix, selection, choices, inventory, source)
             header["repro"] = masker.data(header["repro"])
 
+            # Whatever can refuse the run does so before the folder is cleared.
             stack.enter_context(folder.claim(out, progress.say))
             if request.resume:
                 jobs = earlier.what_remains(out, header, jobs)
@@ -64,6 +67,7 @@ def run(request: Request) -> ExitCode:
             except InfrastructureError as error:
                 trouble = error
 
+            # Build, collect and test. All that happens goes into the log.
             stop = stack.enter_context(stop_signals())
             (folder.discard_reports if request.resume else folder.clear)(out)
             log = stack.enter_context(contextlib.closing(EventLog(out)))
@@ -73,7 +77,7 @@ def run(request: Request) -> ExitCode:
             try:
                 if runtime is not None:
                     log.add("runtime", {"name": runtime.name})
-                    threading.Timer(_IDLE_AFTER, importlib.import_module, ["tabulate"]).start()  # slow, and needed last
+                    threading.Timer(_IDLE_AFTER, _import_ahead).start()
                     drive(jobs, runtime, journal, causes, progress, stop, log.flush, request.max_failures)
             except InfrastructureError as error:
                 trouble = error
@@ -83,6 +87,9 @@ def run(request: Request) -> ExitCode:
             log.add("survey", {"files": survey(matrix, source.files, journal.patterns)})
             log.add("end", {"interrupted": stop.is_set()})
             log.flush()
+
+        # The verdict is drawn from the log alone, as in a merge.
+        from gpumatrix.run.publish import publish, without_garbage_collection
 
         with without_garbage_collection():
             runs = earlier.runs_in(out)
@@ -94,6 +101,12 @@ def run(request: Request) -> ExitCode:
             publish(verdict, out, junit, matrix.root)
             keep_locally(matrix, verdict)
         return verdict.exit_code
+
+
+def _import_ahead() -> None:
+    """What is slow to import, and needed only once the tests are over."""
+    for module in ("gpumatrix.run.publish", "tabulate"):
+        importlib.import_module(module)
 
 
 @contextlib.contextmanager

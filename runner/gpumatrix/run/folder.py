@@ -13,7 +13,7 @@ from gpumatrix.errors import UsageError
 from gpumatrix.events import report_file
 from gpumatrix.events.log import FILE_NAME, cannot_write, is_event_log
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.reports.files import REPORT_FILES
+from gpumatrix.reports.names import REPORT_FILES
 
 LOGS = "gpumatrix-logs"
 COVERAGE = "gpumatrix-coverage"

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from gpumatrix.errors import ExitCode
+from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.selection import Selection, select
 from gpumatrix.reports.baseline import load_baseline
+from gpumatrix.reports.stream import say_aside
 from gpumatrix.run import folder
 from gpumatrix.run.covering import with_coverage
 from gpumatrix.run.gathering import bring_files, gather
 from gpumatrix.run.header import listings
+from gpumatrix.run.learning import with_history
 from gpumatrix.run.publish import publish, without_garbage_collection
-from gpumatrix.run.remembering import given_history, with_history
+from gpumatrix.run.remembering import given_history
 from gpumatrix.run.request import Request, matrix_if_any, selection_for
 from gpumatrix.verdict.judge import Terms, judge
 
@@ -29,14 +31,8 @@ def report(request: Request, folders: Sequence[Path]) -> ExitCode:
     runs, problems = gather(folders)
     terms = Terms(merging=True, strict=request.strict, problems=problems, baseline=baseline)
     if matrix is not None:
-        selection = selection_for(request, matrix)
-        asked = listings(matrix, select(matrix, replace(selection, optional=True)))
-        for listing in asked:
-            group = matrix.groups[listing["group"]]
-            if group.optional and listing["state"] == "selected" and not _is_asked_for(group.name, selection):
-                listing.update(state="deselected", reason="optional, and none of the folders ran it", if_run=True)
-        terms = replace(terms, cells=asked, waivers=matrix.waivers, only=selection.narrowing.tests)
-    with folder.claim(out, lambda text: print(text, file=sys.stderr)):
+        terms = _as_selected(terms, matrix, selection_for(request, matrix))
+    with folder.claim(out, say_aside):
         folder.discard_reports(out)
         bring_files(runs, out)
         verdict = with_history(judge(runs, terms), history)
@@ -45,5 +41,11 @@ def report(request: Request, folders: Sequence[Path]) -> ExitCode:
     return verdict.exit_code
 
 
-def _is_asked_for(optional_group: str, selection: Selection) -> bool:
-    return selection.optional or optional_group in selection.groups
+def _as_selected(terms: Terms, matrix: Matrix, selection: Selection) -> Terms:
+    asked = listings(matrix, select(matrix, replace(selection, optional=True)))
+    for listing in asked:
+        group = matrix.groups[listing["group"]]
+        is_asked_for = not group.optional or selection.optional or group.name in selection.groups
+        if listing["state"] == "selected" and not is_asked_for:
+            listing.update(state="deselected", reason="optional, and none of the folders ran it", if_run=True)
+    return replace(terms, cells=asked, waivers=matrix.waivers, only=selection.narrowing.tests)

@@ -6,19 +6,18 @@ import contextlib
 import gc
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from gpumatrix.events.log import cannot_write
-from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.selection import CellKey
 from gpumatrix.reports.ci_summary import announce
-from gpumatrix.reports.files import MARKDOWN, write_reports
+from gpumatrix.reports.files import write_reports
 from gpumatrix.reports.junit import write_junit
+from gpumatrix.reports.names import MARKDOWN
 from gpumatrix.reports.stream import SafeStream, wants_colour
 from gpumatrix.reports.terminal import render_summary
-from gpumatrix.runtimes.protocol import Runtime
 from gpumatrix.verdict.model import Verdict
 
 _MANY_OBJECTS = 300_000
@@ -49,7 +48,6 @@ def publish(
     try:
         write_reports(verdict, out)
         for path, keys in (own_junit or {}).items():
-            path.parent.mkdir(parents=True, exist_ok=True)
             write_junit(_only(verdict, keys), path)
         for line in announce(verdict, out / MARKDOWN, root, os.environ):
             stream.write(f"{line}\n")
@@ -57,27 +55,6 @@ def publish(
         raise cannot_write(path, error) from None
     finally:
         stream.write(f"\n{summary}\n")
-
-
-def junit_files(
-    asked: Mapping[str, Collection[CellKey]], matrix: Matrix, runtime: Runtime | None, say: Callable[[str], None]
-) -> dict[Path, Collection[CellKey]]:
-    found = {}
-    for path, cells in asked.items():
-        if here := on_this_machine(matrix, runtime, path):
-            found[here] = cells
-        else:
-            say(f"--junitxml names {path}, which is gone with the container; use junit.xml among the reports")
-    return found
-
-
-def on_this_machine(matrix: Matrix, runtime: Runtime | None, path: str) -> Path | None:
-    """From a path as the tests see it. None for one that only their container has."""
-    if not os.path.isabs(path) or runtime is None or runtime.name == "process":
-        return matrix.root / path
-    around = [mount for mount in matrix.mounts if Path(path).is_relative_to(mount.destination)]
-    mount = max(around, key=lambda mount: len(mount.destination), default=None)
-    return None if mount is None else mount.source / Path(path).relative_to(mount.destination)
 
 
 def _only(verdict: Verdict, keys: Collection[CellKey]) -> Verdict:

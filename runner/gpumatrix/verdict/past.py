@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
@@ -134,8 +134,13 @@ def lasting_name(test: str, taken: Container[str]) -> str:
     return name
 
 
-def model_names(names: Sequence[str]) -> str:
-    return ", ".join(sorted({name.removeprefix("NVIDIA ") for name in names}))
+def models(names: Iterable[str]) -> list[str]:
+    """Of GPUs, without the maker's name."""
+    return sorted({name.removeprefix("NVIDIA ") for name in names})
+
+
+def model_names(names: Iterable[str]) -> str:
+    return ", ".join(models(names))
 
 
 def setting(

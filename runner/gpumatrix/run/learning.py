@@ -1,0 +1,73 @@
+"""Adds what a verdict's tests took to the history that it carries."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import msgspec
+
+from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
+from gpumatrix.history.files import stored
+from gpumatrix.history.learning import covered_seconds, learn, without_old
+from gpumatrix.history.model import FAILED_EARLY, RAN_EARLY, Cost, History, Record, fingerprint
+from gpumatrix.verdict.model import Cell, Result, Verdict
+
+_DAY = 86400
+
+
+def today() -> int:
+    return int(time.time() // _DAY)
+
+
+def with_history(verdict: Verdict, prior: History) -> Verdict:
+    day = int(max((run.started for run in verdict.runs), default=time.time()) // _DAY)
+    history = without_old(prior, day)
+    by_cell: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    missing = Outcome.MISSING
+    for result in verdict.results:
+        if result.attempts and result.outcome is not missing:
+            by_cell[result.target, result.group].append(result)
+    for cell in verdict.cells:
+        if results := by_cell.get((cell.target, cell.group)):
+            _learn_cell(history, cell, results, day)
+    return replace(verdict, history=tuple(stored(history)))
+
+
+def _learn_cell(history: History, cell: Cell, results: Sequence[Result], day: int) -> None:
+    cards = {gpu.uuid: gpu.memory_mib for gpu in cell.gpus}
+    entries = dict.fromkeys(result.entry for result in results)
+    records = {entry: history.sessions.setdefault((cell.target, cell.group, entry), Record()) for entry in entries}
+    spans: dict[tuple[str, ...], list[tuple[float, float]]] = defaultdict(list)
+    for result in results:
+        tests = records[result.entry].tests
+        before = tests.get(result.test)
+        crowded_by = None
+        for attempt in result.attempts:
+            spans[attempt.gpus].append((attempt.started, attempt.duration))
+            if attempt.crowded:
+                crowded_by = attempt.cause or "time"
+        # A skip says nothing of the memory that the test takes when it runs.
+        if before is None or result.outcome not in NOT_RUN:
+            tests[result.test] = learn(before, _measured(result, cards, day), crowded_by)
+        else:
+            tests[result.test] = msgspec.structs.replace(before, day=day, failure=0, seconds=round(result.duration, 4))
+    # A few chosen tests say little of the whole cell.
+    if 2 * len(results) >= sum(len(record.tests) for record in records.values()):
+        busy = [covered_seconds(on_gpu) for on_gpu in spans.values()]
+        total = sum(length for on_gpu in spans.values() for _, length in on_gpu)
+        startup = max(0.0, cell.seconds - (sum(busy) if cell.jobs > 1 else max(busy))) / cell.jobs
+        for record in records.values():
+            record.overlap, record.startup = round(max(1.0, total / (sum(busy) or 1)), 2), round(startup, 2)
+
+
+def _measured(result: Result, cards: dict[str, int], day: int) -> Cost:
+    last = result.attempts[-1]
+    gpu, card = last.peak_memory_mib or 0, cards.get(last.gpus[0], 0) if last.gpus else 0
+    failure = 0
+    if result.outcome in RED:
+        failure = FAILED_EARLY if last.remark == RAN_EARLY else fingerprint(result.message)
+    seconds = int(result.duration * 10_000) / 10_000  # `round` takes several times as long
+    return Cost(seconds, day, last.peak_ram_mib or 0, gpu, card if 2 * gpu > card else 0, last.setup_seconds, failure)
