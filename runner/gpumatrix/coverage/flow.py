@@ -66,7 +66,7 @@ def _combine(parts: Sequence[Part], settings: Settings, site: Site, partial: str
     total = judge_total(
         written.percent or 0.0, settings.options["report:precision"], settings.fail_under, partial, gaps
     )
-    notes = [*gaps, *[_NOTHING] * (written.percent is None and not gaps), *_deliver(written.kinds, settings, site)]
+    notes = (gaps or [_NOTHING]) if written.percent is None else [*gaps, *_deliver(written.kinds, settings, site)]
     files = {kind: f"{site.folder.name}/{writing.NAMES[kind]}" for kind in written.kinds}
     return replace(total, notes=tuple(notes), files=files), written.table
 
