@@ -52,3 +52,21 @@ def test_a_forked_worker_writes_to_its_own_log_through_a_copy_that_was_made_on_i
     """)
     run = project.run()
     assert [f"through the copy {40 + n}" in run.log(f"test_n[{n}]") for n in range(2)] == [True, True]
+
+
+def test_the_garbage_collector_sees_what_was_made_on_import(either_way):
+    """Hypothesis asks who refers to a library's random generator, and objects if nobody does."""
+    either_way.matrix(workers=2)
+    either_way.suite("""
+        import gc, weakref
+        class Model: pass
+        kept, dropped = [Model()], [Model()]
+        dropped[0].cycle = dropped[0]
+        def test_referrers(): assert any(holder is kept for holder in gc.get_referrers(kept[0]))
+        def test_objects(): assert any(thing is kept for thing in gc.get_objects())
+        def test_freed():
+            model = weakref.ref(dropped.pop())
+            gc.collect()
+            assert model() is None
+    """)
+    assert either_way.run().cell["counts"] == {"passed": 3}

@@ -99,7 +99,7 @@ class Director:
             processes.reap()
             if places is None:
                 places = self._places(identities)
-                gc.freeze()  # or each worker's first collection would copy every page
+                _put_off_garbage_collection()
             state = random.getstate()  # a fork reseeds it
             if fork_kept(order["folder"]):
                 random.setstate(state)
@@ -107,7 +107,6 @@ class Director:
                 self._work_as_fork(session, places, order["folder"])
                 return
         if order["op"] == "work":
-            gc.freeze()
             self._work(session, self._places(identities))
         elif order["succeeded"]:
             os._exit(0)
@@ -144,3 +143,13 @@ class Director:
         catalog = read_spec(self._slot.folder, "catalog")
         mine = [(identity.function, identity.case, identity.id) for identity in identities]
         return match(catalog["tests"], mine, by_position=catalog["same_gpus"])
+
+
+def _put_off_garbage_collection() -> None:
+    """If a garbage collection were nearly due, each worker would run it, and so copy every page that it visits.
+
+    This restarts the counts. Objects that stayed frozen would never be freed, and `gc.get_referrers` would miss them.
+    """
+    if gc.get_freeze_count() < 10_000:  # else the suite has frozen its own; Python 3.12 starts with a few hundred
+        gc.freeze()
+        gc.unfreeze()
