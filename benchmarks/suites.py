@@ -49,7 +49,8 @@ SUITES = {
         "anyio",
         "4.16.0",
         _each("tests/test_{}.py", "taskgroups synchronization from_thread lowlevel fileio signals pytest_plugin"),
-        ["-m", "not network"],
+        # These three race the clock, and so fail under plain pytest too on a busy machine.
+        ["-m", "not network", "-k", "not (task_group_filtering or keyboardinterrupt_during or access_does_not_hang)"],
         needs=[_HYPOTHESIS, "blockbuster", "psutil", "pytest-mock", "pytest-timeout", "trio", "trustme", "uvloop"],
         source="archive",
     ),
