@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from gpumatrix.matrix.load import load_matrix
-from gpumatrix.run.changes import left_out_since
-from gpumatrix.run.triggers import Triggers
+from gpumatrix.run.project.changes import left_out_since
+from gpumatrix.run.project.triggers import Triggers
 from support.ci.site import commit_all, git
 
 GROUPS = {

@@ -16,8 +16,8 @@ from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.survey import Survey
 from gpumatrix.reports.stream import SafeStream
 from gpumatrix.reports.text import one_line
-from gpumatrix.run.settings import pytest_settings, settings_by_folder
-from gpumatrix.run.source import read_source
+from gpumatrix.run.project.settings import pytest_settings, settings_by_folder
+from gpumatrix.run.project.source import read_source
 from gpumatrix.verdict.model import FindingKind
 from gpumatrix.verdict.waivers import covering
 

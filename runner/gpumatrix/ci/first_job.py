@@ -16,7 +16,7 @@ from gpumatrix.events.log import cannot_write
 from gpumatrix.history.files import load_history
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.reports.baseline import load_baseline
-from gpumatrix.run.changes import left_out_since
+from gpumatrix.run.project.changes import left_out_since
 
 
 def start(matrix: Matrix, system: str, folder: Path, *, dynamic: bool) -> ExitCode:

@@ -15,7 +15,7 @@ from gpumatrix.ci.event import Event
 from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Build, Cell, Jobs, System
 from gpumatrix.matrix.model import Group
 from gpumatrix.matrix.runners import GitlabRunner
-from gpumatrix.run.triggers import Triggers
+from gpumatrix.run.project.triggers import Triggers
 
 SYSTEM = System(
     "gitlab", lambda runners: runners.gitlab, GitlabRunner(image="python:3.12"), lambda target: GitlabRunner((target,))

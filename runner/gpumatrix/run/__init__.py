@@ -1,1 +1,1 @@
-"""The commands' flows, and what ties the pure rooms to this machine. Start at flow.py."""
+"""A file for each command's flow, over three packages that tie the pure rooms to this machine. Start at flow.py."""

@@ -9,7 +9,7 @@ import sys
 from gpumatrix.errors import ExitCode, GpumatrixError, UsageError
 from gpumatrix.planning.selection import select
 from gpumatrix.reports.progress import open_progress
-from gpumatrix.run.images import prepare_images
+from gpumatrix.run.execution.images import prepare_images
 from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
 
 

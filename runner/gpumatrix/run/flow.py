@@ -19,19 +19,19 @@ from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.planning.selection import place_on, select
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.progress import open_progress
-from gpumatrix.run import earlier, folder
-from gpumatrix.run.covering import with_coverage
-from gpumatrix.run.drive import drive, stop_signals
-from gpumatrix.run.header import run_header
-from gpumatrix.run.jobs import jobs_for
-from gpumatrix.run.journal import FileJournal
-from gpumatrix.run.learning import with_history
-from gpumatrix.run.own_files import junit_files, on_this_machine
-from gpumatrix.run.remembering import history_for, keep_locally
+from gpumatrix.run.execution.drive import drive, stop_signals
+from gpumatrix.run.execution.header import run_header
+from gpumatrix.run.execution.jobs import jobs_for
+from gpumatrix.run.execution.journal import FileJournal
+from gpumatrix.run.execution.secrets import Masker
+from gpumatrix.run.output import earlier, folder
+from gpumatrix.run.output.covering import with_coverage
+from gpumatrix.run.output.learning import with_history
+from gpumatrix.run.output.own_files import junit_files, on_this_machine
+from gpumatrix.run.output.remembering import history_for, keep_locally
+from gpumatrix.run.project.settings import survey
+from gpumatrix.run.project.source import read_source
 from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
-from gpumatrix.run.secrets import Masker
-from gpumatrix.run.settings import survey
-from gpumatrix.run.source import read_source
 from gpumatrix.verdict.judge import Terms, judge
 
 _IDLE_AFTER = 0.05  # seconds; by then the first agent is starting
@@ -89,7 +89,7 @@ def run(request: Request) -> ExitCode:
             log.flush()
 
         # The verdict is drawn from the log alone, as in a merge.
-        from gpumatrix.run.publish import publish, without_garbage_collection
+        from gpumatrix.run.output.publish import publish, without_garbage_collection
 
         with without_garbage_collection():
             runs = earlier.runs_in(out)
@@ -105,7 +105,7 @@ def run(request: Request) -> ExitCode:
 
 def _import_ahead() -> None:
     """What is slow to import, and needed only once the tests are over."""
-    for module in ("gpumatrix.run.publish", "tabulate"):
+    for module in ("gpumatrix.run.output.publish", "tabulate"):
         importlib.import_module(module)
 
 

@@ -10,7 +10,7 @@ from gpumatrix.errors import ExitCode
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.hardware.matching import matching
 from gpumatrix.reports.stream import SafeStream
-from gpumatrix.run.header import describe_gpu
+from gpumatrix.run.execution.header import describe_gpu
 from gpumatrix.run.request import Request, matrix_if_any
 
 

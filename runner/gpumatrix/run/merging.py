@@ -11,13 +11,13 @@ from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.selection import Selection, select
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.stream import say_aside
-from gpumatrix.run import folder
-from gpumatrix.run.covering import with_coverage
-from gpumatrix.run.gathering import bring_files, gather
-from gpumatrix.run.header import listings
-from gpumatrix.run.learning import with_history
-from gpumatrix.run.publish import publish, without_garbage_collection
-from gpumatrix.run.remembering import given_history
+from gpumatrix.run.execution.header import listings
+from gpumatrix.run.output import folder
+from gpumatrix.run.output.covering import with_coverage
+from gpumatrix.run.output.gathering import bring_files, gather
+from gpumatrix.run.output.learning import with_history
+from gpumatrix.run.output.publish import publish, without_garbage_collection
+from gpumatrix.run.output.remembering import given_history
 from gpumatrix.run.request import Request, matrix_if_any, selection_for
 from gpumatrix.verdict.judge import Terms, judge
 

@@ -18,11 +18,11 @@ from gpumatrix.planning.tests import Test
 from gpumatrix.reports.progress import Progress, open_progress
 from gpumatrix.reports.stream import SafeStream
 from gpumatrix.reports.text import one_line
-from gpumatrix.run.drive import drive, stop_signals
-from gpumatrix.run.jobs import jobs_for
-from gpumatrix.run.remembering import history_for
+from gpumatrix.run.execution.drive import drive, stop_signals
+from gpumatrix.run.execution.jobs import jobs_for
+from gpumatrix.run.execution.secrets import Masker
+from gpumatrix.run.output.remembering import history_for
 from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
-from gpumatrix.run.secrets import Masker
 from gpumatrix.run.timetable import as_text, timetable
 from gpumatrix.verdict.judge import NO_MATCH
 

@@ -16,9 +16,9 @@ from gpumatrix.hardware.model import Gpu
 from gpumatrix.hardware.taking import take_all_or_none, waiting_for
 from gpumatrix.planning.selection import Choice, wanted_on
 from gpumatrix.reports.progress import Progress, open_progress
-from gpumatrix.run.images import prepare_images
-from gpumatrix.run.jobs import secrets_of
-from gpumatrix.run.machine import launch_for
+from gpumatrix.run.execution.images import prepare_images
+from gpumatrix.run.execution.jobs import secrets_of
+from gpumatrix.run.execution.machine import launch_for
 from gpumatrix.run.request import Request, matrix_for, runtime_for
 from gpumatrix.scheduling.briefs import environment
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from gpumatrix.events import report_file
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.run.earlier import runs_in
-from gpumatrix.run.folder import state_folder
-from gpumatrix.run.source import read_source
+from gpumatrix.run.output.earlier import runs_in
+from gpumatrix.run.output.folder import state_folder
+from gpumatrix.run.project.source import read_source
 from gpumatrix.verdict.judge import NO_MATCH, Terms, judge
 from gpumatrix.verdict.model import CellStatus
 

@@ -19,7 +19,7 @@ from gpumatrix.images.engine import Engine
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, make_recipe
 from gpumatrix.matrix.model import ImageSpec, Matrix
 from gpumatrix.planning.selection import Choice
-from gpumatrix.run.machine import launch_for
+from gpumatrix.run.execution.machine import launch_for
 from gpumatrix.runtimes.gpu_access import ways_to_pass
 from gpumatrix.runtimes.protocol import Container, Runtime
 from gpumatrix.scheduling.briefs import hello

@@ -17,7 +17,7 @@ from gpumatrix.images.text import read_text
 from gpumatrix.matrix.load import FILE_NAME, load_matrix
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.reports.stream import SafeStream, say, say_aside
-from gpumatrix.run.settings import pytest_settings
+from gpumatrix.run.project.settings import pytest_settings
 
 
 def init(given: Path | None, *, only_print: bool) -> ExitCode:

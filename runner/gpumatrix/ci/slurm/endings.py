@@ -16,10 +16,10 @@ from gpumatrix.hardware.model import Inventory
 from gpumatrix.planning.selection import select
 from gpumatrix.reports.text import one_line, readable
 from gpumatrix.reports.wording import count_phrases
-from gpumatrix.run.earlier import runs_in
-from gpumatrix.run.header import run_header
+from gpumatrix.run.execution.header import run_header
+from gpumatrix.run.output.earlier import runs_in
+from gpumatrix.run.project.source import read_source
 from gpumatrix.run.request import Request, matrix_for
-from gpumatrix.run.source import read_source
 from gpumatrix.verdict.judge import Terms, judge
 
 _MARK = "Slurm job "

@@ -18,7 +18,7 @@ from gpumatrix.ci.slurm.submission import BASELINE_FILE, HISTORY_FILE, Submissio
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
 from gpumatrix.reports.progress import LineDisplay, Progress
 from gpumatrix.reports.stream import SafeStream
-from gpumatrix.run.drive import stop_signals
+from gpumatrix.run.execution.drive import stop_signals
 from gpumatrix.run.merging import report
 from gpumatrix.run.request import Request, matrix_for
 

@@ -26,8 +26,8 @@ from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.progress import Progress
 from gpumatrix.reports.text import plain
 from gpumatrix.reports.wording import plural
-from gpumatrix.run import folder
-from gpumatrix.run.images import prepare_images
+from gpumatrix.run.execution.images import prepare_images
+from gpumatrix.run.output import folder
 from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
 from gpumatrix.runtimes.choose import has_apptainer
 from gpumatrix.runtimes.protocol import Runtime

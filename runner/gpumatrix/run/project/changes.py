@@ -9,7 +9,7 @@ from pathlib import Path
 from gpumatrix.errors import UsageError
 from gpumatrix.git import git, top_of_checkout
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.run.triggers import Triggers
+from gpumatrix.run.project.triggers import Triggers
 
 _SUBMODULE = "160000"  # as a file's mode
 

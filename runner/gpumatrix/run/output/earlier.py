@@ -12,7 +12,7 @@ from gpumatrix.events.outcome import RED, Outcome
 from gpumatrix.events.shapes import Planned
 from gpumatrix.planning.selection import CellKey
 from gpumatrix.planning.shards import Plan
-from gpumatrix.run.jobs import entry_names
+from gpumatrix.run.execution.jobs import entry_names
 from gpumatrix.scheduling.ports import Job
 from gpumatrix.verdict.judge import Terms, judge
 from gpumatrix.verdict.merge import Slot, merge, places_in

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gpumatrix.events.log import FILE_NAME, Event, cannot_write, is_event_log, read_events
-from gpumatrix.run.folder import LOGS
+from gpumatrix.run.output.folder import LOGS
 from gpumatrix.verdict.runs import Run, read_runs
 
 _MERGED = f"{LOGS}/merged"

@@ -14,8 +14,8 @@ from gpumatrix.events.log import Event
 from gpumatrix.hardware.model import Gpu, Inventory
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.selection import Choice, Selection
+from gpumatrix.run.project.source import Source
 from gpumatrix.run.request import Request
-from gpumatrix.run.source import Source
 from gpumatrix.verdict.waivers import to_event
 
 

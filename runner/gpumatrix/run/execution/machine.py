@@ -15,8 +15,8 @@ from gpumatrix.hardware.model import Gpu, Usage
 from gpumatrix.hardware.monitor import Monitor
 from gpumatrix.images.model import Image
 from gpumatrix.planning.selection import CellKey, Choice
-from gpumatrix.run import resources
-from gpumatrix.run.images import prepare_images
+from gpumatrix.run.execution import resources
+from gpumatrix.run.execution.images import prepare_images
 from gpumatrix.runtimes.protocol import Container, Launch, Runtime
 from gpumatrix.scheduling.ports import Ended, ImageReady, News, Said, Sampled
 

@@ -11,7 +11,7 @@ from queue import Empty
 
 from gpumatrix.causes.classify import Causes
 from gpumatrix.reports.progress import Progress
-from gpumatrix.run.machine import LocalMachine
+from gpumatrix.run.execution.machine import LocalMachine
 from gpumatrix.runtimes.protocol import Runtime
 from gpumatrix.scheduling.ports import ImageReady, Job, Journal, News, Said, World
 from gpumatrix.scheduling.scheduler import Scheduler

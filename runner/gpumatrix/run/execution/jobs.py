@@ -9,9 +9,9 @@ from datetime import datetime, timezone
 from gpumatrix.history.model import History
 from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.planning.selection import Choice, Selection
-from gpumatrix.run.learning import today
+from gpumatrix.run.output.learning import today
+from gpumatrix.run.project.source import commit_of
 from gpumatrix.run.request import Request
-from gpumatrix.run.source import commit_of
 from gpumatrix.scheduling.ports import Job
 from gpumatrix.verdict.waivers import covering
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from gpumatrix.git import git, top_of_checkout
 from gpumatrix.reports.stream import SafeStream
 from gpumatrix.reports.text import plain
-from gpumatrix.run.folder import COVERAGE
-from gpumatrix.run.source import walk
+from gpumatrix.run.output.folder import COVERAGE
+from gpumatrix.run.project.source import walk
 from gpumatrix.verdict.model import CellStatus, Verdict
 from gpumatrix.verdict.runs import Part, Run
 

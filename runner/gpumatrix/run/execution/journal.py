@@ -20,9 +20,9 @@ from gpumatrix.planning.shards import Plan
 from gpumatrix.planning.tests import Test
 from gpumatrix.reports.progress import Progress
 from gpumatrix.reports.text import readable
-from gpumatrix.run.folder import LOGS
-from gpumatrix.run.jobs import entry_names
-from gpumatrix.run.secrets import Masker
+from gpumatrix.run.execution.jobs import entry_names
+from gpumatrix.run.execution.secrets import Masker
+from gpumatrix.run.output.folder import LOGS
 
 # The per-test log has more. These keep the memory of a run with thousands of failures flat.
 _IN_EVENTS = {"message": 4096, "traceback": 8192, "output": 4096}
