@@ -127,7 +127,7 @@ FORKED = """
 
 
 def test_every_way_of_running_gives_plain_pytests_outcomes_and_fixtures(project):
-    plugins = "anyio asyncio benchmark pytest_forked pytest_mock rerunfailures _hypothesis_pytestplugin"
+    plugins = "anyio asyncio benchmark pytest_forked pytest_mock rerunfailures xdist _hypothesis_pytestplugin"
     use_plugins(project, *plugins.split())
     project.write("pytest.ini", "[pytest]\naddopts = --doctest-modules")
     project.write("tests/conftest.py", CONFTEST)

@@ -34,6 +34,9 @@ class Adapters:
         self._agree_on_seeds(config.option)
         intercept(config.hook.pytest_configure, "pytest_benchmark", as_without_xdist)  # or it would time nothing
         intercept(config.hook.pytest_sessionstart, "syrupy", as_without_xdist)  # or it would leave lock files
+        # Where xdist is installed, it would start a thread for xdist's workers, and so rule out forking.
+        if reruns := sys.modules.get("pytest_rerunfailures"):
+            vars(reruns)["HAS_PYTEST_HANDLECRASHITEM"] = False
         for name, flag in _REPORT_OPTIONS.items():
             if self._spec["spread"] and getattr(config.option, name, None):
                 self.notices.append(
