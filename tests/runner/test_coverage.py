@@ -148,7 +148,7 @@ def test_lines_and_branches_equal_plain_pytests_however_the_tests_are_spread(pro
 
 def test_contexts_name_each_test_and_hide_secrets(project):
     library(project)
-    project.write(".coveragerc", "[run]\nrelative_files = true\n[json]\nshow_contexts = true\n")
+    project.write(".coveragerc", "[run]\nrelative_files = true\n[json]\nshow_contexts = true\n[html]\ntitle = $TOKEN\n")
     project.write("pytest.ini", f"[pytest]\naddopts = -p xdist -n 2 {COV} --cov-context=test\n")
     project.suite("""
         from lib import kernels
@@ -164,6 +164,7 @@ def test_contexts_name_each_test_and_hide_secrets(project):
         return {line: sorted(names) for line, names in files["lib/kernels.py"]["contexts"].items()}
 
     assert contexts(files_in(project.root / "coverage.json")[0]) == contexts(expected[0])
+    assert "hunter-two" not in (run.out / "events.jsonl").read_text()
     with sqlite3.connect(run.out / run.report["coverage"]["files"]["data"]) as data:
         assert ("lib/kernels.py",) in data.execute("select path from file").fetchall()
 

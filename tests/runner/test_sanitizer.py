@@ -33,13 +33,15 @@ def checked(project):
 
 def test_each_finding_costs_the_test_that_caused_it(checked):
     targets = {"hopper": {"gpu": "hopper"}, "cpu": {"gpu": "none"}}
-    checked.matrix({"targets": targets}, sanitizer="memcheck", sanitizer_args="--padding=32", workers=2)
+    group = {"sanitizer_args": "--print-limit\xa01 --padding=32", "workers": 2, "retry_any": True, "retries": 1}
+    checked.matrix({"targets": targets}, sanitizer="memcheck", **group)
     checked.suite(f"""{HELPERS}
     def test_before():
         stub_gpu.allocate(1)
         assert eval(os.environ["STUB_SANITIZER_OPTIONS"])["--padding"] == "32"
         assert os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] == "1"
-    def test_passes_otherwise(): finds("memcheck")
+    def test_passes_otherwise():
+        if not os.path.exists("tried"): Path("tried").touch(); finds("memcheck")
     def test_spoils_its_context(): finds("memcheck"); stub_gpu.spoil(); stub_gpu.synchronize()
     def test_dies_of_it(): finds("memcheck"); os.abort()
     @pytest.mark.xfail
@@ -61,6 +63,7 @@ def test_each_finding_costs_the_test_that_caused_it(checked):
         ("sanitizer", f"memcheck: {WRITE}")
     }
     assert (run.code, list(run.cells)) == (1, ["hopper/unit"])
+    assert run.results["test_known"]["tries"][0]["remark"] == f"memcheck: {WRITE}"
     assert "SIGSEGV" in run.results["test_crashes"]["message"]
     assert "memcheck could not check it: Internal Sanitizer Error" in run.results["test_untracked"]["message"]
     text = run.log("test_spoils_its_context")
@@ -103,6 +106,7 @@ def test_a_tool_that_checks_nothing_is_never_green(checked, broken, arguments, w
     checked.suite("def test_kernel(): stub_gpu.allocate(1)")
     run = checked.run()
     assert (run.code, run.cell["status"], words in " ".join(run.output.split())) == (3, "incomplete", True), run
+    assert "gpumatrix_planted_fault" not in run.output
 
 
 @pytest.mark.parametrize(
@@ -139,6 +143,7 @@ def test_mistakes_in_the_matrix_are_named(project, group, words):
             "    Write Thread (35,0,0) at total(int *)+0x90",
             "Potential RAW hazard detected in kernel total(int *)",
         ),
+        pytest.param(f"Fault\n    at {'k' * 201}+0x90", f"Fault in kernel {'k' * 200}...", id="long name"),
         ("Leaked 1,024 bytes at 0x7879c0800000\n    Saved host backtrace", "Leaked 1,024 bytes"),
     ],
 )

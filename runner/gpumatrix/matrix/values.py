@@ -129,8 +129,11 @@ def arguments(field: Field) -> tuple[str, ...]:
     if field.items() != [field]:
         return list_of(lambda item: item.verbatim("one argument"))(field)
     line = field.verbatim("a list of arguments, or one shell-like string")
+    words = shlex.shlex(line.replace("\\\n", ""), posix=True)
+    words.whitespace_split, words.commenters = True, ""
+    words.whitespace += "\xa0"  # as pasted from a web page
     try:
-        return tuple(shlex.split(line.replace("\\\n", "")))
+        return tuple(words)
     except ValueError:
         raise field.expected("a list of arguments, or one shell-like string whose quotes are closed") from None
 

@@ -87,7 +87,7 @@ class Results:
             self._retries.passed(place, result.get("duration", 0.0))
             if place in self._back_in_turn:
                 fields["remark"] = _PASSES_IN_TURN
-        elif self.may_retry and self._job.repeat == 1:
+        elif self.may_retry and self._job.repeat == 1 and cause != "sanitizer":  # a clean try disproves no finding
             is_final = not (self._retry(place, lane, result, cause) or self._second_look(place, lane, fields))
             if is_final and had_company:
                 self._check_alone(place, lane, fields)

@@ -74,16 +74,18 @@ def _summarise(lines: list[str]) -> str:
     callers = [found["function"] for line in lines if (found := _CALLER.match(line))]
     kernel = callers[-1] if callers else place["function"] or place["old"]
     where = f" ({place['line']})" if place["line"] else ""
-    return f"{what} in kernel {kernel[:_LONGEST_NAME]}{where}"
+    cut = "..." * (len(kernel) > _LONGEST_NAME)  # by which the host knows a part of a secret
+    return f"{what} in kernel {kernel[:_LONGEST_NAME]}{cut}{where}"
 
 
 def charge(result: Message, tool: str, report: Report) -> Message:
     """The test's own failure stays below the report: it is usually the finding's echo."""
     traceback = clip("\n\n".join(filter(None, (report.text.strip(), result.get("traceback")))))
+    said = f"{tool}: {report.summary}" if report.is_finding else f"{tool} could not check it: {report.summary}"
     if result["outcome"] == "xfailed" or (not report.is_finding and result["outcome"] not in ("passed", "skipped")):
-        return {**result, "traceback": traceback}
-    if report.is_finding:
-        changes = {"outcome": "failed", "cause": "sanitizer", "message": f"{tool}: {report.summary}"}
+        changes = {"remark": "; ".join(filter(None, (said, result.get("remark"))))}
+    elif report.is_finding:
+        changes = {"outcome": "failed", "cause": "sanitizer", "message": said}
     else:
-        changes = {"outcome": "missing", "message": f"{tool} could not check it: {report.summary}"}
+        changes = {"outcome": "missing", "message": said}
     return {**result, **changes, "traceback": traceback}

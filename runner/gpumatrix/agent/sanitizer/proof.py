@@ -44,17 +44,19 @@ _PTX = """
 
 
 def objection(name: str, own: Sequence[str], folder: str) -> str | None:
-    """Why tests cannot be checked here, if they cannot. What the tool said is printed."""
+    """Why tests cannot be checked here, if they cannot. What the tool said then is printed."""
     program = tool.find()
     if program is None:
         return tool.ABSENT
-    _try(program, name, (), folder)
+    output = _try(program, name, (), folder)
     report = log.read(folder)
     if report is None or _KERNEL not in report.summary:
+        _show(output, folder)
         said = "" if report is None else f" ({report.summary})"
         return f"{program} cannot check this GPU: {name} missed a planted fault{said}"
     # The user's options may well leave out the planted kernel.
-    if own and _STARTED not in _try(program, name, own, folder):
+    if own and _STARTED not in (output := _try(program, name, own, folder)):
+        _show(output, folder)
         return f"{program} refuses the group's sanitizer_args"
     return None
 
@@ -64,12 +66,15 @@ def _try(program: str, name: str, own: Sequence[str], folder: str) -> str:
         os.remove(log.log_path(folder))
     words = [*tool.command(program, name, own, folder), *agent_command(sys.executable, "sanitizer.proof", name)]
     try:
-        output = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace").stdout
+        return subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace").stdout
     except OSError as error:
-        output = str(error)
+        return str(error)
+
+
+def _show(output: str, folder: str) -> None:
+    """Only on failure: beside any other trouble, the planted fault would look like its cause."""
     sys.stdout.write(output.replace(_STARTED, "") + read_file(log.log_path(folder)))
     sys.stdout.flush()
-    return output
 
 
 def main(name: str) -> None:

@@ -76,6 +76,8 @@ class FileJournal:
         for path in fields.pop("junit"):
             self.junit.setdefault(path, set()).add(cell)
         mask = self._masker.text
+        for options in (session["options"] for session in fields.get("coverage", ())):
+            options["html:title"] = mask(options["html:title"])  # coverage expands variables in it
         tests = [
             [test.entry, mask(test.id), test.case, shard, *_unless_evident(mask(test.function), test.id)]
             for test, shard in zip(plan.tests, plan.shards, strict=True)
