@@ -1,8 +1,10 @@
 """An order or a seed that a plugin or a conftest chooses is kept."""
 
 import json
+import signal
 
 from support.plugins import in_two_shards, take_trace, use_plugins
+from support.project import wait_for
 
 NOTING = """
     import pytest
@@ -71,6 +73,32 @@ def test_files_with_order_and_dependency_markers_stay_together_even_in_isolation
     project.matrix(shards=4)
     shards = json.loads(project.call("plan", "--json", stderr=None).output)["shards"]
     assert sorted(len(shard["tests"]) for shard in shards if shard["tests"]) == [2, 4]
+
+
+def test_a_test_that_runs_later_is_not_skipped_for_want_of_its_dependency(project):
+    use_plugins(project, "dependency")
+    project.matrix(workers=1)
+    project.suite("def test_unrelated(): pass", "tests/test_a.py")
+    project.suite("""
+        @pytest.mark.dependency()
+        def test_base(): pass
+        def test_interrupted():
+            if not os.path.exists("reached"): Path("reached").touch(); time.sleep(600)
+        @pytest.mark.dependency(depends=["test_base"])
+        def test_dependent(): assert False
+        @pytest.mark.dependency()
+        def test_last(): pass
+    """)
+    process = project.start("run", "--out", "out")
+    wait_for((project.root / "reached").exists)
+    process.send_signal(signal.SIGINT)
+    assert project.finish(process).outcomes["test_dependent"] == "missing"
+    resumed = project.run("--resume")
+    assert resumed.outcomes["test_dependent"] == "failed", resumed
+    again = [name for name, result in resumed.results.items() if result["attempts"] > 1]
+    assert again == ["test_base"]
+    failed = project.run("--failed")
+    assert failed.outcomes == {"test_base": "passed", "test_dependent": "failed"}
 
 
 def test_all_workers_and_shards_of_a_commit_draw_the_same_random_cases(project):

@@ -16,7 +16,7 @@ from .fixtures import main_fixtures
 from .fork_safety import ForkSafety
 from .identity import Identity, identify
 from .naming import is_within
-from .ordering import Ordering, chains
+from .ordering import Ordering, chains, with_dependencies
 from .slot import Slot
 from .wire import Message, clip, read_output
 
@@ -123,16 +123,26 @@ class Collection:
     def identities(self, items: list[pytest.Item]) -> list[Identity]:
         return identify(items, [self.id_of(item) for item in items])
 
+    def _wanted(self, items: list[pytest.Item], identities: list[Identity]) -> set[pytest.Item] | None:
+        """None for all."""
+        if self._only is None:
+            return None
+        wider = [wanted for wanted in self._only if not wanted.endswith("]")]
+        named = {
+            item
+            for item, identity in zip(items, identities)
+            if identity.id in self._only_exactly or any(is_within(identity.id, wanted) for wanted in wider)
+        }
+        return with_dependencies(items, named)
+
     def describe(self, session: pytest.Session, identities: list[Identity]) -> Message:
-        wider = [wanted for wanted in self._only or () if not wanted.endswith("]")]
+        wanted = self._wanted(session.items, identities)
         fixtures = main_fixtures(session.items) if self._side_by_side else [0] * len(identities)
         chained = chains(session)
         tests = [
             [identity.id, identity.case, _particulars(item, identity, chained), fixture]
             for item, identity, fixture in zip(session.items, identities, fixtures)
-            if self._only is None
-            or identity.id in self._only_exactly
-            or any(is_within(identity.id, wanted) for wanted in wider)
+            if wanted is None or item in wanted
         ]
         return {
             "tests": tests,

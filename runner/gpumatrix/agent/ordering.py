@@ -49,6 +49,19 @@ def chains(session: pytest.Session) -> dict[Path, str]:
     return found
 
 
+def with_dependencies(items: list[pytest.Item], named: set[pytest.Item]) -> set[pytest.Item]:
+    """Also those of the same file that they may depend on, without which pytest-dependency would skip them."""
+    found = set(named)
+    waiting: set[Path] = set()
+    for item in reversed(items):
+        if mark := item.get_closest_marker("dependency"):
+            if item.path in waiting:
+                found.add(item)
+            elif item in named and mark.kwargs.get("depends"):
+                waiting.add(item.path)
+    return found
+
+
 def _tests_named_by(mark: Any) -> Iterator[str]:
     for key in ("depends", "before", "after"):
         names = mark.kwargs.get(key) or ()

@@ -20,6 +20,8 @@ from gpumatrix.verdict.model import CellStatus, RunStatus
 from gpumatrix.verdict.results import decide
 from gpumatrix.verdict.runs import Run, read_runs
 
+_PASSES = (Outcome.PASSED, Outcome.FLAKY)
+
 
 def runs_in(folder: Path) -> list[Run]:
     log = folder / FILE_NAME
@@ -85,6 +87,14 @@ def _finished(job: Job, done: Sequence[Slot], before: Event, folder: Path) -> Ca
             )
         entries = entry_names(job.choice.group)
         tests = [Planned(entries[test.entry], test.id, test.function, test.case, 0) for test in plan.tests]
-        return {place for place in places_in([slot.test for slot in done], tests) if place is not None}
+        found = dict(zip(places_in([slot.test for slot in done], tests), done, strict=True))
+        # A test may build on those before it in its chain, and pytest-dependency skips it unless they pass anew.
+        chains = [(test.entry, test.chain) if test.chain else None for test in plan.tests]
+        unfinished = {chains[place] for place in plan.places_in(job.shard[0]) if place not in found} - {None}
+        return {
+            place
+            for place, slot in found.items()
+            if place is not None and not (chains[place] in unfinished and decide(slot.attempts)[0] in _PASSES)
+        }
 
     return places
