@@ -110,6 +110,8 @@ class Director:
             self._work(session, self._places(identities))
         elif order["succeeded"]:
             os._exit(0)
+        else:
+            gc.freeze()  # no test left garbage here, and pytest's last search for some takes seconds in a large heap
 
     def _work_as_fork(self, session: pytest.Session, places: list[int | None], folder: str) -> None:
         """Returns only in a session's sole and last worker, which exits in the collector's place, as pytest would."""
