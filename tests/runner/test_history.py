@@ -82,6 +82,45 @@ def test_going_first_fails_no_test_that_needs_those_before_it(project):
     assert order_of(project)[1] == ["test_make", "test_other", "test_use"]
 
 
+def test_going_first_hides_no_failure_that_an_earlier_test_causes(project):
+    project.suite("left = []\ndef test_litters(): left.append(1)", "tests/test_a.py")
+    project.suite("from test_a import left\ndef test_clean(): assert not left", "tests/test_b.py")
+    assert project.run().code == 1
+    for arguments in ((), ("--maxfail", "1")):
+        run = project.run(*arguments)
+        assert (run.code, run.outcomes) == (1, {"test_litters": "passed", "test_clean": "failed"})
+        assert "passes when it runs first" in json.dumps(run.results["test_clean"])
+
+
+def test_a_few_mended_tests_are_checked_in_their_place(project):
+    project.suite(f"""{NOTING}
+    def test_a(): pass
+    @pytest.mark.parametrize("n", range(5))
+    def test_n(n): assert os.path.exists("mended")
+    """)
+    project.run()
+    project.write("mended", "")
+    run, order = order_of(project)
+    assert (set(run.outcomes.values()), "6 passed" in run.output) == ({"passed"}, True)
+    assert order == [*(f"test_n[{n}]" for n in range(5)), "test_a", *(f"test_n[{n}]" for n in range(3))]
+
+
+def test_a_mended_test_that_cannot_run_twice_is_not_red(project):
+    project.suite("""
+        registered = []
+        def test_a(): pass
+        def test_registers():
+            if registered: raise RuntimeError("already registered")
+            registered.append(1)
+            assert os.path.exists("mended")
+    """)
+    project.run()
+    project.write("mended", "")
+    run = project.run()
+    assert (run.code, run.outcomes["test_registers"], "running twice" in json.dumps(run.report)) == (0, "flaky", True)
+    assert project.run().outcomes["test_registers"] == "passed"
+
+
 def test_a_history_of_other_tests_is_pointed_out(project):
     project.suite("def test_a(): pass")
     for name, said in (("test_suite.py::test_a", True), ("tests/test_suite.py::test_a", False)):

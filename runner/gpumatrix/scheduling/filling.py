@@ -49,7 +49,7 @@ def fill(
     elif group.isolate != "file":
         work = _in_pytests_order(work)
         if early and group.isolate == "none":
-            results.ahead_of_their_turn = _ahead_in_their_file(work, tests)
+            results.turns.note_overtaking(work, tests)
     for _ in range(job.repeat):
         for lane, unit in work:
             queue.add(lane, unit)
@@ -109,19 +109,6 @@ def _in_pytests_order(work: list[tuple[Lane, Unit]]) -> list[tuple[Lane, Unit]]:
         for part in ([unit] if unit.early or len(unit.tests) == 1 else [Unit((place,)) for place in unit.tests])
     ]
     return sorted(parted, key=lambda pair: pair[1].tests[0])
-
-
-def _ahead_in_their_file(work: list[tuple[Lane, Unit]], tests: Sequence[Test]) -> set[int]:
-    """The early tests that will overtake another of their file, on which they may depend."""
-    overtaken: set[tuple[int, str]] = set()
-    ahead = set()
-    for lane, unit in work:
-        file = lane.entry, tests[unit.tests[0]].file
-        if not unit.early:
-            overtaken.add(file)
-        elif file in overtaken and len(unit.tests) == 1:
-            ahead.add(unit.tests[0])
-    return ahead
 
 
 def _by_fit(piece: list[int], fits: dict[int, Fit]) -> list[tuple[Fit, list[int]]]:

@@ -8,21 +8,18 @@ from typing import Any
 
 from gpumatrix.agent.wire import Message
 from gpumatrix.events.outcome import RED, Outcome
-from gpumatrix.history.model import RAN_EARLY, fingerprint
 from gpumatrix.planning.tests import Test
 from gpumatrix.scheduling.forecast import Forecast
 from gpumatrix.scheduling.ports import Job, World
 from gpumatrix.scheduling.queue import Lane, Unit, WorkQueue
 from gpumatrix.scheduling.retries import Budget, Retries, explain
 from gpumatrix.scheduling.station import Station, Worker
+from gpumatrix.scheduling.turns import LONGEST_CHECK_SECONDS, MOST_CHECKS, Turns
 
 _KEPT = {"duration", "message", "traceback", "output", "remark", "files", "properties", "peak_ram_mib", "setup"}
 _KEPT |= {"used_gpu", "hidden_skip", "ran_nothing", "leaked", "might"}  # for the audit
 _OF_MEMORY = re.compile(r"memory|\b(?:vram|oom)\b", re.IGNORECASE)
-_MOST_CHECKS = 3
-_LONGEST_CHECK_SECONDS = 120.0
 _PASSES_ALONE = "It passes when it runs alone, so it may clash with a test that ran beside or before it."
-_PASSES_IN_TURN = "It ran early, and passes only after the tests before it. `split: file` keeps their order."
 
 
 class Results:
@@ -40,9 +37,7 @@ class Results:
         self._retries = Retries(job.choice.group, world.causes, budget)
         self.may_retry = True
         self.failures = 0
-        self._forecast = forecast
-        self.ahead_of_their_turn: set[int] = set()
-        self._back_in_turn: set[int] = set()
+        self.turns = Turns(queue, forecast, newest_worker, hasty=job.stops_early)
         self._checked: dict[int, bool] = {}  # the failures that run again alone, and whether that is still to come
 
     def settle(self, place: int, result: Message) -> None:
@@ -85,10 +80,10 @@ class Results:
             self._queue.add(lane.alone, Unit((place,), self._newest_worker(), fresh=lane.fit.alone))
         elif not is_red:
             self._retries.passed(place, result.get("duration", 0.0))
-            if place in self._back_in_turn:
-                fields["remark"] = _PASSES_IN_TURN
+            if self.may_retry and self._job.repeat == 1 and result["outcome"] == "passed":
+                is_final = not self.turns.doubts_pass(place, lane, fields)
         elif self.may_retry and self._job.repeat == 1 and cause != "sanitizer":  # a clean try disproves no finding
-            is_final = not (self._retry(place, lane, result, cause) or self._second_look(place, lane, fields))
+            is_final = not (self._retry(place, lane, result, cause) or self.turns.doubts_failure(place, lane, fields))
             if is_final and had_company:
                 self._check_alone(place, lane, fields)
         if is_final and is_red:
@@ -112,21 +107,9 @@ class Results:
     def _count_failure(self, place: int) -> None:
         self.failures += self._job.stops_early and not self._job.is_waived(self._tests[place].id)
 
-    def _second_look(self, place: int, lane: Lane, fields: dict[str, Any]) -> bool:
-        """For a failure that may be the order's doing. True if the test runs again, in its turn."""
-        if place not in self.ahead_of_their_turn:
-            return False
-        self.ahead_of_their_turn.remove(place)
-        if self._job.stops_early or fingerprint(fields["message"]) == self._forecast.failure(place):
-            fields["remark"] = RAN_EARLY
-            return False
-        self._back_in_turn.add(place)
-        self._queue.add_in_order(lane, Unit((place,)))
-        return True
-
     def _check_alone(self, place: int, lane: Lane, fields: dict[str, Any]) -> None:
-        is_ordinary = "cause" not in fields and fields.get("duration", 0.0) <= _LONGEST_CHECK_SECONDS
-        if is_ordinary and not self._job.stops_early and len(self._checked) < _MOST_CHECKS:
+        is_ordinary = "cause" not in fields and fields.get("duration", 0.0) <= LONGEST_CHECK_SECONDS
+        if is_ordinary and not self._job.stops_early and len(self._checked) < MOST_CHECKS:
             self._checked[place] = True
             self._queue.add(lane.alone, Unit((place,), newer_than=self._newest_worker()))
 
