@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import sys
 from collections.abc import Sequence
 
@@ -14,10 +15,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options, for_pytest = parse(sys.argv[1:] if arguments is None else arguments)
         return int(COMMANDS[options.command].carry_out(options, for_pytest))
     except GpumatrixError as error:
-        from gpumatrix.reports.stream import say_aside
-
-        say_aside(f"gpumatrix: {error}")
-        return int(error.exit_code)
+        return _refuse(str(error), error.exit_code)
+    except OSError as error:  # even asking whether a path exists can raise one
+        if error.filename is None:
+            raise
+        is_mistake = error.errno in (errno.ENAMETOOLONG, errno.ELOOP)
+        text = f"Cannot use {error.filename}: {error.strerror}. Correct the path, or what it points to."
+        return _refuse(text, ExitCode.USAGE if is_mistake else ExitCode.INCOMPLETE)
     except KeyboardInterrupt:
         print("gpumatrix: interrupted", file=sys.stderr)
         return int(ExitCode.INTERRUPTED)
+
+
+def _refuse(text: str, code: ExitCode) -> int:
+    from gpumatrix.reports.stream import say_aside
+
+    say_aside(f"gpumatrix: {text}")
+    return int(code)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
 from gpumatrix.cli import flags
 from gpumatrix.cli.command import Command, request_of
@@ -35,7 +34,7 @@ def _doctor(options: argparse.Namespace, _: Sequence[str]) -> int:
 
 def _import_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("system", choices=["buildkite"], help="the CI system that the pipeline is for")
-    parser.add_argument("pipeline", type=Path, metavar="PATH", help="a pipeline file, or a folder of them")
+    parser.add_argument("pipeline", type=flags.path, metavar="PATH", help="a pipeline file, or a folder of them")
     parser.add_argument("--image", metavar="REF", help="the prebuilt image that the steps run in")
 
 
@@ -47,7 +46,7 @@ def _import(options: argparse.Namespace, _: Sequence[str]) -> int:
 
 def _audit_flags(parser: argparse.ArgumentParser) -> None:
     text = "the project's files, one path on each line; - for standard input (default: those beside the matrix)"
-    parser.add_argument("--files", type=Path, metavar="LIST", help=text)
+    parser.add_argument("--files", type=flags.path, metavar="LIST", help=text)
     parser.add_argument("--strict", action="store_true", help="exit 3 if a file is in no group, and has no waiver")
     parser.add_argument("--json", action="store_true", help="print JSON")
 

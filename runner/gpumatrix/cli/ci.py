@@ -6,9 +6,9 @@ import argparse
 import contextlib
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpumatrix.cli import flags
 from gpumatrix.cli.command import Command, request_of
 from gpumatrix.errors import UsageError
 
@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 
 def plan_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--ci-plan", type=Path, metavar="DIR", help="in a pipeline: follow what `ci --start` decided")
+    parser.add_argument(
+        "--ci-plan", type=flags.path, metavar="DIR", help="in a pipeline: follow what `ci --start` decided"
+    )
 
 
 @contextlib.contextmanager
@@ -43,9 +45,14 @@ def as_job(options: argparse.Namespace, for_pytest: Sequence[str] = ()) -> Itera
 def _flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("system", choices=("github", "gitlab", "buildkite"))
     instead = parser.add_mutually_exclusive_group()
-    instead.add_argument("--check", type=Path, metavar="FILE", help="print none, and exit 1 if this one is out of date")
     instead.add_argument(
-        "--start", type=Path, metavar="DIR", help="as a pipeline's first job: choose the groups, and fetch the history"
+        "--check", type=flags.path, metavar="FILE", help="print none, and exit 1 if this one is out of date"
+    )
+    instead.add_argument(
+        "--start",
+        type=flags.path,
+        metavar="DIR",
+        help="as a pipeline's first job: choose the groups, and fetch the history",
     )
     parser.add_argument("--dynamic", action="store_true", help="Buildkite: one step, which adds the jobs that are due")
 

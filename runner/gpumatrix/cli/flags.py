@@ -38,11 +38,11 @@ def tests(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--shard", type=_shard, metavar="I/N", help="only shard I of N, counted from 1")
     history(parser, "a report.json or pytest-split file, to balance shards")
     parser.add_argument("--workers", type=_workers, metavar="N|auto", help="tests at a time on each GPU")
-    parser.add_argument("--retries", type=count(0), metavar="N", help="further tries after a transient failure")
+    parser.add_argument("--retries", type=count(0, 100), metavar="N", help="further tries after a transient failure")
 
 
 def history(parser: argparse.ArgumentParser, text: str) -> None:
-    parser.add_argument("--history", type=Path, metavar="FILE", help=text)
+    parser.add_argument("--history", type=path, metavar="FILE", help=text)
 
 
 def environment(parser: argparse.ArgumentParser) -> None:
@@ -52,16 +52,22 @@ def environment(parser: argparse.ArgumentParser) -> None:
 
 
 def verdict(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--baseline", type=Path, metavar="REPORT", help="an earlier report.json, to tell what is new")
+    parser.add_argument("--baseline", type=path, metavar="REPORT", help="an earlier report.json, to tell what is new")
     parser.add_argument("--strict", action="store_true", help="exit 3 on audit findings that no waiver covers")
-    parser.add_argument("--out", type=Path, metavar="DIR", help="where the reports go (default: under .gpumatrix/)")
+    parser.add_argument("--out", type=path, metavar="DIR", help="where the reports go (default: under .gpumatrix/)")
 
 
-def count(least: int, alternative: str = "") -> Callable[[str], int]:
+def path(text: str) -> Path:
+    if not text:  # it would mean the current folder
+        raise argparse.ArgumentTypeError("expected a path, and it is empty; is a variable not set?")
+    return Path(text)
+
+
+def count(least: int, most: int = 99999, alternative: str = "") -> Callable[[str], int]:
     def read(text: str) -> int:
-        if not re.fullmatch(r"[0-9]{1,5}", text) or int(text) < least:
+        if not re.fullmatch(r"[0-9]{1,5}", text) or not least <= int(text) <= most:
             raise argparse.ArgumentTypeError(
-                f'expected a whole number from {least} to 99999{alternative}, not "{text}"'
+                f'expected a whole number from {least} to {most}{alternative}, not "{text}"'
             )
         return int(text)
 
@@ -69,7 +75,7 @@ def count(least: int, alternative: str = "") -> Callable[[str], int]:
 
 
 def _workers(text: str) -> int | str:
-    return text if text == "auto" else count(1, " or auto")(text)
+    return text if text == "auto" else count(1, 1024, " or auto")(text)
 
 
 def _shard(text: str) -> tuple[int, int]:

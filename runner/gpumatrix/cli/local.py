@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
-from pathlib import Path
 
 from gpumatrix.cli import ci, flags
 from gpumatrix.cli.command import Command, request_of
@@ -49,7 +48,7 @@ def _report_flags(parser: argparse.ArgumentParser) -> None:
     for add in (flags.cells, flags.changes, flags.test_names, flags.verdict, ci.plan_flag):
         add(parser)
     flags.history(parser, "an earlier report.json, whose durations the new one carries forward")
-    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR", help="searched for runs, at any depth")
+    parser.add_argument("folders", nargs="+", type=flags.path, metavar="DIR", help="searched for runs, at any depth")
 
 
 def _report(options: argparse.Namespace, _: Sequence[str]) -> int:

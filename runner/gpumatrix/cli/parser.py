@@ -6,11 +6,10 @@ import argparse
 import os
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NoReturn
 
 from gpumatrix import __version__
-from gpumatrix.cli import adopt, ci, clean, local, submit, tools
+from gpumatrix.cli import adopt, ci, clean, flags, local, submit, tools
 from gpumatrix.cli.command import Command
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.suggest import did_you_mean
@@ -61,9 +60,9 @@ def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
         raise UsageError(f"Name a command: {', '.join(commands)}. See `gpumatrix --help`.")
     takes_pytest = COMMANDS[options.command].takes_pytest
     if unknown:
-        flags = list(flags_by_command()[options.command])
+        known = list(flags_by_command()[options.command])
         hint = "pytest's own arguments go after `--`." if takes_pytest else f"See `gpumatrix {options.command} --help`."
-        _refuse(unknown[0].partition("=")[0], "argument", flags, f" {hint}")
+        _refuse(unknown[0].partition("=")[0], "argument", known, f" {hint}")
     if for_pytest and not takes_pytest:
         raise UsageError(f"`gpumatrix {options.command}` takes no pytest arguments. Leave out what follows `--`.")
     return options, for_pytest
@@ -116,4 +115,4 @@ def _examples(command: Command) -> str:
 
 def _matrix(parser: argparse.ArgumentParser, default: object) -> None:
     text = "the matrix (default: matrix.yaml, searched upwards)"
-    parser.add_argument("--matrix", type=Path, default=default, metavar="FILE", help=text)
+    parser.add_argument("--matrix", type=flags.path, default=default, metavar="FILE", help=text)
