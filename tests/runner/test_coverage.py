@@ -339,3 +339,27 @@ def test_a_pipelines_last_job_combines_and_judges(tmp_path):
     outcome = site.run()
     assert (outcome.green, outcome.report["coverage"]["status"]) == (True, "reached")
     assert outcome.log.count("combining coverage") == 1
+
+
+def test_a_bare_cov_in_addopts_takes_no_path_of_the_groups(project):
+    library(project)
+    project.write("pytest.ini", "[pytest]\naddopts = -p pytest_cov --cov")
+    project.write(".coveragerc", "[run]\nsource = lib\n[report]\nfail_under = 90")
+    project.matrix(tests=["tests/unit", "tests/gpu"])
+    for name in ("unit", "gpu"):
+        project.suite(f"def test_{name}(): import lib.kernels", f"tests/{name}/test_{name}.py")
+    run = project.run()
+    assert (run.code, run.outcomes.keys(), run.report["coverage"]["status"]) == (1, {"test_unit", "test_gpu"}, "missed")
+
+
+@pytest.mark.parametrize(("given", "chosen", "code", "status"), [(0, 90, 1, "missed"), (90, 0, 0, "measured")])
+def test_a_conftest_may_set_the_threshold(project, given, chosen, code, status):
+    library(project)
+    project.write(
+        "conftest.py",
+        f"def pytest_configure(config): config.pluginmanager.get_plugin('_cov').options.cov_fail_under = {chosen}",
+    )
+    project.matrix(args=f"{COV} --cov-fail-under={given}")
+    project.suite("def test_it(): import lib.kernels")
+    run = project.run()
+    assert (run.code, run.report["coverage"]["status"]) == (code, status)

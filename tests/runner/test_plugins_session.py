@@ -43,3 +43,89 @@ def test_each_rerun_has_the_whole_timeout(project):
     project.matrix(timeout=3, args="--reruns 20")
     project.suite("def test_slow(request): time.sleep(0.25); assert request.node.execution_count == 18")
     assert project.run().outcomes == {"test_slow": "flaky"}
+
+
+LATE_ERRORS = {
+    "ResourceWarning": "gc.disable(); cycle = [open(os.devnull)]; cycle.append(cycle)",
+    "in a thread": "request.config.add_cleanup(lambda: [(t := threading.Thread(target=fail)).start(), t.join()])",
+    "in a clean-up": "request.config.add_cleanup(lambda: fail('clean-up'))",
+}
+
+
+@pytest.mark.parametrize("group", [{}, {"workers": 2}, {"isolate": "test"}], ids=str)
+@pytest.mark.parametrize("said", LATE_ERRORS)
+def test_an_error_in_pytests_last_clean_up_fails_the_cell(project, group, said):
+    project.matrix(args="-W error", **group)
+    project.suite(f"""
+        import gc, threading
+        def fail(where="thread"): raise ValueError(f"in a {{where}}")
+        def test_a(request): {LATE_ERRORS[said]}
+        def test_b(): pass
+    """)
+    run = project.run()
+    assert (run.code, run.outcomes) == (1, {"test_a": "passed", "test_b": "passed"})
+    assert said in run.cell["detail"]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_failure_that_a_hook_only_counts_fails_the_cell(project, workers):
+    project.write("conftest.py", "def pytest_runtest_call(item): item.session.testsfailed += item.name == 'test_a'")
+    project.suite("def test_a(): pass\ndef test_b(): pass")
+    run = project.run("--workers", workers)
+    assert (run.code, "failed the pytest session" in run.cell["reason"]) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("conftest", "said"),
+    [
+        ("@pytest.fixture(scope='session', autouse=True)\ndef engine(): yield; print('stuck'); 1 / 0", "stuck"),
+        ("def pytest_sessionfinish(session): print('too slow'); session.exitstatus = 5", "too slow"),
+        ("", None),
+    ],
+)
+def test_an_xfail_that_retires_its_worker_excuses_nothing_else(project, conftest, said):
+    project.with_gpus("H100")
+    project.write("conftest.py", f"import pytest\n{conftest}")
+    project.suite("""
+        @pytest.mark.xfail
+        def test_known(): stub_gpu.allocate(1); stub_gpu.spoil(); assert False
+        @pytest.mark.xfail
+        def test_also(): stub_gpu.allocate(1); stub_gpu.spoil(); assert False
+    """)
+    run = project.run()
+    assert (run.code, set(run.outcomes.values())) == (int(bool(said)), {"xfailed"})
+    assert said is None or said in run.cell["detail"]
+
+
+NO_SKIPPED_FILES = """
+    import pytest
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
+    def pytest_make_collect_report():
+        report = (yield).get_result()
+        if report.skipped: report.outcome, report.longrepr = "failed", "no skips in CI"
+"""
+
+
+@pytest.mark.parametrize(
+    ("conftest", "args", "line", "said"),
+    [
+        ("", "--doctest-modules --doctest-ignore-import-errors", "import absent", "No module named 'absent'"),
+        (NO_SKIPPED_FILES, "", "pytest.importorskip('absent')", "no skips in CI"),
+    ],
+    ids=["its doctests are skipped", "a conftest forbids skips"],
+)
+def test_a_file_that_pytest_fails_is_not_taken_for_skipped(project, conftest, args, line, said):
+    project.matrix(args=args)
+    project.write("tests/conftest.py", conftest)
+    project.suite("def test_a(): pass")
+    project.suite(line, "tests/test_broken.py")
+    run = project.run()
+    assert (run.code, run.outcomes) == (1, {"test_a": "passed", "tests/test_broken.py": "failed"})
+    assert said in run.results["tests/test_broken.py"]["message"]
+
+
+def test_a_limit_on_warnings_is_said_to_hold_for_each_worker(project):
+    project.write("pytest.ini", "[pytest]\nmax_warnings = 1")
+    project.suite("import warnings\n@pytest.mark.parametrize('n', 'ab')\ndef test_n(n): warnings.warn(n)")
+    whole, apart = project.run(), project.run("--workers", 2, out="apart")
+    assert (whole.code, "--max-warnings" in whole.output, "--max-warnings counts" in apart.output) == (1, False, True)

@@ -151,3 +151,15 @@ def test_a_summary_names_the_kernel_and_no_address(tmp_path, text, summary):
     lines = "".join(f"========= {line}\n" for line in text.splitlines())
     Path(log.log_path(tmp_path)).write_text((REPORTS / f"{text}.log").read_text() if text.isalpha() else lines)
     assert log.read(tmp_path)[:2] == (summary, True)
+
+
+def test_a_clean_retry_of_the_job_clears_no_finding(checked):
+    checked.matrix(sanitizer="racecheck")
+    checked.suite(f"""{HELPERS}
+    def test_races():
+        stub_gpu.allocate(1)
+        if not os.path.exists("tried"): Path("tried").touch(); finds("racecheck")
+    """)
+    assert [checked.run(out=f"jobs/{turn}").code for turn in (1, 2)] == [1, 0]
+    merged = checked.merge("jobs")
+    assert (merged.code, merged.outcomes) == (1, {"test_races": "failed"})

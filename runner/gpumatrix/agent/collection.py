@@ -38,7 +38,9 @@ class Collection:
         self._ordering = Ordering()
         self._last = "conftest.py"
         self._visited: list[str] = []
-        self._files: list[Message] = []
+        self._files: dict[str, Message] = {}  # those that were skipped or failed
+        self._names: dict[str, str] = {}  # by pytest's own id
+        self.failures = 0
         self._deselected: list[str] = []
         self._path_id = functools.lru_cache(maxsize=None)(self._find_path_id)
         self._wanted_files = {wanted.partition("::")[0] for wanted in self._only or ()}
@@ -75,7 +77,7 @@ class Collection:
             return pytest.CollectReport(collector.nodeid, "passed", None, [])
         return None
 
-    @pytest.hookimpl(hookwrapper=True)
+    @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, None]:
         name = self.id_of(collector)
         if "::" not in name and not isinstance(collector, pytest.Session):
@@ -83,28 +85,34 @@ class Collection:
             if isinstance(collector, pytest.File):
                 self._visited.append(name)
         outcome = yield
-        if outcome.excinfo is not None:
-            return
-        report = outcome.get_result()
-        if report.passed or any(known["id"] == name for known in self._files):
+        self._names[collector.nodeid] = name
+        if outcome.excinfo is None:
+            self._note(name, outcome.get_result())
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:  # perhaps only by a conftest's later word
+            self.failures += 1
+            self._note(self._names.get(report.nodeid, report.nodeid), report)
+
+    def _note(self, name: str, report: pytest.CollectReport) -> None:
+        """A file may have several collectors, as with doctests. Its first failure counts, or else its first skip."""
+        if report.passed or self._files.get(name, {}).get("outcome") == "failed":
             return
         if report.skipped:
-            self._files.append({"id": name, "outcome": "skipped", "message": skip_reason(report)})
+            self._files.setdefault(name, {"id": name, "outcome": "skipped", "message": skip_reason(report)})
             return
         raised = getattr(getattr(report, "call", None), "excinfo", None)
         errors = error_chain(raised.value) if raised else []
         if errors and errors[0].startswith("_pytest."):  # pytest's own wrapping of the real one
             errors = errors[1:] or errors
-        self._files.append(
-            {
-                "id": name,
-                "outcome": "failed",
-                "message": errors[0] if errors else first_line_of(report),
-                "errors": errors,
-                "traceback": clip(report.longreprtext),
-                "output": read_output(self._slot.folder),
-            }
-        )
+        self._files[name] = {
+            "id": name,
+            "outcome": "failed",
+            "message": errors[0] if errors else first_line_of(report),
+            "errors": errors,
+            "traceback": clip(report.longreprtext),
+            "output": read_output(self._slot.folder),
+        }
 
     def _announce(self, name: str | None, config: pytest.Config) -> None:
         self._safety.imported(self._last, config)
@@ -148,7 +156,7 @@ class Collection:
             "tests": tests,
             "ordered": not self._side_by_side and (bool(chained) or self._ordering.was_changed(session)),
             # No expression can match in a file that was skipped.
-            "files": [file for file in self._files if file["outcome"] != "skipped" or not self._by_expression],
+            "files": [file for file in self._files.values() if file["outcome"] != "skipped" or not self._by_expression],
             "deselected": self._deselected,
             "visited": sorted({*self._visited, *self._unsafe_files}),
             "patterns": session.config.getini("python_files"),

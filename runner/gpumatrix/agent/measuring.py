@@ -97,6 +97,13 @@ class Measuring:
             "options": shown,
         }
 
+    def pytest_collection_finish(self) -> None:
+        if self._plugin is not None and self._plugin.options.cov_fail_under is not None:  # a conftest has set it
+            self._settings["fail_under"], self._plugin.options.cov_fail_under = (
+                self._plugin.options.cov_fail_under,
+                None,
+            )
+
     def hazard(self) -> str | None:
         if self._plugin is not None and "fork" in getattr(self._cov.config, "patch", ()):
             return "coverage is set to start anew after a fork"

@@ -42,7 +42,8 @@ _OVERRIDES = {
 
 
 def arguments(spec: Message) -> list[str]:
-    return [*_paths(spec), *spec["args"], "--capture=no", "--color=no", "-pno:gpumatrix"]
+    # A flag goes first, or a bare `--cov` at the end of addopts would take the first path for its value.
+    return ["-pno:gpumatrix", *_paths(spec), *spec["args"], "--capture=no", "--color=no"]
 
 
 def _paths(spec: Message) -> list[str]:

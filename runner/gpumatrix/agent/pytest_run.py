@@ -20,6 +20,7 @@ from .keeper import fork_kept
 from .measuring import Measuring
 from .naming import match
 from .options import Options, arguments
+from .own_cleanups import OwnCleanups
 from .preload import ImportLog
 from .slot import Slot
 from .terminal import Terminal
@@ -49,7 +50,7 @@ class Director:
         self.plugins = [self._options, self._measuring, self._adapters, self._terminal, self, self._collection]
         self._imports = ImportLog(slot, spec["root"]) if role == "collector" else None
         self._collected = False
-        self._failures: int | None = None  # pytest's count, when this process had run its last test
+        self._failures: int | None = None  # how many it has reported, once it has run its last test
 
     def exit_code(self, code: int) -> int:
         """Failed tests have been reported. What is left to tell is a session that a hook or a plugin failed."""
@@ -62,10 +63,11 @@ class Director:
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> Generator[None, Any, None]:
-        if exitstatus == pytest.ExitCode.TESTS_FAILED and session.testsfailed == self._failures:
+        is_unexplained = self._failures is not None and session.testsfailed > self._failures
+        if exitstatus == pytest.ExitCode.TESTS_FAILED and self._failures is not None:
             # Cleared, so that a hook which fails the session shows even where a test failed too.
             session.exitstatus = pytest.ExitCode.OK
-        if session.shouldfail or session.shouldstop:  # every test has run all the same
+        if is_unexplained or session.shouldfail or session.shouldstop:  # every test has run all the same
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         yield
 
@@ -120,10 +122,12 @@ class Director:
         forked_worker.renew(session.config, collector, self._slot)
         if not self._spec["sole_worker"]:
             forked_worker.drop_exit_handlers()
+        cleanups = OwnCleanups(session.config)
         with forked_worker.never_unwinding():
             if self._run_tests(session, places) == LAST:
                 return
             session.config.hook.pytest_sessionfinish(session=session, exitstatus=pytest.ExitCode.OK)
+            cleanups.run()
             code = self.exit_code(int(session.exitstatus))
             forked_worker.exit_early(code, run_handlers=not self._spec["sole_worker"])
 
@@ -136,9 +140,10 @@ class Director:
 
     def _run_tests(self, session: pytest.Session, places: list[int | None]) -> int | None:
         self._measuring.become_worker()
-        last_word = Worker(self._slot, session, places, self._spec).run()
+        worker = Worker(self._slot, session, places, self._spec)
+        last_word = worker.run()
         self._measuring.report()
-        self._failures = session.testsfailed
+        self._failures = self._collection.failures + worker.failures
         return last_word
 
     def _places(self, identities: list[Identity]) -> list[int | None]:

@@ -40,6 +40,7 @@ class WorkerWatch:
         self._between_tests = 2 * spec["shutdown_timeout"]  # a thread that a test left may hold the GIL
         self._stage = "starting"
         self._retired = False
+        self._was_xfailed = False
         self._expired: str | None = None
         self._objection: int | None = None  # the exit status that a hook gave its session
         living[number] = self
@@ -75,7 +76,7 @@ class WorkerWatch:
             return
         elif op == "result":
             self._test = None
-            self._retired = message.get("retire", False)
+            self._retired, self._was_xfailed = message.get("retire", False), message["outcome"] == "xfailed"
             child.allow(self._between_tests)
             if child.offspring_mib:
                 message["peak_ram_mib"], child.offspring_mib = message.get("peak_ram_mib", 0) + child.offspring_mib, 0
@@ -119,9 +120,10 @@ class WorkerWatch:
         if self._test is not None:
             self._tell(self._charged(self._result_of_death(self._test, code, remains), report))
             return {"op": "exited"}
-        if self._retired or self._expired:
+        # What retired it may well spoil its end too. But an xfail must not hide a teardown's error or a hook's verdict.
+        if self._expired or (self._retired and not (self._was_xfailed and code in (1, self._objection or 1))):
             return {"op": "exited"}
-        if report is not None:
+        if report is not None and not self._retired:
             trouble = f"{self._spec['sanitizer']}, outside any test: {report.summary}"
             status = "failed" if report.is_finding else "incomplete"
             return {"op": "exited", "trouble": trouble, "status": status, **remains, "traceback": report.text}

@@ -41,6 +41,7 @@ class Worker:
         self._hidden_skips = HiddenSkips(slot)
         self._tally = Tally()
         self._retired = False
+        self.failures = 0
 
     def run(self) -> int | None:
         """Returns the word that ended it, or None if it retired."""
@@ -168,5 +169,6 @@ class Worker:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._tally.add(report)
+        self.failures += report.failed
         if report.outcome in RERUNS:
             self._slot.send({"op": "rerun"})

@@ -27,7 +27,8 @@ def decide(attempts: Sequence[Attempt], *, repeated: bool = False) -> tuple[Outc
     if not red:
         return ran[-1].outcome, ran[-1]
     failure = ran[red[-1]]
-    cleared = any(attempt.outcome is Outcome.PASSED for attempt in ran[red[-1] :])
+    # A clean try disproves no finding of the sanitizer's.
+    cleared = failure.cause != "sanitizer" and any(attempt.outcome is Outcome.PASSED for attempt in ran[red[-1] :])
     return (Outcome.FLAKY if cleared and not repeated else failure.outcome), failure
 
 

@@ -58,9 +58,17 @@ class Adapters:
     @pytest.hookimpl(trylast=True)
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         config, spec = session.config, self._spec
+        if spec["spread"] and _limits_warnings(config):
+            self.notices.append("--max-warnings counts each worker's and shard's warnings apart, and not their sum")
         if hasattr(config, "_syrupy"):
             sees_every_file = spec["only"] is None and not spec["unsafe_files"]
             config.pluginmanager.register(Snapshots(config, sees_every_file=sees_every_file))
         if plugin := sys.modules.get("pytest_dependency"):
             ledger = os.path.join(spec["scratch"], f"dependencies-{spec['entry']}")
             config.pluginmanager.register(Dependencies(plugin, ledger))
+
+
+def _limits_warnings(config: pytest.Config) -> bool:
+    if not hasattr(config.option, "max_warnings"):  # an older pytest
+        return False
+    return config.option.max_warnings is not None or config.getini("max_warnings") not in (None, "")
