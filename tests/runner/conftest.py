@@ -1,11 +1,17 @@
 import compileall
 import os
+import signal
 
 import pytest
 
 import gpumatrix
 from support.engine import require_engine
 from support.project import Project
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would every program that a test interrupts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_sessionstart(session):

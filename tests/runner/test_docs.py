@@ -28,6 +28,8 @@ def reader(project):
 
 
 def follow(project, command):
+    if not calls_in(command):
+        return project.paste(command)
     words = calls_in(command)[0].words
     if words[0] == "nox":
         command = "nox -- --python python"
@@ -50,20 +52,22 @@ def test_the_tutorial(reader):
     matrix.unlink()
     (reader.root / "tests/requirements.txt").unlink()
     reader.suite("def test_slip(): assert Path('mended').exists()", "tests/kernels/test_slip.py")
-    first, second = blocks(DOCS / "tutorial.md", kind="yaml")
+    first, second, added = blocks(DOCS / "tutorial.md", kind="yaml")
     red = []
     for block in blocks(DOCS / "tutorial.md")[1:]:  # the first installs gpumatrix
         if block == first:
             assert yaml.safe_load(matrix.read_text()) == yaml.safe_load(block.text)
         elif block == second:
             matrix.write_text(block.text)
+        elif block == added:
+            matrix.write_text(f"{second.text}\n{added.text}")
         for line in block.commands if block.kind == "sh" else ():
             if (finished := follow(reader, line)).code:
                 red.append((line, finished.code))
                 assert (finished.out / "report.html").exists(), finished
                 reader.write("mended", "")
     assert red == [("gpumatrix run", 1)]
-    assert "jobs" in yaml.safe_load((reader.root / "gpu.yml").read_text())
+    assert "jobs" in yaml.safe_load((reader.root / ".github/workflows/gpumatrix.yml").read_text())
 
 
 def test_the_import(reader):
