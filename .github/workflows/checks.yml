@@ -5,6 +5,8 @@ on:
     branches: [main]
   pull_request:
   merge_group:
+  schedule:
+    - cron: 47 2 * * *
 
 permissions: {}
 
@@ -29,5 +31,5 @@ jobs:
       - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
         with:
           persist-credentials: false
-      - name: Run every check
-        run: git config --global --add safe.directory "$PWD" && .ci/run
+      - name: Run the checks, at night with the slow tests
+        run: git config --global --add safe.directory "$PWD" && .ci/run ${{ github.event_name == 'schedule' && '--all' || '' }}

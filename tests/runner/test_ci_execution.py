@@ -70,6 +70,7 @@ def test_a_lost_job_fails_the_last_one(site):
 
 
 @on(Github, Gitlab, Buildkite)
+@pytest.mark.slow
 def test_optional_groups_run_at_night(site):
     night = site.run("schedule")
     assert night.green and set(night.statuses.values()) == {"passed"}
@@ -97,6 +98,7 @@ def test_a_fork_gets_no_secret(site):
     assert request.started == ["h100x2"]
 
 
+@pytest.mark.slow
 def test_a_retried_shard_keeps_its_plan_though_the_default_branch_moved_on(tmp_path):
     site = DynamicBuildkite(tmp_path)
     broken = tmp_path / "broken"

@@ -303,6 +303,7 @@ def test_an_installed_copy_counts_as_its_original(project, copied):
     assert files["src/lib/kernels.py"]["functions"]["pick"]["executed_lines"] == [6, 7]
 
 
+@pytest.mark.slow
 def test_a_project_installed_in_its_image_is_measured_in_the_checkout(in_docker):
     """A built file, and a module that resolves its own path, make it import through links and copies."""
     library(in_docker, "src/lib")
@@ -328,6 +329,7 @@ def test_a_project_installed_in_its_image_is_measured_in_the_checkout(in_docker)
     assert files["src/lib/kernels.py"]["functions"]["pick"]["executed_lines"] == [6, 7]
 
 
+@pytest.mark.slow
 def test_a_pipelines_last_job_combines_and_judges(tmp_path):
     site = Buildkite(tmp_path)
     site.project.write("pytest.ini", "[pytest]\naddopts = -p pytest_cov --cov=lib --cov-fail-under=100\n")

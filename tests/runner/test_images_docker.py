@@ -82,6 +82,7 @@ def test_the_shipped_dockerfile(runtime, api, base, root, monkeypatch):
     assert run_in(runtime, runtime.prepare(HOPPER, spec, print), report) == "9.0 it's $HOME\n2\n90"
 
 
+@pytest.mark.slow
 def test_a_base_without_python_gets_it_with_apt_packages(runtime, base, root):
     text = f"FROM {base}\nRUN apt-get purge --yes --auto-remove 'python3*' && ! command -v python3\nUSER nobody"
     bare = runtime.prepare(CPU, ImageSpec(dockerfile=write(root / "Dockerfile", text)), print)
@@ -91,6 +92,7 @@ def test_a_base_without_python_gets_it_with_apt_packages(runtime, base, root):
     assert run_in(runtime, image, "hello; pytest --version").startswith("Hello, world!\npytest ")
 
 
+@pytest.mark.slow
 def test_requirements_go_into_the_environment_that_an_own_dockerfile_made(runtime, base, root):
     spec = dockerfile(root, f"FROM {base}\nRUN python3 -m venv --without-pip /env\nENV PATH=/env/bin:$PATH")
     spec = replace(spec, requirements=(write(root / "req.txt", write_wheel(root, "pytest").name),))

@@ -73,6 +73,7 @@ def listed_by_nox(project, tag):
     return project.call("--list", "--json", "-t", tag, program="nox").output
 
 
+@pytest.mark.slow
 def test_each_target_gets_its_own_image(in_docker):
     steps = f"""
         FROM {in_docker.base_image}

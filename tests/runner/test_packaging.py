@@ -114,7 +114,7 @@ def check_plain_pytest(programs, folder):
 
 
 # One test for each install, since that is most of the time.
-@pytest.mark.parametrize("way", ["wheel", "git"])
+@pytest.mark.parametrize("way", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_a_clean_install_runs_a_suite_in_docker_and_as_a_process(in_docker, tmp_path, way):
     wanted = build("wheel", ROOT, tmp_path / "dist") if way == "wheel" else f"git+{repository(tmp_path).as_uri()}"
     programs = install(wanted, tmp_path / "clean")
@@ -128,6 +128,7 @@ def test_a_clean_install_runs_a_suite_in_docker_and_as_a_process(in_docker, tmp_
         check_plain_pytest(programs, tmp_path / "plain")
 
 
+@pytest.mark.slow
 def test_the_launcher_needs_neither_pip_nor_root(tmp_path):
     source = repository(tmp_path)
     script = """

@@ -189,9 +189,11 @@ def test_an_edit_during_the_build_is_not_stored_under_the_old_address(in_docker)
         runtime.prepare(HOPPER, spec, lambda line: kernel.write_text("two"))
 
 
+@pytest.mark.slow
 def test_the_example_compiles_its_kernel_for_each_target(in_docker):
     """On the tests' base, with the compiler from NVIDIA's wheels in place of the nvidia/cuda image."""
     in_docker.with_gpus("L4", "H100", "B200")
+    in_docker.patience = 900
     shutil.copytree(EXAMPLE, in_docker.root, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
     example = yaml.safe_load((EXAMPLE / "matrix.yaml").read_text())
     tools = ("cuda-nvcc", "cuda-crt", "cuda-cccl", "cuda-runtime", "nvvm")

@@ -196,6 +196,7 @@ def test_a_change_that_touches_nothing_queues_nothing(cluster):
     assert (run.code, run.cell["status"], job_ids(cluster)) == (0, "deselected", []), run
 
 
+@pytest.mark.slow
 def test_the_image_is_had_first_and_the_jobs_need_no_engine(with_apptainer, tmp_path):
     project = with_apptainer
     project.matrix({"runtime": "auto"})

@@ -81,6 +81,7 @@ class Project:
         self.root.mkdir()
         self.base_image = base_image
         self.fleet = None
+        self.patience = PATIENCE
         self._mark = uuid.uuid4().hex
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
         self.env = {
@@ -141,7 +142,7 @@ class Project:
 
     def finish(self, process, out="out"):
         try:
-            output = process.communicate(timeout=PATIENCE)[0]
+            output = process.communicate(timeout=self.patience)[0]
         finally:
             process.kill()
         assert "\nTraceback" not in f"\n{output}", output
