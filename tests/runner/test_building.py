@@ -6,6 +6,7 @@ import uuid
 FAMILIES = {"ada": {"gpu": "ada"}, "hopper": {"gpu": "hopper"}}
 
 
+@pytest.mark.slow
 def test_build_needs_no_gpu_and_repeats_nothing(in_docker):
     image = {"base": in_docker.base_image, "network": "host", "run": f"echo flags=$CUDAARCHS {uuid.uuid4()}"}
     in_docker.matrix({"targets": FAMILIES, "image": image})

@@ -78,12 +78,14 @@ def test_optional_groups_run_at_night(site):
 
 
 @on(Gitlab, DynamicBuildkite)
+@pytest.mark.slow
 def test_a_button_runs_an_optional_group_beside_the_verdict(site):
     site.propose("README")
     request = site.run("pull_request", optional="slow")
     assert (request.green, executed(site), request.statuses["ada/slow"]) == (True, [SLOW], "deselected")
 
 
+@pytest.mark.slow
 def test_githubs_button_makes_an_optional_group_due(tmp_path):
     site = Github(tmp_path)
     asked = site.run(optional="slow", lose=("l4", 1))

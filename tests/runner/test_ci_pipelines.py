@@ -219,6 +219,7 @@ def test_buildkite_takes_the_report_of_the_build_that_ended_last(tmp_path):
     assert site.project.lines("plan/history.json") == [EMPTY_REPORT % "night"], log
 
 
+@pytest.mark.slow
 def test_history_and_a_nightly_groups_past_outlast_the_days_pipelines(project):
     project.matrix({"groups": {"unit": {"tests": "tests/unit"}, "slow": {"tests": "tests/slow", "optional": True}}})
     project.suite("def test_unit(): pass", "tests/unit/test_unit.py")
@@ -281,6 +282,7 @@ def test_by_default_jobs_install_this_very_commit(project):
 @pytest.mark.skipif(
     not find_spec("ensurepip"), reason="a job's `python3 -m venv` needs ensurepip: install python3-venv"
 )
+@pytest.mark.slow
 def test_jobs_install_gpumatrix_and_find_a_matrix_in_a_folder(project):
     wheel = write_wheel(project.root / "my wheels", "gpumatrix", "def main(): import sys; print(sys.argv[1:])")
     project.matrix({"ci": {"install": f"my wheels/{wheel.name}", "setup": r'echo "\$1 \\$HOME"'}})

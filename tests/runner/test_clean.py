@@ -80,6 +80,7 @@ def test_it_takes_this_projects_and_nothing_else(tmp_path):
             api.remove_image(derived)
 
 
+@pytest.mark.slow
 def test_all_takes_every_projects_images_and_sif_files(own_engine, tmp_path, tmp_path_factory):
     store = tmp_path / "store"
     env = apptainer_env(os.environ["PATH"], tmp_path_factory) | {

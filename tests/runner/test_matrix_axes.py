@@ -97,6 +97,7 @@ def test_a_process_passes_for_no_image_or_argument_that_it_leaves_out(project, i
     assert ["cannot apply" in cell["reason"] for cell in project.run().cells.values()] == [True, True]
 
 
+@pytest.mark.slow
 def test_no_cell_runs_on_another_python_than_its_name_says(project):
     ours = f"{sys.version_info.major}.{sys.version_info.minor}"
     project.matrix({"image": {"python": [ours, "3.99"]}})

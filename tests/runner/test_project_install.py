@@ -74,7 +74,9 @@ def passes(project, *arguments):
 
 
 @pytest.mark.parametrize(
-    ("anywhere", "package"), [("docker", "demo"), ("process", "demo"), ("process", "src/demo")], indirect=["anywhere"]
+    ("anywhere", "package"),
+    [("docker", "demo"), pytest.param("process", "demo", marks=pytest.mark.slow), ("process", "src/demo")],
+    indirect=["anywhere"],
 )
 def test_edits_are_live_and_the_build_is_the_targets(anywhere, package):
     anywhere.with_gpus("L4", "H100")
@@ -132,6 +134,7 @@ def test_a_template_that_the_build_copies_into_the_package_is_live(project):
     assert project.lines(".gpumatrix/environments/.gitignore") == ["*"]
 
 
+@pytest.mark.slow
 def test_a_setup_py_alone_installs_with_the_distributions_own_pip(in_docker):
     in_docker.write("setup.py", "from setuptools import setup\nsetup(name='demo', package_dir={'': 'src'})")
     in_docker.write("src/demo/__init__.py", "")

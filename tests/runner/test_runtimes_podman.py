@@ -16,6 +16,7 @@ def in_podman(tmp_path, monkeypatch):
     assert project.containers() == []
 
 
+@pytest.mark.slow
 def test_it_builds_the_image_and_runs_a_suite_on_gpus(in_podman):
     fleet = in_podman.with_gpus("L4", "H100")
     in_podman.between_healthy_tests("def test_crash(): os.abort()")

@@ -168,6 +168,7 @@ def test_an_environment_is_made_once_for_all_targets_and_runs(runtime, offline_s
     assert Path(copy.reference).is_relative_to(moved)
 
 
+@pytest.mark.slow
 def test_pytest_is_added_within_the_constraints(runtime, root, monkeypatch):
     monkeypatch.setenv("PIP_NO_INDEX", "1")
     monkeypatch.setenv("PIP_FIND_LINKS", write_wheel(root / "vendor", "pytest").parent.as_uri())
