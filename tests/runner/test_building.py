@@ -3,6 +3,8 @@
 import re
 import uuid
 
+import pytest
+
 FAMILIES = {"ada": {"gpu": "ada"}, "hopper": {"gpu": "hopper"}}
 
 
