@@ -21,7 +21,7 @@ from gpumatrix.cli.posargs import for_command, value_of
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.matrix.load import find_matrix, load_matrix
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.run.output.stale import withdraw
+from gpumatrix.output.stale import withdraw
 from gpumatrix.run.sessions import current_folders, matched_nothing, session_folder, withdraw_all
 
 __all__ = ["sessions"]

@@ -5,9 +5,9 @@ import shutil
 import pytest
 import yaml
 
+from gpumatrix.checkout.changes import left_out_since
+from gpumatrix.checkout.triggers import Triggers
 from gpumatrix.matrix.load import load_matrix
-from gpumatrix.run.project.changes import left_out_since
-from gpumatrix.run.project.triggers import Triggers
 from support.ci.site import commit_all, git
 
 GROUPS = {

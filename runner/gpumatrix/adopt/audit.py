@@ -10,14 +10,14 @@ from dataclasses import asdict, dataclass
 from datetime import date
 from pathlib import Path
 
+from gpumatrix.checkout.files import beside_matrix
+from gpumatrix.checkout.settings import pytest_settings, settings_by_folder
 from gpumatrix.errors import ExitCode, UsageError
 from gpumatrix.images.text import read_text
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.survey import Survey
 from gpumatrix.reports.stream import SafeStream
 from gpumatrix.reports.text import one_line
-from gpumatrix.run.project.files import beside_matrix
-from gpumatrix.run.project.settings import pytest_settings, settings_by_folder
 from gpumatrix.verdict.model import FindingKind
 from gpumatrix.verdict.waivers import covering
 

@@ -6,7 +6,7 @@ import glob
 import os
 
 from .naming import in_both
-from .wire import Message
+from .protocol import Message
 
 
 def for_pytest(spec: Message) -> list[str]:

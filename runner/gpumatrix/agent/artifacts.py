@@ -6,8 +6,8 @@ import binascii
 import shutil
 import stat
 
+from .protocol import Message
 from .untouched import os
-from .wire import Message
 
 VARIABLE = "GPUMATRIX_ARTIFACTS"
 FOLDER = "artifacts"

@@ -9,7 +9,7 @@ import types
 from typing import NamedTuple
 
 from .packages import in_folders
-from .wire import read_file
+from .protocol import read_file
 
 # With a file that is mapped into each process that has imported it.
 LIBRARIES = {"torch": r"_C\.[^/]*so", "jaxlib": r"[^/]*\.so", "cupy": r"_core/[^/]*\.so"}

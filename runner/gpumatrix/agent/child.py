@@ -12,8 +12,8 @@ from typing import Callable
 from . import processes
 from .artifacts import FOLDER
 from .keeper import END
+from .protocol import AGAIN, RECORD, Lines, Message, encode, read_file, read_output
 from .slot import temporary_folder
-from .wire import AGAIN, RECORD, Lines, Message, encode, read_file, read_output
 
 _WEIGH_EVERY = 0.3
 

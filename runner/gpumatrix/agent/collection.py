@@ -17,8 +17,8 @@ from .fork_safety import ForkSafety
 from .identity import Identity, identify
 from .naming import is_within
 from .ordering import chains, with_dependencies
+from .protocol import Message, clip, read_output
 from .slot import Slot
-from .wire import Message, clip, read_output
 
 _NEEDS = ("count", "memory", "capability", "exclusive")
 

@@ -7,10 +7,10 @@ import re
 import time
 
 from . import artifacts
+from .protocol import FINISH, Message, read_output
 from .sanitizer import log as sanitizer
 from .shell import Shell
 from .slot import Slot
-from .wire import FINISH, Message, read_output
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _IDLE = r"\d+ (?:skipped|deselected|warnings?)"

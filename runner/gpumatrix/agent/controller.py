@@ -10,9 +10,9 @@ import types
 import pytest
 
 from .hooks import END_OF_SESSION, unknown_hooks
+from .protocol import Message
 from .slot import Slot
 from .transcript import replay, writes_reports
-from .wire import Message
 from .xdist_role import NODE, OUTPUT, worker_input
 from .zygote import read_spec
 

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from .wire import Message
+from .protocol import Message
 
 # The agent reads these, after the tests' variables and coverage's plugins have had their say. The host applies them.
 REPORT_OPTIONS = tuple(

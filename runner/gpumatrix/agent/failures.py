@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .wire import clip
+from .protocol import clip
 
 _CHAIN_LIMIT = 16
 _MESSAGE_LIMIT = 16 * 1024

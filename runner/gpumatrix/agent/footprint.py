@@ -9,8 +9,8 @@ from resource import RUSAGE_SELF, getrusage
 from typing import Any
 
 from .leaks import forget_last_failure
+from .protocol import Message
 from .untouched import os
-from .wire import Message
 
 _NOTABLE_KIB = 32 << 10
 _WORTH_RELEASING = 512 << 20  # bytes; below this, allocating it again costs more than holding it

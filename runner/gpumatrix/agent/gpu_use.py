@@ -13,7 +13,7 @@ from typing import Callable
 
 from . import processes
 from .builds import LIBRARIES, Build, build_in
-from .wire import Message
+from .protocol import Message
 
 _LOOK_EVERY = 0.25  # importing any of them takes longer
 _LOADED = [(f"/{name}/", re.compile(rf" (/.*/{name})/{file}$", re.MULTILINE)) for name, file in LIBRARIES.items()]

@@ -9,7 +9,7 @@ import time
 from typing import NoReturn
 
 from . import processes
-from .wire import encode, write_all
+from .protocol import encode, write_all
 
 END = signal.SIGXCPU  # asks a keeper to end its process. Any signal will do that no test sends to its parent
 

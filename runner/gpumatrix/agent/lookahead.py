@@ -9,9 +9,9 @@ from typing import Any, Callable
 
 import pytest
 
+from .protocol import PAUSE
 from .slot import Slot
 from .untouched import os
-from .wire import PAUSE
 
 
 class Lookahead:

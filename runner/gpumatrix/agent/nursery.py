@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from .child import Child
 from .processes import agent_command
-from .wire import Message
+from .protocol import Message
 
 if TYPE_CHECKING:
     from .supervisor import Supervisor

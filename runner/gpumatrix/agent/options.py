@@ -9,9 +9,9 @@ from typing import Any
 
 import pytest
 
+from .protocol import Message
 from .seats import WORKER_ID
 from .slot import Slot, temporary_folder
-from .wire import Message
 
 _MARKERS = (
     "needs_gpu(count=1, memory=None, capability=None, exclusive=False): what a test needs of its GPUs",

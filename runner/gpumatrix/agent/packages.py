@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from . import processes
-from .wire import Message
+from .protocol import Message
 
 
 def installed() -> Message:

@@ -8,9 +8,9 @@ import traceback
 from typing import TYPE_CHECKING, Callable
 
 from .child import Child
+from .protocol import Message
 from .shell import Shell
 from .slot import Slot
-from .wire import Message
 
 if TYPE_CHECKING:
     from .supervisor import Supervisor

@@ -22,11 +22,11 @@ from .naming import match
 from .options import Options
 from .own_cleanups import OwnCleanups
 from .preload import ImportLog
+from .protocol import Message
 from .restart import follow_restarts
 from .slot import Slot
 from .terminal import Terminal
 from .transcript import Recorder, writes_reports
-from .wire import Message
 from .worker import Worker
 from .xdist_role import XdistRole
 from .zygote import read_spec, take_slot

@@ -7,7 +7,7 @@ from typing import Any
 
 from .artifacts import FOLDER, VARIABLE
 from .child import Child
-from .wire import Message
+from .protocol import Message
 
 WORKER_ID = "PYTEST_XDIST_WORKER"
 OWN_VARIABLES = (WORKER_ID, "MASTER_PORT", "GPUMATRIX_PORT", VARIABLE)

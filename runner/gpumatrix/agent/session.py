@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 from . import caches, processes
 from .child import Child
 from .nursery import Nursery
+from .protocol import Message
 from .seats import WORKER_ID, Seats
 from .watch import WorkerWatch
-from .wire import Message
 
 if TYPE_CHECKING:
     from .supervisor import Supervisor

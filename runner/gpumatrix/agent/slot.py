@@ -14,8 +14,8 @@ import sys
 from collections import deque
 
 from . import processes
+from .protocol import AGAIN, RECORD, Lines, Message, encode, write_all
 from .untouched import os
-from .wire import AGAIN, RECORD, Lines, Message, encode, write_all
 
 
 def open_high(path: str, flags: int) -> int:

@@ -16,8 +16,8 @@ from . import ownership, processes
 from .child import Child
 from .gpu_use import GpuUse
 from .preparation import Preparation
+from .protocol import Lines, Message, encode, write_all
 from .session import Session
-from .wire import Lines, Message, encode, write_all
 
 _CHECK_EVERY = 0.1
 _HEARTBEAT_EVERY = 5.0

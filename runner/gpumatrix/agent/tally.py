@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from .failures import first_line_of, skip_reason, text_of
-from .wire import Message, clip, join_sections
+from .protocol import Message, clip, join_sections
 
 RERUNS = ("rerun", "retried")  # what pytest-rerunfailures and pytest-retry call a failed try
 _PLUGIN_TIMEOUT = re.compile(r"Failed: Timeout \(?>[\d.]+s")

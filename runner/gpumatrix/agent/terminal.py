@@ -10,8 +10,8 @@ from typing import Any
 import pytest
 
 from .hooks import END_OF_SESSION, unknown_hooks
+from .protocol import write_all
 from .slot import Slot
-from .wire import write_all
 
 
 class _Screen(io.StringIO):

@@ -13,7 +13,7 @@ from typing import Any
 import pytest
 
 from .adapters import benchmarks
-from .wire import Message
+from .protocol import Message
 
 _REPORT_OPTIONS = ("htmlpath", "json_report", "report_log", "store_durations", *benchmarks.OPTIONS)
 _dumps = json.JSONEncoder(default=repr, skipkeys=True).encode  # bound now, since tests patch json

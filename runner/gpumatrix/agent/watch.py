@@ -9,9 +9,9 @@ from typing import Callable
 from . import artifacts
 from .child import Child
 from .processes import describe_exit
+from .protocol import Message
 from .sanitizer import launches
 from .sanitizer import log as sanitizer
-from .wire import Message
 
 # pytest-timeout, where it is installed, gets the first try at a test's own limit.
 _PLUGIN_HEAD_START = 1.0

@@ -18,6 +18,7 @@ from .fixtures import SetupClock, is_from_shared_teardown
 from .footprint import Footprint
 from .leaks import Leaks
 from .lookahead import Lookahead
+from .protocol import FINISH, PAUSE, Message, clip, read_output
 from .repeats import Repeats
 from .retry import Retry
 from .sanitizer import log as sanitizer
@@ -25,7 +26,6 @@ from .slot import Slot
 from .tally import RERUNS, Tally
 from .transcript import Recorder
 from .untouched import os, time
-from .wire import FINISH, PAUSE, Message, clip, read_output
 
 
 class Worker:

@@ -13,8 +13,8 @@ import pytest
 from .culprits import Culprits
 from .hooks import KNOWN_PLUGINS, REPORT_WRITERS
 from .libraries import package_of
+from .protocol import Message
 from .seats import WORKER_ID
-from .wire import Message
 
 NODE, OUTPUT = "node", "workeroutput-"  # files: in a worker's folder, and beside it
 

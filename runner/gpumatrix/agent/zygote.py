@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 from . import arguments, processes, randomness
 from .keeper import fork_kept
+from .protocol import Message
 from .slot import Slot
-from .wire import Message
 
 
 def read_spec(folder: str, name: str = "spec") -> Message:

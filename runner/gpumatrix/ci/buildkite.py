@@ -19,7 +19,7 @@ from gpumatrix.ci.plan import Plan
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.git import git
 from gpumatrix.matrix.runners import BuildkiteRunner
-from gpumatrix.run.output.folder import LOGS
+from gpumatrix.output.folder import LOGS
 
 SYSTEM = System(
     "buildkite", lambda runners: runners.buildkite, BuildkiteRunner(), lambda target: BuildkiteRunner({"queue": target})

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
+from gpumatrix.checkout.changes import left_out_since
 from gpumatrix.ci import buildkite, github
 from gpumatrix.ci.event import Event
 from gpumatrix.ci.jobs import OPTIONAL
@@ -14,9 +15,8 @@ from gpumatrix.ci.systems import SYSTEMS, jobs_for, say
 from gpumatrix.errors import ExitCode, UsageError
 from gpumatrix.events.log import cannot_write
 from gpumatrix.matrix.model import Matrix
+from gpumatrix.output.ownership import refuse_foreign
 from gpumatrix.reports.names import JSON
-from gpumatrix.run.output.ownership import refuse_foreign
-from gpumatrix.run.project.changes import left_out_since
 
 
 def start(matrix: Matrix, system: str, folder: Path, *, dynamic: bool) -> ExitCode:

@@ -9,13 +9,13 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote
 
+from gpumatrix.checkout.triggers import Triggers
 from gpumatrix.ci.document import Document, OneLine, given
 from gpumatrix.ci.download import TOKEN, NoReport, download, download_list
 from gpumatrix.ci.event import Event
 from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Build, Cell, Jobs, System
 from gpumatrix.matrix.model import Group
 from gpumatrix.matrix.runners import GitlabRunner
-from gpumatrix.run.project.triggers import Triggers
 
 SYSTEM = System(
     "gitlab", lambda runners: runners.gitlab, GitlabRunner(image="python:3.12"), lambda target: GitlabRunner((target,))

@@ -21,7 +21,7 @@ def guarding_reports(arguments: Sequence[str]) -> Iterator[None]:
     if given.command not in _WITH_REPORTS or given.dry_run or given.attach or (out := _folder(given)) is None:
         yield
         return
-    from gpumatrix.run.output.stale import no_stale_verdict
+    from gpumatrix.output.stale import no_stale_verdict
 
     goes_on = bool(given.resume or given.failed)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # as when CI cancels the job

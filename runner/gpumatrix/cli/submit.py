@@ -23,8 +23,8 @@ def _flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _submit(options: argparse.Namespace, for_pytest: Sequence[str]) -> int:
-    from gpumatrix.ci.slurm.following import attach
-    from gpumatrix.ci.slurm.submitting import Manner, submit
+    from gpumatrix.remote.slurm.following import attach
+    from gpumatrix.remote.slurm.submitting import Manner, submit
     from gpumatrix.run.request import Request
 
     request = request_of(options, for_pytest)

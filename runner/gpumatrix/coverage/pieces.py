@@ -11,7 +11,7 @@ from typing import Annotated, Any, Generic, TypeVar
 import msgspec
 
 from gpumatrix.agent.covered import Covered
-from gpumatrix.agent.wire import Message
+from gpumatrix.agent.protocol import Message
 from gpumatrix.events.decoding import NOT_JSON, WRONG_SHAPE, decode
 
 _MOST_BYTES = 1 << 28

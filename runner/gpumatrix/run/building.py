@@ -7,9 +7,9 @@ import signal
 import sys
 
 from gpumatrix.errors import ExitCode, GpumatrixError, UsageError
+from gpumatrix.execution.images import prepare_images
 from gpumatrix.planning.selection import select
 from gpumatrix.reports.progress import open_progress
-from gpumatrix.run.execution.images import prepare_images
 from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
 
 

@@ -10,26 +10,26 @@ import sys
 import threading
 
 from gpumatrix.causes.classify import Causes
+from gpumatrix.checkout.activity import at_work
+from gpumatrix.checkout.files import beside_matrix
+from gpumatrix.checkout.settings import survey
+from gpumatrix.checkout.source import read_source
 from gpumatrix.errors import ExitCode, InfrastructureError
 from gpumatrix.events.log import EventLog
+from gpumatrix.execution.drive import drive, stop_signals
+from gpumatrix.execution.header import run_header
+from gpumatrix.execution.jobs import jobs_for
+from gpumatrix.execution.secrets import masker_for
 from gpumatrix.hardware.inventory import read_inventory
+from gpumatrix.output import earlier, failed, folder
+from gpumatrix.output.covering import with_coverage
+from gpumatrix.output.learning import with_history
+from gpumatrix.output.own_files import junit_files, on_this_machine
+from gpumatrix.output.remembering import history_for, keep_locally
+from gpumatrix.output.sequel import SequelJournal
 from gpumatrix.planning.selection import place_on, select
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.progress import open_progress
-from gpumatrix.run.execution.drive import drive, stop_signals
-from gpumatrix.run.execution.header import run_header
-from gpumatrix.run.execution.jobs import jobs_for
-from gpumatrix.run.execution.secrets import masker_for
-from gpumatrix.run.output import earlier, failed, folder
-from gpumatrix.run.output.covering import with_coverage
-from gpumatrix.run.output.learning import with_history
-from gpumatrix.run.output.own_files import junit_files, on_this_machine
-from gpumatrix.run.output.remembering import history_for, keep_locally
-from gpumatrix.run.output.sequel import SequelJournal
-from gpumatrix.run.project.activity import at_work
-from gpumatrix.run.project.files import beside_matrix
-from gpumatrix.run.project.settings import survey
-from gpumatrix.run.project.source import read_source
 from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
 from gpumatrix.verdict.judge import Terms, judge
 from gpumatrix.verdict.remembered import carried_by
@@ -106,7 +106,7 @@ def run(request: Request) -> ExitCode:
             log.flush()
 
         # The verdict is drawn from the log alone, as in a merge.
-        from gpumatrix.run.output.publish import publish, without_garbage_collection
+        from gpumatrix.output.publish import publish, without_garbage_collection
 
         with without_garbage_collection():
             runs = earlier.runs_in(out)
@@ -122,5 +122,5 @@ def run(request: Request) -> ExitCode:
 
 def _import_ahead() -> None:
     """What is slow to import, and needed only once the tests are over."""
-    for module in ("gpumatrix.run.output.publish", "tabulate"):
+    for module in ("gpumatrix.output.publish", "tabulate"):
         importlib.import_module(module)

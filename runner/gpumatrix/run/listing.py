@@ -7,10 +7,10 @@ import os
 import sys
 
 from gpumatrix.errors import ExitCode
+from gpumatrix.execution.header import describe_gpu
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.hardware.matching import matching
 from gpumatrix.reports.stream import SafeStream
-from gpumatrix.run.execution.header import describe_gpu
 from gpumatrix.run.request import Request, matrix_if_any
 
 

@@ -7,20 +7,20 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from gpumatrix.checkout.activity import at_work
 from gpumatrix.errors import ExitCode
+from gpumatrix.execution.header import listings
+from gpumatrix.execution.secrets import Masker, masker_for
 from gpumatrix.matrix.model import Matrix
+from gpumatrix.output import folder
+from gpumatrix.output.covering import with_coverage
+from gpumatrix.output.gathering import bring_files, gather
+from gpumatrix.output.learning import with_history
+from gpumatrix.output.publish import publish, without_garbage_collection
+from gpumatrix.output.remembering import given_history
 from gpumatrix.planning.selection import Selection, select
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.stream import say_aside
-from gpumatrix.run.execution.header import listings
-from gpumatrix.run.execution.secrets import Masker, masker_for
-from gpumatrix.run.output import folder
-from gpumatrix.run.output.covering import with_coverage
-from gpumatrix.run.output.gathering import bring_files, gather
-from gpumatrix.run.output.learning import with_history
-from gpumatrix.run.output.publish import publish, without_garbage_collection
-from gpumatrix.run.output.remembering import given_history
-from gpumatrix.run.project.activity import at_work
 from gpumatrix.run.request import Request, matrix_if_any, selection_for
 from gpumatrix.verdict.judge import Terms, judge
 

@@ -10,20 +10,20 @@ from dataclasses import replace
 from typing import Any
 
 from gpumatrix.causes.classify import Causes
+from gpumatrix.checkout.activity import at_work
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.outcome import Outcome
+from gpumatrix.execution.drive import drive, stop_signals
+from gpumatrix.execution.jobs import jobs_for
+from gpumatrix.execution.secrets import Masker, masker_for
 from gpumatrix.hardware.inventory import read_inventory
+from gpumatrix.output.remembering import history_for
 from gpumatrix.planning.selection import CellKey, wanted_on
 from gpumatrix.planning.shards import Plan
 from gpumatrix.planning.tests import Test
 from gpumatrix.reports.progress import Progress, open_progress
 from gpumatrix.reports.stream import SafeStream
 from gpumatrix.reports.text import one_line
-from gpumatrix.run.execution.drive import drive, stop_signals
-from gpumatrix.run.execution.jobs import jobs_for
-from gpumatrix.run.execution.secrets import Masker, masker_for
-from gpumatrix.run.output.remembering import history_for
-from gpumatrix.run.project.activity import at_work
 from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
 from gpumatrix.run.timetable import as_text, timetable
 from gpumatrix.verdict.judge import NO_MATCH

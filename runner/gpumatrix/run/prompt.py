@@ -11,6 +11,9 @@ import time
 
 from gpumatrix.agent.shell import STOP_AT_FAILURE
 from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
+from gpumatrix.execution.images import prepare_images
+from gpumatrix.execution.jobs import secrets_of
+from gpumatrix.execution.machine import launch_for
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.hardware.leases import Leases
 from gpumatrix.hardware.model import Gpu
@@ -18,9 +21,6 @@ from gpumatrix.hardware.taking import take_all_or_none, waiting_for
 from gpumatrix.matrix.model import Group
 from gpumatrix.planning.selection import Choice, wanted_on
 from gpumatrix.reports.progress import Progress, open_progress
-from gpumatrix.run.execution.images import prepare_images
-from gpumatrix.run.execution.jobs import secrets_of
-from gpumatrix.run.execution.machine import launch_for
 from gpumatrix.run.request import Request, matrix_for, runtime_for
 from gpumatrix.runtimes.caches import throwaway_caches
 from gpumatrix.scheduling.briefs import environment

@@ -92,7 +92,7 @@ def selection_for(request: Request, matrix: Matrix) -> Selection:
     )
     left_out = request.selection.left_out
     if request.changed_since is not None:
-        from gpumatrix.run.project.changes import left_out_since
+        from gpumatrix.checkout.changes import left_out_since
 
         changes = left_out_since(matrix, request.changed_since, say_aside)
         left_out = {**changes, **left_out}

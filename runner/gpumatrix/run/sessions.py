@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from gpumatrix.checkout.source import read_source
 from gpumatrix.events import report_file
+from gpumatrix.execution.header import describe_checkout
+from gpumatrix.execution.secrets import masker_for
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.run.execution.header import describe_checkout
-from gpumatrix.run.execution.secrets import masker_for
-from gpumatrix.run.output.earlier import runs_in
-from gpumatrix.run.output.folder import state_folder
-from gpumatrix.run.output.stale import withdraw
-from gpumatrix.run.project.source import read_source
+from gpumatrix.output.earlier import runs_in
+from gpumatrix.output.folder import state_folder
+from gpumatrix.output.stale import withdraw
 from gpumatrix.verdict.agreement import source_difference
 from gpumatrix.verdict.judge import NO_MATCH, Terms, judge
 from gpumatrix.verdict.model import CellStatus

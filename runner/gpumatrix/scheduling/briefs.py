@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 
 from gpumatrix.agent.naming import in_both
-from gpumatrix.agent.wire import Message
+from gpumatrix.agent.protocol import Message
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.model import Group
 from gpumatrix.planning.selection import Choice

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpumatrix.agent.wire import Message
+from gpumatrix.agent.protocol import Message
 from gpumatrix.hardware.model import Gpu
 from gpumatrix.planning.fit import Fit
 from gpumatrix.scheduling import briefs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gpumatrix.agent.wire import Message
+from gpumatrix.agent.protocol import Message
 from gpumatrix.planning.estimates import estimate
 from gpumatrix.planning.shards import Plan, plan_shards
 from gpumatrix.planning.tests import Test, from_collection, from_commands, stabilise

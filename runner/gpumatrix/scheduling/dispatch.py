@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from gpumatrix.agent.wire import FINISH, PAUSE
+from gpumatrix.agent.protocol import FINISH, PAUSE
 from gpumatrix.matrix.model import Group
 from gpumatrix.scheduling.choosing import Choosing
 from gpumatrix.scheduling.forecast import Forecast

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from gpumatrix.agent.wire import Message
+from gpumatrix.agent.protocol import Message
 from gpumatrix.causes.classify import Causes
 from gpumatrix.events.outcome import Outcome
 from gpumatrix.hardware.model import Gpu, Usage

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpumatrix.agent.wire import Message
+from gpumatrix.agent.protocol import Message
 from gpumatrix.events.outcome import RED, Outcome
 from gpumatrix.planning.tests import Test
 from gpumatrix.scheduling.ports import Job, World

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpumatrix.agent.wire import Message
+from gpumatrix.agent.protocol import Message
 from gpumatrix.causes.capability import needed_capability
 from gpumatrix.causes.classify import Causes
 from gpumatrix.hardware.model import Gpu

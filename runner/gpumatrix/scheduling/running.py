@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from gpumatrix.agent.wire import Message
+from gpumatrix.agent.protocol import Message
 from gpumatrix.planning.cases import revise
 from gpumatrix.planning.shards import Plan
 from gpumatrix.planning.tests import from_collection

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gpumatrix.agent.wire import Message
+from gpumatrix.agent.protocol import Message
 from gpumatrix.planning.selection import Choice
 from gpumatrix.scheduling.ports import Journal
 

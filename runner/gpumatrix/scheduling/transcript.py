@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 
-from gpumatrix.agent.wire import Message
+from gpumatrix.agent.protocol import Message
 from gpumatrix.events.outcome import RED, Outcome
 from gpumatrix.planning.tests import Test
 from gpumatrix.scheduling.ports import Job

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import yaml
 
-from gpumatrix.agent.wire import FINISH, PAUSE
+from gpumatrix.agent.protocol import FINISH, PAUSE
 from gpumatrix.causes.classify import Causes
 from gpumatrix.hardware.model import Gpu, GpuProcess, Inventory, Usage
 from gpumatrix.history.model import Cost, Record

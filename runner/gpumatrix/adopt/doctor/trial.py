@@ -9,8 +9,10 @@ from contextlib import closing
 from dataclasses import replace
 
 from gpumatrix.adopt.doctor.check import Check, from_error
-from gpumatrix.agent.wire import Lines, Message, encode
+from gpumatrix.agent.protocol import Lines, Message, encode
 from gpumatrix.errors import GpumatrixError
+from gpumatrix.execution.machine import launch_for
+from gpumatrix.execution.secrets import masker_for
 from gpumatrix.hardware.leases import Leases
 from gpumatrix.hardware.matching import largest_set, pick
 from gpumatrix.hardware.model import Gpu
@@ -19,8 +21,6 @@ from gpumatrix.images.engine import Engine
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, make_recipe
 from gpumatrix.matrix.model import ImageSpec, Matrix
 from gpumatrix.planning.selection import Choice
-from gpumatrix.run.execution.machine import launch_for
-from gpumatrix.run.execution.secrets import masker_for
 from gpumatrix.runtimes.gpu_access import ways_to_pass
 from gpumatrix.runtimes.protocol import Container, Runtime
 from gpumatrix.scheduling.briefs import hello

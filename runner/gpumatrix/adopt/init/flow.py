@@ -11,13 +11,13 @@ from pathlib import Path
 from gpumatrix.adopt.audit import audit_files, project_files
 from gpumatrix.adopt.init.draft import EXTRA_REQUIREMENTS, make_draft
 from gpumatrix.adopt.init.suites import PACKAGE_FILES, TEST_FOLDERS, find_groups
+from gpumatrix.checkout.settings import pytest_settings
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.images.text import read_text
 from gpumatrix.matrix.load import FILE_NAME, load_matrix
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.reports.stream import SafeStream, say, say_aside
-from gpumatrix.run.project.settings import pytest_settings
 
 
 def init(given: Path | None, *, only_print: bool) -> ExitCode:

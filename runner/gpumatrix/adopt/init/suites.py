@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from gpumatrix.adopt.matrix_text import name_from, without_blanks
+from gpumatrix.checkout.settings import pytest_settings, settings_in
 from gpumatrix.planning.claims import PYTEST_FILES, PytestSettings
 from gpumatrix.planning.pytest_lines import read_arguments
 from gpumatrix.planning.survey import is_test_file
-from gpumatrix.run.project.settings import pytest_settings, settings_in
 
 TEST_FOLDERS = ("tests", "test", "testing", "unit_tests", "unittests")
 PACKAGE_FILES = ("pyproject.toml", "setup.py")

@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from ..wire import Message
+from ..protocol import Message
 
 OPTIONS = ("benchmark_json", "benchmark_save", "benchmark_autosave")
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
+from ..protocol import Lines, encode, write_all
 from ..untouched import os
-from ..wire import Lines, encode, write_all
 
 
 class Dependencies:

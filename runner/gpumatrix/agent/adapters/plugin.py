@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from ..hooks import as_without_xdist, intercept
-from ..wire import Message
+from ..protocol import Message
 from .dependencies import Dependencies
 from .max_warnings import WarningCount, limit_of
 from .snapshots import Snapshots

@@ -6,8 +6,8 @@ import re
 from typing import NamedTuple
 
 from ..processes import read_proc
+from ..protocol import Message, clip, read_file, write_all
 from ..untouched import os
-from ..wire import Message, clip, read_file, write_all
 
 _PREFIX = "========="
 _LIBRARY = "libsanitizer-collection"

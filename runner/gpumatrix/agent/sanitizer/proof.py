@@ -13,7 +13,7 @@ from collections.abc import Sequence
 
 from .. import cuda
 from ..processes import agent_command
-from ..wire import read_file
+from ..protocol import read_file
 from . import launches, log, tool
 
 _KERNEL = "gpumatrix_planted_fault"

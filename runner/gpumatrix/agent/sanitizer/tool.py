@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..processes import agent_command
-from ..wire import Message
+from ..protocol import Message
 from . import launches
 from .log import log_path
 

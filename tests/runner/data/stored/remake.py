@@ -14,7 +14,7 @@ sys.path.insert(0, str(HERE.parents[1]))
 from nights import two_nights  # noqa: E402
 
 from gpumatrix.events.log import FILE_NAME, VERSION  # noqa: E402
-from gpumatrix.run.output.folder import LOGS  # noqa: E402
+from gpumatrix.output.folder import LOGS  # noqa: E402
 from support.browser import chromium  # noqa: E402
 
 

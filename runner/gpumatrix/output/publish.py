@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpumatrix.events.log import cannot_write
+from gpumatrix.output.ownership import is_foreign, refuse_foreign
 from gpumatrix.planning.selection import CellKey
 from gpumatrix.reports.ci_summary import announce
 from gpumatrix.reports.files import write_reports
@@ -18,7 +19,6 @@ from gpumatrix.reports.junit import write_junit
 from gpumatrix.reports.names import MARKDOWN, REPORT_FILES
 from gpumatrix.reports.stream import SafeStream, wants_colour
 from gpumatrix.reports.terminal import render_summary
-from gpumatrix.run.output.ownership import is_foreign, refuse_foreign
 from gpumatrix.verdict.model import Verdict
 
 _MANY_OBJECTS = 300_000

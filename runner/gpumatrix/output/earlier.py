@@ -10,11 +10,11 @@ from gpumatrix.errors import GpumatrixError, UsageError
 from gpumatrix.events.log import FILE_NAME, Event, is_event_log, read_events
 from gpumatrix.events.outcome import Outcome
 from gpumatrix.events.shapes import Planned
+from gpumatrix.execution.images import prepare_images
+from gpumatrix.execution.jobs import entry_names
 from gpumatrix.images.identity import identity
 from gpumatrix.planning.selection import Choice
 from gpumatrix.planning.shards import Plan
-from gpumatrix.run.execution.images import prepare_images
-from gpumatrix.run.execution.jobs import entry_names
 from gpumatrix.runtimes.protocol import Runtime
 from gpumatrix.scheduling.ports import Job
 from gpumatrix.verdict.agreement import request_difference, source_difference

@@ -9,9 +9,9 @@ from typing import Any
 
 from gpumatrix.errors import UsageError
 from gpumatrix.events.log import cannot_write
+from gpumatrix.output.folder import JOBS_FOLDER
 from gpumatrix.planning.selection import Narrowing, Selection
 from gpumatrix.reports.atomic import write_atomically
-from gpumatrix.run.output.folder import JOBS_FOLDER
 
 FORMAT = 1
 HISTORY_FILE = "history.json"

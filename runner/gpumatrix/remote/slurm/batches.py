@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpumatrix.ci.slurm.client import JOB_PREFIX
-from gpumatrix.ci.slurm.submission import Job, slurm_log
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.runners import SlurmRunner, smallest
 from gpumatrix.planning.selection import Choice
+from gpumatrix.remote.slurm.client import JOB_PREFIX
+from gpumatrix.remote.slurm.submission import Job, slurm_log
 from gpumatrix.reports.ci_summary import SWITCH
 
 _MARGIN_SECONDS = 600  # around a group's `time_limit`, for starting the container and writing the results

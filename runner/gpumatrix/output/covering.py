@@ -6,11 +6,11 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from gpumatrix.checkout.files import walk
 from gpumatrix.git import git, top_of_checkout
+from gpumatrix.output.folder import COVERAGE
 from gpumatrix.reports.stream import SafeStream
 from gpumatrix.reports.text import plain
-from gpumatrix.run.output.folder import COVERAGE
-from gpumatrix.run.project.files import walk
 from gpumatrix.verdict.model import CellStatus, Verdict
 from gpumatrix.verdict.runs import Part, Run
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gpumatrix.events.log import FILE_NAME, Event, cannot_write, is_event_log, read_events
-from gpumatrix.run.output.folder import LOG_FILES, LOGS
-from gpumatrix.run.output.ownership import remove_matching
+from gpumatrix.output.folder import LOG_FILES, LOGS
+from gpumatrix.output.ownership import remove_matching
 from gpumatrix.verdict.runs import Run, read_runs
 
 _MERGED = f"{LOGS}/merged"

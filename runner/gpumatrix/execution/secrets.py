@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
+from gpumatrix.execution.spellings import Search, cut_off, spellings, whole
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.run.execution.spellings import Search, cut_off, spellings, whole
 
 MASK = "***"
 

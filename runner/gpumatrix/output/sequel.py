@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from gpumatrix.events.outcome import Outcome
+from gpumatrix.execution.journal import FileJournal
+from gpumatrix.output.earlier import cannot_resume
+from gpumatrix.output.failed import Memory
+from gpumatrix.output.folder import LOGS
 from gpumatrix.planning.selection import CellKey
 from gpumatrix.planning.tests import Test
-from gpumatrix.run.execution.journal import FileJournal
-from gpumatrix.run.output.earlier import cannot_resume
-from gpumatrix.run.output.failed import Memory
-from gpumatrix.run.output.folder import LOGS
 from gpumatrix.verdict.agreement import package_difference
 from gpumatrix.verdict.runs import Run
 

@@ -10,13 +10,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpumatrix.checkout import activity
+from gpumatrix.checkout.files import Listing, list_checkout
 from gpumatrix.events.log import FILE_NAME
 from gpumatrix.events.shapes import Checkout, SourceFile
 from gpumatrix.matrix.model import Matrix
+from gpumatrix.output.ownership import is_ours
 from gpumatrix.reports.names import REPORT_FILES
-from gpumatrix.run.output.ownership import is_ours
-from gpumatrix.run.project import activity
-from gpumatrix.run.project.files import Listing, list_checkout
 
 _CODE = (".py", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".sh", ".toml", ".ini", ".cfg")
 _REPORTS = {Path(name).suffix: name for name in (*REPORT_FILES, FILE_NAME)}

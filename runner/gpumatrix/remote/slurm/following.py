@@ -11,14 +11,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import TextIO
 
-from gpumatrix.ci.slurm import client
-from gpumatrix.ci.slurm.client import Status
-from gpumatrix.ci.slurm.endings import account_for
-from gpumatrix.ci.slurm.submission import BASELINE_FILE, HISTORY_FILE, Submission, kept, read_submission
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
+from gpumatrix.execution.drive import stop_signals
+from gpumatrix.remote.slurm import client
+from gpumatrix.remote.slurm.client import Status
+from gpumatrix.remote.slurm.endings import account_for
+from gpumatrix.remote.slurm.submission import BASELINE_FILE, HISTORY_FILE, Submission, kept, read_submission
 from gpumatrix.reports.progress import LineDisplay, Progress
 from gpumatrix.reports.stream import SafeStream
-from gpumatrix.run.execution.drive import stop_signals
 from gpumatrix.run.merging import report
 from gpumatrix.run.request import Request, matrix_for
 

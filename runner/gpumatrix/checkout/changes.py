@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
+from gpumatrix.checkout.triggers import Triggers
 from gpumatrix.errors import UsageError
 from gpumatrix.git import git, top_of_checkout
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.run.project.triggers import Triggers
 
 _SUBMODULE = "160000"  # as a file's mode
 

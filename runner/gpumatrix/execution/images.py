@@ -6,9 +6,9 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from gpumatrix.errors import GpumatrixError
+from gpumatrix.execution.secrets import masker_for
 from gpumatrix.images.model import Image
 from gpumatrix.planning.selection import Choice
-from gpumatrix.run.execution.secrets import masker_for
 from gpumatrix.runtimes.protocol import Runtime
 
 

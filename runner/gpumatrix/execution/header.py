@@ -16,14 +16,14 @@ import msgspec
 
 from gpumatrix import __version__
 from gpumatrix.agent.naming import in_both
+from gpumatrix.checkout.source import Source
 from gpumatrix.events.log import Event
 from gpumatrix.events.shapes import Remembered, Scope
+from gpumatrix.execution.secrets import Masker
 from gpumatrix.hardware.model import Gpu, Inventory
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.pytest_lines import read_arguments
 from gpumatrix.planning.selection import Choice, Narrowing, Selection
-from gpumatrix.run.execution.secrets import Masker
-from gpumatrix.run.project.source import Source
 from gpumatrix.run.request import Request
 from gpumatrix.verdict.scope import EVERYTHING
 from gpumatrix.verdict.waivers import to_event

@@ -9,11 +9,11 @@ from pathlib import Path
 from gpumatrix.errors import UsageError
 from gpumatrix.events import report_file
 from gpumatrix.events.shapes import Remembered
+from gpumatrix.execution.jobs import entry_names
 from gpumatrix.matrix.model import Matrix
+from gpumatrix.output.earlier import runs_in
 from gpumatrix.planning.selection import CellKey
 from gpumatrix.planning.tests import Test
-from gpumatrix.run.execution.jobs import entry_names
-from gpumatrix.run.output.earlier import runs_in
 from gpumatrix.run.request import Request
 from gpumatrix.scheduling.ports import Job
 from gpumatrix.verdict.coverage import CoverageStatus

@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 
+from gpumatrix.checkout.files import commit_of
 from gpumatrix.history.model import History
 from gpumatrix.matrix.model import Group, Matrix
+from gpumatrix.output.learning import today
 from gpumatrix.planning.selection import Choice, Selection
-from gpumatrix.run.output.learning import today
-from gpumatrix.run.project.files import commit_of
 from gpumatrix.run.request import Request
 from gpumatrix.scheduling.ports import Job
 from gpumatrix.verdict.waivers import covering

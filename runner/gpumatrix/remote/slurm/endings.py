@@ -8,18 +8,18 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from gpumatrix.ci.slurm import client
-from gpumatrix.ci.slurm.client import Status
-from gpumatrix.ci.slurm.submission import Job, Submission, slurm_log
+from gpumatrix.checkout.source import read_source
 from gpumatrix.events.log import Event, EventLog
+from gpumatrix.execution.header import run_header
+from gpumatrix.execution.secrets import masker_for
 from gpumatrix.hardware.model import Inventory
+from gpumatrix.output.earlier import runs_in
 from gpumatrix.planning.selection import select
+from gpumatrix.remote.slurm import client
+from gpumatrix.remote.slurm.client import Status
+from gpumatrix.remote.slurm.submission import Job, Submission, slurm_log
 from gpumatrix.reports.text import one_line, readable
 from gpumatrix.reports.wording import count_phrases
-from gpumatrix.run.execution.header import run_header
-from gpumatrix.run.execution.secrets import masker_for
-from gpumatrix.run.output.earlier import runs_in
-from gpumatrix.run.project.source import read_source
 from gpumatrix.run.request import Request, matrix_for
 from gpumatrix.verdict.judge import Terms, judge
 

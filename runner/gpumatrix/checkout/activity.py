@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.run.output.folder import state_folder
+from gpumatrix.output.folder import state_folder
 
 _FOLDER = "activity"
 _VERSION = 1

@@ -11,8 +11,8 @@ from pathlib import Path
 from gpumatrix.errors import UsageError
 from gpumatrix.events.log import FILE_NAME, cannot_write
 from gpumatrix.matrix.model import Matrix
+from gpumatrix.output.ownership import is_ours, refuse_foreign, remove_matching
 from gpumatrix.reports.names import REPORT_FILES
-from gpumatrix.run.output.ownership import is_ours, refuse_foreign, remove_matching
 
 LOGS = "gpumatrix-logs"
 COVERAGE = "gpumatrix-coverage"

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
 
-from gpumatrix.agent.wire import Lines, Message, encode
+from gpumatrix.agent.protocol import Lines, Message, encode
 from gpumatrix.errors import GpumatrixError
+from gpumatrix.execution import resources
+from gpumatrix.execution.images import prepare_images
 from gpumatrix.hardware.leases import Leases
 from gpumatrix.hardware.model import Gpu, Usage
 from gpumatrix.hardware.monitor import Monitor
 from gpumatrix.images.model import Image
 from gpumatrix.planning.selection import CellKey, Choice
-from gpumatrix.run.execution import resources
-from gpumatrix.run.execution.images import prepare_images
 from gpumatrix.runtimes.keyed_caches import KeyedCaches
 from gpumatrix.runtimes.protocol import Container, Launch, Runtime
 from gpumatrix.scheduling.ports import Ended, ImageReady, News, Said, Sampled

@@ -11,25 +11,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gpumatrix.ci.slurm import client
-from gpumatrix.ci.slurm.batches import Batch, Order, batches_for, report_batch
-from gpumatrix.ci.slurm.following import cancel_signals, follow, speaker
-from gpumatrix.ci.slurm.submission import BASELINE_FILE, HISTORY_FILE, OWN_FILES, Submission, read_submission
 from gpumatrix.errors import ExitCode, GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.events.log import cannot_write
+from gpumatrix.execution.images import prepare_images
 from gpumatrix.history.files import load_history
 from gpumatrix.images.conversion import STORE_VARIABLE, sif_store
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.matrix.runners import SlurmRunner, smallest
+from gpumatrix.output import folder
+from gpumatrix.output.folder import JOBS_FOLDER
+from gpumatrix.output.ownership import remove_matching
 from gpumatrix.planning.selection import Choice, select
+from gpumatrix.remote.slurm import client
+from gpumatrix.remote.slurm.batches import Batch, Order, batches_for, report_batch
+from gpumatrix.remote.slurm.following import cancel_signals, follow, speaker
+from gpumatrix.remote.slurm.submission import BASELINE_FILE, HISTORY_FILE, OWN_FILES, Submission, read_submission
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.progress import Progress
 from gpumatrix.reports.text import plain
 from gpumatrix.reports.wording import plural
-from gpumatrix.run.execution.images import prepare_images
-from gpumatrix.run.output import folder
-from gpumatrix.run.output.folder import JOBS_FOLDER
-from gpumatrix.run.output.ownership import remove_matching
 from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
 from gpumatrix.runtimes.choose import has_apptainer
 from gpumatrix.runtimes.protocol import Runtime

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from queue import Empty
 
 from gpumatrix.causes.classify import Causes
+from gpumatrix.execution.machine import LocalMachine
 from gpumatrix.images.identity import identity
 from gpumatrix.reports.progress import Progress
-from gpumatrix.run.execution.machine import LocalMachine
 from gpumatrix.runtimes.protocol import Runtime
 from gpumatrix.scheduling.ports import ImageReady, Job, Journal, News, Said, World
 from gpumatrix.scheduling.scheduler import Scheduler

@@ -10,19 +10,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gpumatrix.agent.wire import clip
+from gpumatrix.agent.protocol import clip
 from gpumatrix.causes.classify import Causes
 from gpumatrix.coverage.pieces import Packer
 from gpumatrix.events.log import EventLog, cannot_write
 from gpumatrix.events.outcome import RED, Outcome
+from gpumatrix.execution.jobs import entry_names
+from gpumatrix.execution.secrets import Masker
+from gpumatrix.output.folder import LOGS
 from gpumatrix.planning.selection import CellKey, Choice
 from gpumatrix.planning.shards import Plan
 from gpumatrix.planning.tests import Test
 from gpumatrix.reports.progress import Progress
 from gpumatrix.reports.text import readable
-from gpumatrix.run.execution.jobs import entry_names
-from gpumatrix.run.execution.secrets import Masker
-from gpumatrix.run.output.folder import LOGS
 
 # The per-test log has more. These keep the memory of a run with thousands of failures flat.
 _IN_EVENTS = {"message": 4096, "traceback": 8192, "output": 4096}
