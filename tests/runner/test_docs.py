@@ -10,7 +10,7 @@ import yaml
 
 from gpumatrix.cli.parser import flags_by_command, parse
 from gpumatrix.matrix.load import load_matrix
-from gpumatrix.planning.shell_lines import calls_in
+from gpumatrix.planning.command_lines import calls_in
 from support.pages import PAGES, ROOT, blocks, prose
 
 DOCS = ROOT / "docs"

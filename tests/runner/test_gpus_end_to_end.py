@@ -11,8 +11,8 @@ from gpumatrix.hardware.model import Gpu, Inventory
 from gpumatrix.matrix.load import load_matrix
 from gpumatrix.planning.selection import Selection, place_on, select
 from gpumatrix.runtimes.streams import BOOT_SCRIPT
-from gpumatrix.scheduling.briefs import hello
 from gpumatrix.scheduling.ports import Job
+from gpumatrix.scheduling.sessions import hello
 from support.fleet import PRESETS
 from support.project import wait_for
 

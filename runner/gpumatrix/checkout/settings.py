@@ -13,8 +13,7 @@ from typing import Any
 from gpumatrix.errors import UsageError
 from gpumatrix.images.text import read_text
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.planning.claims import PYTEST_FILES, PYTESTS_OWN, USUAL_PATTERNS, PytestSettings
-from gpumatrix.planning.survey import Survey
+from gpumatrix.planning.survey import PYTEST_FILES, PYTESTS_OWN, USUAL_PATTERNS, PytestSettings, Survey
 
 _INNER = ("tests", "test", "python")
 _NOT_ENTERED = ("*.egg", ".*", "_darcs", "build", "CVS", "dist", "node_modules", "venv", "{arch}")  # pytest's default

@@ -12,9 +12,8 @@ from pathspec import PathSpec
 
 from gpumatrix.images.inputs import input_rules, literal
 from gpumatrix.matrix.model import Group, Matrix
-from gpumatrix.planning.claims import USUAL_PATTERNS
-from gpumatrix.planning.pytest_lines import read_arguments
-from gpumatrix.planning.survey import named_paths
+from gpumatrix.planning.command_lines import read_arguments
+from gpumatrix.planning.survey import USUAL_PATTERNS, named_paths
 
 Rules = tuple[str, ...]  # gitignore patterns anchored at the matrix, of which the last that matches decides
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpumatrix.errors import UsageError
-from gpumatrix.planning.claims import USUAL_PATTERNS
-from gpumatrix.planning.pytest_lines import TAKES_A_VALUE, TAKES_NOTHING
+from gpumatrix.planning.command_lines import TAKES_A_VALUE, TAKES_NOTHING
 from gpumatrix.planning.selection import Narrowing
+from gpumatrix.planning.survey import USUAL_PATTERNS
 
 _INSTEAD = {
     ("--collect-only", "--co", "--setup-only", "--setup-plan", "--fixtures", "--markers"): "use `gpumatrix plan`",

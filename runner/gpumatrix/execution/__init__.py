@@ -1,1 +1,1 @@
-"""Gives the scheduler its jobs, this machine and a journal. Start at drive.py."""
+"""Gives the scheduler its jobs, this machine and a journal. Start at loop.py."""

@@ -22,7 +22,7 @@ from gpumatrix.events.shapes import Remembered, Scope
 from gpumatrix.execution.secrets import Masker
 from gpumatrix.hardware.model import Gpu, Inventory
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.planning.pytest_lines import read_arguments
+from gpumatrix.planning.command_lines import read_arguments
 from gpumatrix.planning.selection import Choice, Narrowing, Selection
 from gpumatrix.run.request import Request
 from gpumatrix.verdict.scope import EVERYTHING

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -9,9 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from queue import SimpleQueue
 
+from gpumatrix.agent.processes import available_ram_mib, cgroup_files, read_proc
 from gpumatrix.agent.protocol import Lines, Message, encode
 from gpumatrix.errors import GpumatrixError
-from gpumatrix.execution import resources
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.hardware.leases import Leases
 from gpumatrix.hardware.model import Gpu, Usage
@@ -55,7 +57,7 @@ class LocalMachine:
         self._closing = threading.Event()
         self.inbox: Inbox = SimpleQueue()
         self.images: dict[CellKey, Image] = {}
-        self.cores = resources.usable_cores()
+        self.cores = usable_cores()
 
     def __enter__(self) -> LocalMachine:
         self._in_thread(self._prepare_images)
@@ -92,7 +94,7 @@ class LocalMachine:
         return self._monitor.sample(uuid)
 
     def free_ram_mib(self) -> int | None:
-        return resources.free_ram_mib()
+        return free_ram_mib()
 
     def lease(self, uuid: str, purpose: str) -> bool:
         if got := self._leases.acquire(uuid, purpose):
@@ -166,3 +168,25 @@ class LocalMachine:
 def _speak(link: _Link, container: Container) -> None:
     while (data := link.outbox.get()) is not None:
         container.write(data)
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for path in cgroup_files("cpu", "cpu.max", "cpu.cfs_quota_us"):
+        # Version 2 has the quota and the period in one file, and version 1 in two.
+        words = read_proc(path).split() + read_proc(str(Path(path).with_name("cpu.cfs_period_us"))).split()
+        if len(words) > 1 and words[0].isdigit():
+            cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
+    return cores
+
+
+def free_ram_mib() -> int | None:
+    available = available_ram_mib()
+    amounts = [] if available is None else [available]
+    for path in cgroup_files("memory", "memory.max", "memory.limit_in_bytes"):
+        limit = read_proc(path).strip()
+        if limit.isdigit():
+            # The page cache gives way, so only the processes' own memory counts as used.
+            counts = dict(line.split() for line in read_proc(str(Path(path).with_name("memory.stat"))).splitlines())
+            amounts.append((int(limit) - int(counts.get("anon") or counts.get("total_rss") or 0)) >> 20)
+    return min(amounts, default=None)

@@ -1,1 +1,1 @@
-"""Pure: which cells are wanted, what their tests need, and which shard each test is in."""
+"""Pure functions that decide what runs: which cells (start at selection.py), which tests, and in which shard."""

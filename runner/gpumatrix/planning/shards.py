@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 import heapq
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from gpumatrix.agent.naming import match
 from gpumatrix.matrix.model import Split
 from gpumatrix.planning.tests import Test
-from gpumatrix.planning.units import units
 
 # Every test costs something, or all those recorded as 0 s would land in one shard.
 _LEAST_SECONDS = 0.001
@@ -54,3 +55,70 @@ def plan_shards(tests: Sequence[Test], seconds: Sequence[float], split: Split, c
 
 def _digest(lines: Iterable[str]) -> str:
     return hashlib.sha256("\n".join(sorted(lines)).encode("utf-8", "backslashreplace")).hexdigest()[:16]
+
+
+def units(tests: Sequence[Test], chosen: Iterable[int], split: Split) -> list[list[int]]:
+    """Places in `tests`. Units, and the tests within each, keep pytest's order."""
+    whole = {(test.entry, test.function) for test in tests if test.whole}
+    leader: dict[int, int] = {}
+    first_with: dict[Hashable, int] = {}
+
+    def find(place: int) -> int:
+        while leader[place] != place:
+            leader[place] = leader[leader[place]]
+            place = leader[place]
+        return place
+
+    for place in chosen:
+        leader[place] = place
+        for bond in _bonds(tests[place], split, whole):
+            one, other = find(first_with.setdefault(bond, place)), find(place)
+            leader[max(one, other)] = min(one, other)
+    grouped: dict[int, list[int]] = {}
+    for place in leader:
+        grouped.setdefault(find(place), []).append(place)
+    return list(grouped.values())
+
+
+def _bonds(test: Test, split: Split, whole: set[tuple[int, str]]) -> list[Hashable]:
+    bonds: list[Hashable] = []
+    if split == "file":
+        bonds.append((test.entry, "file", test.file))
+    elif split == "class" and test.function.count("::") > 1:
+        bonds.append((test.entry, "class", *test.function.split("::")[:2]))
+    if whole and (test.entry, test.function) in whole:
+        bonds.append((test.entry, "function", test.function))
+    if test.together is not None:
+        bonds.append((test.entry, "group", test.together))
+    if test.chain is not None:
+        bonds.append((test.entry, "chain", test.chain))
+    return bonds
+
+
+class Revision(NamedTuple):
+    new: list[Test]
+    gone: list[int]  # places in the plan
+
+
+def revise(plan: Plan, shard: int, entry: int, gpus: int, collected: Sequence[Test]) -> Revision:
+    """What one shard's plan gains and loses by a collection on this many GPUs."""
+    places = [place for place, test in enumerate(plan.tests) if test.entry == entry]
+    found = match(_names([plan.tests[place] for place in places]), _names(collected), by_position=False)
+    theirs = [(place, at) for place, at in zip(places, found, strict=True) if _gpus(plan.tests[place]) == gpus]
+    # Every shard that gets this far sees the new cases, and the one with their function's first takes them.
+    owners = {plan.tests[place].function: plan.shards[place] for place, _ in reversed(theirs)}
+    planned = set(found)
+    new = [test for at, test in enumerate(collected) if at not in planned and _gpus(test) >= gpus]
+    functions = {test.function for test in collected}
+    return Revision(
+        [test for test in new if owners.get(test.function, shard) == shard],
+        [place for place, at in theirs if at is None and plan.tests[place].function in functions],
+    )
+
+
+def _gpus(test: Test) -> int:
+    return test.need.count if test.need else 0
+
+
+def _names(tests: Sequence[Test]) -> list[tuple[str, str, str]]:
+    return [(test.function, test.case, test.id) for test in tests]

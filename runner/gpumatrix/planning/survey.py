@@ -1,15 +1,16 @@
-"""Which groups name each test file, judged from the matrix alone."""
+"""Which test files each group collects or runs, judged from the matrix alone."""
 
 from __future__ import annotations
 
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from gpumatrix.matrix.model import Group, Matrix
-from gpumatrix.planning.claims import Claim, Claims, PytestSettings
+from gpumatrix.matrix.model import Entry, Group, Matrix
+from gpumatrix.planning.command_lines import calls_in, pytest_arguments, read_arguments
 
 
 def named_paths(matrix: Matrix, group: Group) -> Iterator[str]:
@@ -82,3 +83,111 @@ def _matches(path: str, patterns: Iterable[str]) -> bool:
 
 def _matches_any_depth(path: str, glob: str) -> bool:
     return fnmatchcase(path, glob) or fnmatchcase(path, glob.replace("**/", ""))
+
+
+USUAL_PATTERNS = ("test_*.py", "*_test.py")
+# In pytest's order, each with the sections that it may use.
+PYTEST_FILES = {
+    "pytest.toml": ["pytest"],
+    ".pytest.toml": ["pytest"],
+    "pytest.ini": ["pytest"],
+    ".pytest.ini": ["pytest"],
+    "pyproject.toml": ["tool.pytest.ini_options", "tool.pytest"],
+    "tox.ini": ["pytest"],
+    "setup.cfg": ["tool:pytest"],
+}
+PYTESTS_OWN = [name for name in PYTEST_FILES if "pytest." in name]  # these count even when empty
+
+_USUAL_MOUNT = "/workspace"
+_SEARCHERS = ("find", "unittest")  # like pytest, they take all the files in a folder
+_SHELLS = ("bash", "sh")
+_SCRIPTS = (".py", ".sh")
+
+
+@dataclass(frozen=True)
+class PytestSettings:
+    """What a project's configuration adds to each pytest command line."""
+
+    python_files: tuple[str, ...] = USUAL_PATTERNS
+    testpaths: tuple[str, ...] = ()
+    addopts: tuple[str, ...] = ()
+    norecursedirs: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Claim:
+    """What one program is given. Paths may be globs, are relative to the matrix, and need not exist."""
+
+    paths: tuple[str, ...]
+    modules: tuple[str, ...] = ()  # under --pyargs
+    ignored: frozenset[str] = frozenset()
+    ignored_globs: frozenset[str] = frozenset()
+
+
+class Claims:
+    def __init__(self, matrix: Matrix, settings: Mapping[str, PytestSettings]) -> None:
+        """`settings` are by the folder that holds them."""
+        self._roots = (matrix.mount if isinstance(matrix.mount, str) else _USUAL_MOUNT, str(matrix.root))
+        self._settings = settings
+
+    def of(self, group: Group) -> Iterator[Claim]:
+        yield from map(self._of_pytest, group.entries)
+        yield from self._of_script("\n".join(group.commands), group.workdir)
+
+    def resolve(self, name: str, folder: str = ".") -> str:
+        path = posixpath.normpath(posixpath.join(folder, name.partition("::")[0]))
+        root = next((root for root in self._roots if f"{path}/".startswith(f"{root}/")), None)
+        return posixpath.relpath(path, root) if root else path
+
+    def _of_script(self, script: str, workdir: str) -> Iterator[Claim]:
+        folders = [workdir]
+        for call in calls_in(script):
+            program, *words = call.words or [""]
+            if program in ("cd", "pushd") and words:
+                folders.append(self.resolve(words[-1], folders.pop() if program == "cd" else folders[-1]))
+            elif program in _SHELLS and "-c" in words[:-1]:
+                yield from self._of_script(words[words.index("-c") + 1], folders[-1])
+            else:
+                yield self._of_call(call.words, folders[-1])
+            if call.then == "(":
+                folders.append(folders[-1])
+            elif (call.then == ")" or program == "popd") and len(folders) > 1:
+                folders.pop()
+
+    def _of_call(self, words: Sequence[str], folder: str) -> Claim:
+        # pytest may follow a wrapper, such as `timeout 60` or `uv run`.
+        for start, word in enumerate(words):
+            if word in ("install", "xargs", "echo", "which", "grep"):
+                break
+            if (arguments := pytest_arguments(words[start:])) is not None:
+                return self._of_pytest(Entry(None, args=tuple(arguments), workdir=folder))
+        searches = any(word in _SEARCHERS for word in words)
+        names = [
+            word
+            for before, word in zip(("", *words), words, strict=False)
+            if word and (searches or word.endswith(_SCRIPTS)) and before not in ("-name", "-path")
+        ]
+        return Claim(tuple(self.resolve(name, folder) for name in names))
+
+    def _of_pytest(self, entry: Entry) -> Claim:
+        folder = self.resolve(entry.workdir)
+        own = self._settings.get(folder)
+        settings = own or self._settings.get(".") or PytestSettings()
+        arguments = list(read_arguments((*settings.addopts, *entry.args)))
+        given = [(test, ".") for test in entry.tests]
+        given += [(argument.words[0], folder) for argument in arguments if argument.option is None]
+        perhaps = [(argument.words[1], folder) for argument in arguments if not argument.sure]
+        from_file = any(argument.option == "@" for argument in arguments)
+        if not (given or from_file or any("/" in name or "test" in name for name, _ in perhaps)):
+            given = [(path, folder) for path in (own and own.testpaths) or ["."]]
+        by_module = any(argument.option == "--pyargs" for argument in arguments)
+        ignored, globs = (
+            frozenset(self.resolve(a.value, folder) for a in arguments if a.option == option and a.value)
+            for option in ("--ignore", "--ignore-glob")
+        )
+        return Claim(
+            tuple(self.resolve(name, base) for name, base in given + perhaps),
+            tuple(name.partition("::")[0] for name, _ in given if by_module),
+            ignored,
+            globs,
+        )

@@ -16,9 +16,9 @@ from gpumatrix.checkout.settings import survey
 from gpumatrix.checkout.source import read_source
 from gpumatrix.errors import ExitCode, InfrastructureError
 from gpumatrix.events.log import EventLog
-from gpumatrix.execution.drive import drive, stop_signals
 from gpumatrix.execution.header import run_header
 from gpumatrix.execution.jobs import jobs_for
+from gpumatrix.execution.loop import run_jobs, stop_signals
 from gpumatrix.execution.secrets import masker_for
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.output import earlier, failed, folder
@@ -95,7 +95,7 @@ def run(request: Request) -> ExitCode:
                 if runtime is not None:
                     log.add("runtime", {"name": runtime.name})
                     threading.Timer(_IDLE_AFTER, _import_ahead).start()
-                    drive(jobs, runtime, journal, causes, progress, stop, log.flush, request.max_failures)
+                    run_jobs(jobs, runtime, journal, causes, progress, stop, log.flush, request.max_failures)
             except InfrastructureError as error:
                 trouble = error
             if trouble is not None:

@@ -13,8 +13,8 @@ from gpumatrix.causes.classify import Causes
 from gpumatrix.checkout.activity import at_work
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.outcome import Outcome
-from gpumatrix.execution.drive import drive, stop_signals
 from gpumatrix.execution.jobs import jobs_for
+from gpumatrix.execution.loop import run_jobs, stop_signals
 from gpumatrix.execution.secrets import Masker, masker_for
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.output.remembering import history_for
@@ -76,7 +76,7 @@ def plan(request: Request, *, as_json: bool) -> ExitCode:
         journal = _PlanJournal(progress, masker)
         if absent := ", ".join(dict.fromkeys(c.target.name for c in choices if c.state == "unavailable")):
             progress.say(f"approximate for {absent}: collected without a GPU, since this machine has none that fits")
-        drive(jobs, runtime_for(request, matrix, progress.say), journal, Causes(), progress, stop)
+        run_jobs(jobs, runtime_for(request, matrix, progress.say), journal, Causes(), progress, stop)
         if stop.is_set():
             return ExitCode.INTERRUPTED
         planned = [(job, journal.plans[job.choice.key]) for job in jobs if job.choice.key in journal.plans]

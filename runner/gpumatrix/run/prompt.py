@@ -23,7 +23,7 @@ from gpumatrix.planning.selection import Choice, wanted_on
 from gpumatrix.reports.progress import Progress, open_progress
 from gpumatrix.run.request import Request, matrix_for, runtime_for
 from gpumatrix.runtimes.caches import throwaway_caches
-from gpumatrix.scheduling.briefs import environment
+from gpumatrix.scheduling.sessions import environment
 
 
 def shell(request: Request) -> int:

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from gpumatrix.planning.estimates import estimate
-from gpumatrix.planning.outlook import Outlook
+from gpumatrix.planning.estimates import ShardEstimates, estimate
 from gpumatrix.planning.shards import Plan
 from gpumatrix.reports.wording import duration, plural
 from gpumatrix.run.request import Request
@@ -21,9 +20,9 @@ def timetable(planned: Sequence[tuple[Job, Plan]], request: Request, mask: Calla
     gpu_minutes: dict[str, float] = defaultdict(float)
     for job, plan in planned:
         target, group = job.choice.target, job.choice.group
-        outlook, count = _outlook(job, plan), job.shard[1]
+        estimates, count = _estimates(job, plan), job.shard[1]
         timed = any(test.id in job.timings[test.entry] for test in plan.tests)
-        wall = outlook.wall_seconds(plan, count)
+        wall = estimates.wall_seconds(plan, count)
         for index in [job.shard[0]] if request.shard else range(1, count + 1):
             places = plan.places_in(index)
             shards.append(
@@ -46,18 +45,18 @@ def timetable(planned: Sequence[tuple[Job, Plan]], request: Request, mask: Calla
                 {
                     "target": target.name,
                     "group": group.name,
-                    "shards": outlook.shards_for(request.deadline, most),
-                    "least_minutes": round(outlook.slowest(most) / 60, 3),
+                    "shards": estimates.shards_for(request.deadline, most),
+                    "least_minutes": round(estimates.slowest(most) / 60, 3),
                 }
             )
     found = {"version": 1, "shards": shards, "gpu_minutes": {name: round(n, 3) for name, n in gpu_minutes.items()}}
     return found if request.deadline is None else {**found, "deadline": {"seconds": request.deadline, "cells": cells}}
 
 
-def _outlook(job: Job, plan: Plan) -> Outlook:
+def _estimates(job: Job, plan: Plan) -> ShardEstimates:
     group, record = job.choice.group, job.records[0]
     overlap = record.overlap if group.workers == "auto" else group.workers
-    return Outlook(plan, group.shard_split, estimate(plan.tests, job.timings), overlap, record.startup)
+    return ShardEstimates(plan, group.shard_split, estimate(plan.tests, job.timings), overlap, record.startup)
 
 
 def as_text(table: Row, *, balanced_by_time: bool) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.matrix.model import Matrix, Mount
-from gpumatrix.planning.claims import PYTEST_FILES, PYTESTS_OWN
+from gpumatrix.planning.survey import PYTEST_FILES, PYTESTS_OWN
 from gpumatrix.runtimes.links import link_targets, place_inside
 
 PROJECT_FOLDER = "/workspace"

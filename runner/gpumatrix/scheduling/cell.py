@@ -5,17 +5,16 @@ from __future__ import annotations
 from gpumatrix.agent.protocol import Message
 from gpumatrix.hardware.model import Gpu
 from gpumatrix.planning.fit import Fit
-from gpumatrix.scheduling import briefs
-from gpumatrix.scheduling.collecting import Collecting
-from gpumatrix.scheduling.demand import Demand
+from gpumatrix.planning.selection import Choice
+from gpumatrix.scheduling import sessions
+from gpumatrix.scheduling.collection import Collecting
+from gpumatrix.scheduling.container import Phase, Station
+from gpumatrix.scheduling.gpu_pool import Demand, Pool
 from gpumatrix.scheduling.packing import Packing
-from gpumatrix.scheduling.pool import Pool
-from gpumatrix.scheduling.ports import Ended, Job, World
+from gpumatrix.scheduling.ports import Ended, Job, Journal, World
 from gpumatrix.scheduling.queue import WorkQueue
 from gpumatrix.scheduling.retries import Budget, explain
-from gpumatrix.scheduling.running import Running
-from gpumatrix.scheduling.standing import Standing
-from gpumatrix.scheduling.station import Phase, Station
+from gpumatrix.scheduling.workers import Running
 
 
 class Cell:
@@ -74,7 +73,7 @@ class Cell:
             peer.had_peers = len(peers) > 1
         self.stations.append(station)
         self._world.machine.start(number, self.job.choice.key, gpus)
-        self._send(station, briefs.hello(self.job, station.uuids))
+        self._send(station, sessions.hello(self.job, station.uuids))
         return station
 
     def _stop(self, station: Station) -> None:
@@ -152,7 +151,7 @@ class Cell:
                 self._close(station)
 
     def _broken(self, station: Station, message: Message) -> None:
-        briefs.check_arguments(self.job, message["detail"])
+        sessions.check_arguments(self.job, message["detail"])
         if station is self._collector:
             self.standing.problem("failed", message["reason"], message["detail"])
             self._collecting.give_up_entry()
@@ -326,7 +325,7 @@ class Cell:
     def _open(self, station: Station, entry: int) -> None:
         station.records = False
         station.phase, station.entry, station.has_catalog, station.wound_down = Phase.OPENING, entry, False, False
-        brief = briefs.open_session(self.job, station, self._packing, self._collecting.unsafe_files(entry))
+        brief = sessions.open_session(self.job, station, self._packing, self._collecting.unsafe_files(entry))
         self._send(station, {**brief, "lockstep": self._has_lost_one})
 
     def _close(self, station: Station) -> None:
@@ -343,3 +342,48 @@ class Cell:
 
     def _record(self, kind: str, fields: Message) -> None:
         self._world.journal.record(self.job.choice.key, kind, fields)
+
+
+_MOST_SETBACKS = 3  # in a row, with no result between them
+
+
+class Standing:
+    def __init__(self, choice: Choice, journal: Journal) -> None:
+        self._choice, self._journal = choice, journal
+        self._said: set[str] = set()
+        self._setbacks = 0
+        self.abandoned = False
+
+    def notice(self, text: str) -> None:
+        if self._is_new(text):
+            self._journal.say(f"[{self._choice.label}] {text}")
+
+    def problem(self, status: str, reason: str, detail: str = "") -> None:
+        if self._is_new(reason):
+            self._journal.record(self._choice.key, "problem", {"status": status, "reason": reason, "detail": detail})
+
+    def trouble(self, death: Message) -> None:
+        """A process died outside any test."""
+        detail = "\n".join(filter(None, (death["output"], death["traceback"])))
+        self.problem(death.get("status", "failed"), death["trouble"], detail)
+
+    def abandon(self, status: str, reason: str, detail: str = "") -> None:
+        """No further test starts."""
+        if not self.abandoned:
+            self.abandoned = True
+            self.problem(status, reason, detail)
+
+    def setback(self, reason: str, detail: str = "") -> None:
+        self._setbacks += 1
+        if self._setbacks >= _MOST_SETBACKS:
+            self.abandon("incomplete", reason, detail)
+        elif not self.abandoned:
+            self.notice(f"{reason}; starting again")
+
+    def made_progress(self) -> None:
+        self._setbacks = 0
+
+    def _is_new(self, text: str) -> bool:
+        new = text not in self._said
+        self._said.add(text)
+        return new

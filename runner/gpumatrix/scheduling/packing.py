@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 
-from gpumatrix.scheduling.forecast import Memory
+from gpumatrix.scheduling.container import Station, Worker
+from gpumatrix.scheduling.estimates import Memory
 from gpumatrix.scheduling.ports import Job, World
-from gpumatrix.scheduling.station import Station, Worker
 
 _MOST_WORKERS = 16
 FIRST_RUN_WORKERS = 6  # until tests have shown what they take

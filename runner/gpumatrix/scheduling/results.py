@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpumatrix.agent.protocol import Message
 from gpumatrix.events.outcome import RED, Outcome
 from gpumatrix.planning.tests import Test
+from gpumatrix.scheduling.container import Again, Station, Worker
 from gpumatrix.scheduling.ports import Job, World
 from gpumatrix.scheduling.queue import Lane, Unit, WorkQueue
 from gpumatrix.scheduling.retries import Budget, Retries, explain
-from gpumatrix.scheduling.station import Again, Station, Worker
-from gpumatrix.scheduling.transcript import Transcript
 
 _KEPT = {"duration", "message", "traceback", "output", "remark", "files", "properties", "peak_ram_mib", "setup"}
 _KEPT |= {"used_gpu", "hidden_skip", "ran_nothing", "unchecked", "leaked", "might", "warnings"}  # for the verdict
@@ -191,3 +191,31 @@ def _skips_for_memory(result: Message) -> bool:
     """Some suites look at the free memory first."""
     is_skip = result["outcome"] == "skipped" and not result.get("by_marker")
     return is_skip and bool(_OF_MEMORY.search(result.get("message", "")))
+
+
+class Transcript:
+    def __init__(self, job: Job, tests: Sequence[Test]) -> None:
+        self._tests = tests
+        self._last_tries: dict[int, Message] = {}
+        self._workers: dict[int, set[int]] = defaultdict(set)  # by entry
+        # The entries of which no one pytest process has seen the whole truth.
+        is_shared = job.side_by_side or not job.choice.group.has_sole_worker
+        self._split = {test.entry for test in tests} if is_shared else set()
+
+    def add(self, place: int, result: Message, worker: int | None = None) -> None:
+        test = self._tests[place]
+        if worker is not None:
+            self._workers[test.entry].add(worker)
+            if len(self._workers[test.entry]) > 1 or result.get("retire") or place in self._last_tries:
+                self._split.add(test.entry)
+        self._last_tries[place] = {
+            "id": test.id,
+            "is_red": Outcome(result["outcome"]) in RED or result["outcome"] == "missing",
+            "message": result.get("message", ""),
+            "recorded": result.get("recorded"),
+        }
+
+    def of(self, entry: int) -> list[Message]:
+        """Empty where there is nothing to add to what its one process knows."""
+        places = sorted(self._last_tries) if entry in self._split else []
+        return [self._last_tries[place] for place in places if self._tests[place].entry == entry]

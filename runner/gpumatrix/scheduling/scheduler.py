@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from gpumatrix.hardware.model import Gpu
 from gpumatrix.planning.fit import Fit
 from gpumatrix.scheduling.cell import Cell
-from gpumatrix.scheduling.pool import Pool
+from gpumatrix.scheduling.container import Phase, Station
+from gpumatrix.scheduling.gpu_pool import Pool
 from gpumatrix.scheduling.ports import Ended, ImageReady, Job, News, Said, Sampled, World
 from gpumatrix.scheduling.retries import Budget
-from gpumatrix.scheduling.station import Phase, Station
 
 _SILENCE_SECONDS = 180.0  # an agent speaks every few seconds
 _MOST_PEERS = 4

@@ -7,8 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from gpumatrix.planning.pytest_lines import pytest_arguments, read_arguments
-from gpumatrix.planning.shell_lines import Call, assignment, calls_in
+from gpumatrix.planning.command_lines import Call, assignment, calls_in, pytest_arguments, read_arguments
 
 _JOB = r"""["']?\$\{?BUILDKITE_PARALLEL_JOB(?:_COUNT)?\}?["']?"""
 _SHARD_FLAG = re.compile(rf"(?:\s|\\\n)+--(?:shard-id[= ]{_JOB}|num-shards[= ](?:{_JOB}|[0-9]+\b))")

@@ -23,8 +23,8 @@ from gpumatrix.matrix.model import ImageSpec, Matrix
 from gpumatrix.planning.selection import Choice
 from gpumatrix.runtimes.gpu_access import ways_to_pass
 from gpumatrix.runtimes.protocol import Container, Runtime
-from gpumatrix.scheduling.briefs import hello
 from gpumatrix.scheduling.ports import Job
+from gpumatrix.scheduling.sessions import hello
 
 _PATIENCE_SECONDS = 240.0  # longer than the agent gives its own proof
 _FIXES = {

@@ -11,9 +11,8 @@ from typing import Any
 
 from gpumatrix.adopt.matrix_text import name_from, without_blanks
 from gpumatrix.checkout.settings import pytest_settings, settings_in
-from gpumatrix.planning.claims import PYTEST_FILES, PytestSettings
-from gpumatrix.planning.pytest_lines import read_arguments
-from gpumatrix.planning.survey import is_test_file
+from gpumatrix.planning.command_lines import read_arguments
+from gpumatrix.planning.survey import PYTEST_FILES, PytestSettings, is_test_file
 
 TEST_FOLDERS = ("tests", "test", "testing", "unit_tests", "unittests")
 PACKAGE_FILES = ("pyproject.toml", "setup.py")

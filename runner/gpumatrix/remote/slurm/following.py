@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TextIO
 
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
-from gpumatrix.execution.drive import stop_signals
+from gpumatrix.execution.loop import stop_signals
 from gpumatrix.remote.slurm import client
 from gpumatrix.remote.slurm.client import Status
 from gpumatrix.remote.slurm.endings import account_for

@@ -1,4 +1,4 @@
-"""Turns the scheduler, on this machine, until the jobs are done or a signal says stop."""
+"""The main loop: feeds this machine's events to the scheduler until the jobs are done or a signal says stop."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def stop_signals() -> Iterator[threading.Event]:
             signal.signal(number, handler)
 
 
-def drive(
+def run_jobs(
     jobs: Sequence[Job],
     runtime: Runtime,
     journal: Journal,

@@ -11,9 +11,9 @@ from gpumatrix.errors import UsageError
 from gpumatrix.matrix.model import Group
 from gpumatrix.planning.selection import Choice
 from gpumatrix.planning.tests import Test
+from gpumatrix.scheduling.container import Station
 from gpumatrix.scheduling.packing import Packing
 from gpumatrix.scheduling.ports import Job
-from gpumatrix.scheduling.station import Station
 
 _SHUTDOWN_SECONDS = 30.0
 _LEAST_SHUTDOWN_SECONDS = 5.0

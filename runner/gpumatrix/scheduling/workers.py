@@ -6,20 +6,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from gpumatrix.agent.protocol import Message
-from gpumatrix.planning.cases import revise
-from gpumatrix.planning.shards import Plan
+from gpumatrix.planning.shards import Plan, revise
 from gpumatrix.planning.tests import from_collection
-from gpumatrix.scheduling import briefs
-from gpumatrix.scheduling.choosing import Choosing
+from gpumatrix.scheduling import sessions
+from gpumatrix.scheduling.container import Mood, Station, Worker
 from gpumatrix.scheduling.dispatch import Dispatch
-from gpumatrix.scheduling.filling import fill
-from gpumatrix.scheduling.forecast import Forecast, Memory
+from gpumatrix.scheduling.estimates import Forecast, Memory
+from gpumatrix.scheduling.order import Choosing, fill
 from gpumatrix.scheduling.packing import Packing, workers_beside
 from gpumatrix.scheduling.ports import Job, World
 from gpumatrix.scheduling.queue import Unit
 from gpumatrix.scheduling.results import Results
 from gpumatrix.scheduling.retries import Budget
-from gpumatrix.scheduling.station import Mood, Station, Worker
 
 _CONTEXT_MIB = 600
 _SAME_CLOCK_SECONDS = 5.0  # a container in a virtual machine has a clock of its own
@@ -86,7 +84,7 @@ class Running:
         if not station.has_catalog:
             station.has_catalog = True
             own = [self._tests[place] for place in self._catalogs[station.entry]]
-            self._world.machine.send(station.number, briefs.catalog(self._job, own, len(station.gpus)))
+            self._world.machine.send(station.number, sessions.catalog(self._job, own, len(station.gpus)))
         return self._dispatch.feed(station)
 
     def hear(self, station: Station, worker: Worker, message: Message) -> str | None:
