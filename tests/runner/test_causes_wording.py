@@ -8,8 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumatrix.causes.patterns import built_in
-from gpumatrix.causes.wording import Wording, vocabulary
+from gpumatrix.causes.patterns import Wording, built_in, vocabulary
 
 
 def starts(source, text):

@@ -65,7 +65,7 @@ def test_each_key_of_the_recipe_changes_the_address(tmp_path):
     assert len({address(tmp_path, **keys) for keys in changes}) == len(changes)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 @pytest.mark.parametrize(
     ("line", "changed"),
     [
@@ -90,6 +90,26 @@ def test_a_change_to_what_the_requirements_name_changes_the_address(tmp_path, li
     assert address(tmp_path) == before
     write(tmp_path / changed, "six==1.16.0\n")
     assert address(tmp_path) != before
+
+
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        ("six\n# café\n".encode("latin-1"), "req.txt:2: the file is not valid UTF-8 text; save it as UTF-8"),
+        ("# coding: cp1252\n-f café\n".encode("cp1252"), "req.txt:2: the file is not valid UTF-8 text"),
+        ("# coding: latin-1\n-f café\n".encode(), "req.txt declares the encoding latin-1. Save it as UTF-8"),
+    ],
+)
+def test_requirements_in_a_legacy_encoding_are_not_guessed_at(tmp_path, saved, message):
+    write(tmp_path / "tests/req.txt", saved)
+    with pytest.raises(UsageError, match=message):
+        address(tmp_path)
+
+
+@pytest.mark.parametrize("text", ["# coding: latin-1\nsix\n", "# -*- coding: UTF-8 -*-\nsix  # café\n"])
+def test_a_coding_line_that_changes_nothing_is_accepted(tmp_path, text):
+    write(tmp_path / "tests/req.txt", text.encode())
+    assert address(tmp_path)
 
 
 def test_what_is_not_on_disk_is_left_to_pip(tmp_path):

@@ -72,16 +72,21 @@ def test_a_whole_matrix(project):
         SAMPLE.encode("utf-8-sig"),
         SAMPLE.replace("\n", "\r\n").encode("utf-16"),
         SAMPLE.encode("utf-16-be"),
-        SAMPLE.encode("cp1252"),
         SAMPLE.replace("\n", "\r"),
         SAMPLE.replace("  ", "\xa0\xa0").replace("version: ", "version:\xa0"),
         f"---\n{SAMPLE}---\n",
         SAMPLE.rstrip(),
     ],
-    ids=["bom", "utf-16", "utf-16-bare", "cp1252", "cr", "no-break-spaces", "separators", "no-last-newline"],
+    ids=["bom", "utf-16", "utf-16-bare", "cr", "no-break-spaces", "separators", "no-last-newline"],
 )
 def test_however_it_was_saved(project, saved):
     assert load_text(project, saved) == load_text(project, SAMPLE)
+
+
+def test_a_legacy_encoding_is_not_guessed(project):
+    line = SAMPLE[: SAMPLE.index("é")].count("\n") + 1
+    with pytest.raises(UsageError, match=rf"matrix.yaml:{line}: the file is not valid UTF-8 text; save it as UTF-8"):
+        load_text(project, SAMPLE.encode("cp1252"))
 
 
 def test_anchors_and_merge_keys(tmp_path):

@@ -38,5 +38,5 @@ def test_the_plan_is_the_same(project):
 
     tidy = plan(TIDY, "utf-8")
     assert [(len(shard["tests"]), shard["approximate"]) for shard in tidy] == [(1, False), (1, False)]
-    for capability, encoding in {"Hopper": "utf-8-sig", "H200": "utf-16", "sm_90": "cp1252", "9.0": "utf-32"}.items():
+    for capability, encoding in {"Hopper": "utf-8-sig", "H200": "utf-16", "sm_90": "utf-8", "9.0": "utf-32"}.items():
         assert plan(AS_TYPED.replace("CAPABILITY", capability), encoding) == tidy

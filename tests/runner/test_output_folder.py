@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpumatrix.reports.names import REPORT_FILES
+from gpumatrix.reports.files import REPORT_FILES
 from support.project import wait_for
 
 

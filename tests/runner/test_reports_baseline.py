@@ -10,9 +10,9 @@ import pytest
 from gpumatrix.errors import UsageError
 from gpumatrix.events.outcome import Outcome
 from gpumatrix.reports.baseline import load_baseline
-from gpumatrix.reports.changes import shift_words, story
-from gpumatrix.reports.files import write_reports
+from gpumatrix.reports.formats import write_reports
 from gpumatrix.reports.terminal import render_summary
+from gpumatrix.reports.wording import shift_words, story
 from support import verdicts
 from support.baselines import hostile_with_baseline, nights
 from support.fleet import Fleet

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from gpumatrix.events import log, report_file
-from gpumatrix.reports.names import REPORT_FILES
+from gpumatrix.reports.files import REPORT_FILES
 
 STORED = Path(__file__).parent / "data" / "stored"
 SCHEMA = json.loads((Path(__file__).parents[2] / "docs/report.schema.json").read_text())

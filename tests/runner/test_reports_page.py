@@ -6,7 +6,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 from playwright.sync_api import expect
 
-from gpumatrix.reports.files import write_reports
+from gpumatrix.reports.formats import write_reports
 from support import verdicts
 from support.baselines import hostile_with_baseline
 from support.browser import chromium

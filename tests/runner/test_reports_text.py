@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumatrix.reports.text import one_line, pasteable, plain
+from gpumatrix.reports.escaping import one_line, pasteable, plain
 from gpumatrix.reports.wording import duration
 from support.verdicts import HOSTILE, assert_inert
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from gpumatrix.checkout.files import beside_matrix
 from gpumatrix.checkout.settings import pytest_settings, settings_by_folder
 from gpumatrix.errors import ExitCode, UsageError
-from gpumatrix.images.text import read_text
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.survey import Survey
+from gpumatrix.reports.escaping import one_line
 from gpumatrix.reports.stream import SafeStream
-from gpumatrix.reports.text import one_line
+from gpumatrix.text import read_text
 from gpumatrix.verdict.model import FindingKind
 from gpumatrix.verdict.waivers import covering
 

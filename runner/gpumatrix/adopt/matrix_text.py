@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from gpumatrix.reports.text import visible
+from gpumatrix.reports.escaping import visible
 
 WIDTH = 120
 _LONGEST_NAME = 56  # leaves room, within a name's 64 characters, for a number that tells it from its like

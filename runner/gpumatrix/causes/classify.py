@@ -11,11 +11,9 @@ from heapq import nlargest
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
+from gpumatrix.causes.logs import Line, Passage, Weight, read_passages, read_pytest_log
 from gpumatrix.causes.parts import by_parts
-from gpumatrix.causes.passages import Line, Passage, Weight, read_passages
-from gpumatrix.causes.patterns import built_in
-from gpumatrix.causes.pytest_log import read_pytest_log
-from gpumatrix.causes.wording import vocabulary
+from gpumatrix.causes.patterns import built_in, vocabulary
 
 if TYPE_CHECKING:
     from gpumatrix.matrix.model import CausePattern

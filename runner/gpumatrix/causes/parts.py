@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from gpumatrix.causes.passages import Line, Passage, Weight
-from gpumatrix.causes.patterns import read_yaml
-from gpumatrix.causes.wording import Wording
+from gpumatrix.causes.logs import Line, Passage, Weight
+from gpumatrix.causes.patterns import Wording, read_yaml
 
 # Words that lie further apart than this are not about one thing.
 _REACH = 600

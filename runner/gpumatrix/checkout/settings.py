@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from gpumatrix.errors import UsageError
-from gpumatrix.images.text import read_text
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.survey import PYTEST_FILES, PYTESTS_OWN, USUAL_PATTERNS, PytestSettings, Survey
+from gpumatrix.text import read_text
 
 _INNER = ("tests", "test", "python")
 _NOT_ENTERED = ("*.egg", ".*", "_darcs", "build", "CVS", "dist", "node_modules", "venv", "{arch}")  # pytest's default

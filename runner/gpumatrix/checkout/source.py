@@ -16,7 +16,7 @@ from gpumatrix.events.log import FILE_NAME
 from gpumatrix.events.shapes import Checkout, SourceFile
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.ownership import is_ours
-from gpumatrix.reports.names import REPORT_FILES
+from gpumatrix.reports.files import REPORT_FILES
 
 _CODE = (".py", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".sh", ".toml", ".ini", ".cfg")
 _REPORTS = {Path(name).suffix: name for name in (*REPORT_FILES, FILE_NAME)}

@@ -16,7 +16,7 @@ from gpumatrix.errors import ExitCode, UsageError
 from gpumatrix.events.log import cannot_write
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.ownership import refuse_foreign
-from gpumatrix.reports.names import JSON
+from gpumatrix.reports.files import JSON
 
 
 def start(matrix: Matrix, system: str, folder: Path, *, dynamic: bool) -> ExitCode:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import itertools
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,9 @@ from gpumatrix.ci.jobs import Jobs
 from gpumatrix.ci.systems import SYSTEMS, jobs_for, say
 from gpumatrix.errors import ExitCode, UsageError
 from gpumatrix.matrix.model import Matrix
+from gpumatrix.reports.escaping import plain
 from gpumatrix.reports.stream import SafeStream
-from gpumatrix.reports.text import plain
+from gpumatrix.text import decode
 
 _LARGEST_FILE = {"github": 500 * 1024, "gitlab": 2**20}
 _MOST_DIFF_LINES = 40
@@ -52,7 +52,7 @@ def check(matrix: Matrix, system: str, path: Path, *, dynamic: bool) -> ExitCode
             return ExitCode.GREEN
     except (yaml.YAMLError, RecursionError):
         pass
-    lines = found.decode(json.detect_encoding(found), errors="replace").splitlines()
+    lines = decode(found, path).splitlines()
     diff = difflib.unified_diff(lines, wanted.splitlines(), str(path), "the matrix", lineterm="", n=2)
     _print(*itertools.islice(diff, _MOST_DIFF_LINES), "", f"{path} is out of date. {fix}")
     return ExitCode.FAILED

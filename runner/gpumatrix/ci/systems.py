@@ -10,7 +10,7 @@ from typing import Any
 from gpumatrix.ci import buildkite, github, gitlab
 from gpumatrix.ci.jobs import Jobs
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.reports.text import plain
+from gpumatrix.reports.escaping import plain
 
 SYSTEMS = {"github": github, "gitlab": gitlab, "buildkite": buildkite}
 

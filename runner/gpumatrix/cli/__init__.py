@@ -31,7 +31,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _refuse(text: str, code: ExitCode) -> int:
-    from gpumatrix.reports.stream import say_aside
+    from gpumatrix.reports.stream import say_on_stderr
 
-    say_aside(f"gpumatrix: {text}")
+    say_on_stderr(f"gpumatrix: {text}")
     return int(code)

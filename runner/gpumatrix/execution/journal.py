@@ -21,8 +21,8 @@ from gpumatrix.output.folder import LOGS
 from gpumatrix.planning.selection import CellKey, Choice
 from gpumatrix.planning.shards import Plan
 from gpumatrix.planning.tests import Test
+from gpumatrix.reports.escaping import readable
 from gpumatrix.reports.progress import Progress
-from gpumatrix.reports.text import readable
 
 # The per-test log has more. These keep the memory of a run with thousands of failures flat.
 _IN_EVENTS = {"message": 4096, "traceback": 8192, "output": 4096}

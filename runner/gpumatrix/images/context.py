@@ -12,7 +12,7 @@ from typing import IO
 
 from gpumatrix.images.dockerfile import clean_source
 from gpumatrix.images.files import Files
-from gpumatrix.images.text import read_text
+from gpumatrix.text import read_text
 
 DOCKERFILE = ".gpumatrix.Dockerfile"
 

@@ -12,8 +12,8 @@ from gpumatrix.images.dockerfile import read_needs
 from gpumatrix.images.project import rebuild_rules
 from gpumatrix.images.recipe import offered_arguments
 from gpumatrix.images.requirements import Gatherer
-from gpumatrix.images.text import read_text
 from gpumatrix.matrix.model import ImageSpec, Target
+from gpumatrix.text import read_text
 
 
 def input_rules(target: Target, spec: ImageSpec, root: Path) -> Iterator[tuple[str, ...]]:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from gpumatrix.git import git, untracked_files
 from gpumatrix.images.files import Files, package_files
-from gpumatrix.images.text import read_text
 from gpumatrix.matrix.model import Install
+from gpumatrix.text import read_text
 
 SCRIPT = "install/install_project.py"
 ORDER = "install/order.json"

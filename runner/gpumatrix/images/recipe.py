@@ -16,8 +16,8 @@ from gpumatrix.images.dockerfile import read_needs
 from gpumatrix.images.files import Files, content_address
 from gpumatrix.images.project import ORDER, SCRIPT, SOURCES, project_files
 from gpumatrix.images.requirements import gather_requirements
-from gpumatrix.images.text import read_text
 from gpumatrix.matrix.model import ImageSpec, Target
+from gpumatrix.text import read_text
 
 LOCAL_REPOSITORY = "gpumatrix"
 

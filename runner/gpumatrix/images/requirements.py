@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 from gpumatrix.errors import UsageError
 from gpumatrix.images.files import Files, package_files
-from gpumatrix.images.text import read_text
+from gpumatrix.text import read_text
 
 # pip runs in the gathered folder: on the first file, and then on the second if pytest is still missing.
 ALL_REQUIREMENTS = "requirements.txt"
@@ -18,6 +18,7 @@ PYTEST_REQUIREMENT = "pytest.txt"
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 _CODING = re.compile(r"\A((?:.*\n)?#.*?)coding(?=[:=])")
+_OTHER_CODING = re.compile(r"\A(?:.*\n)?#.*?coding[:=]\s*(?!(?i:utf[-_]?(?:8|16|32)))([-\w.]+)")
 _OPTION = re.compile(r"(?:(-[rcfe])\s*|(--(?:requirement|constraint|find-links|editable))(?:\s+|=))(.+)")
 _PACKAGE = re.compile(
     r"(?:[\w.-]+\s*(?P<named_extras>\[[^\]]*\])?\s*@\s*(?=file:|[./]))?"
@@ -48,8 +49,10 @@ class Gatherer:
         if path.resolve() in parents:
             raise UsageError(f"{named_by} includes {path.name} in a circle. Remove that line.")
         parents = (*parents, path.resolve())
-        # The copy is UTF-8, whatever the original declared.
-        text = _CODING.sub(r"\1charset", read_text(path, f"named by {named_by}"))
+        text = read_text(path, f"named by {named_by}")
+        if not text.isascii() and (declared := _OTHER_CODING.match(text)):  # pip would read other characters
+            raise UsageError(f"{path} declares the encoding {declared[1]}. Save it as UTF-8, without that line.")
+        text = _CODING.sub(r"\1charset", text)  # the copy is UTF-8, whatever the original declared
         lines = [
             self._rewrite(statement, path.parent, f"{path}:{number}", parents) or original
             for number, statement, original in _statements(text)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
+
+from gpumatrix.text import decode
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 32
@@ -33,7 +34,7 @@ def read_document(path: Path) -> yaml.Node:
         data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise Unreadable(1, f"the file is over {MAX_BYTES // 2**20} MiB, the limit for a matrix")
-    text = _decode(data)
+    text = _tidied(decode(data, path))
     try:
         # Composing recurses, in C, so it is safe only once the depth is known.
         _check_events(text)
@@ -52,30 +53,13 @@ def line_of(item: yaml.Node | yaml.Event) -> int:
     return item.start_mark.line + 1 if item.start_mark else 1
 
 
-def _decode(data: bytes) -> str:
-    # YAML and JSON tell their Unicode encodings apart by the same rules.
-    encoding = json.detect_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        if not encoding.startswith("utf-8"):
-            raise Unreadable(1, f"the file is not valid {encoding.upper()} text; save it as UTF-8") from None
-        # Line by line, so that one pasted line does not garble the UTF-8 in the others.
-        text = "".join(map(_decode_line, data.splitlines(keepends=True)))
-    text = re.sub(r"\r\n?", "\n", text.lstrip("\ufeff"))
+def _tidied(text: str) -> str:
     # Web pages and chat programs put no-break spaces where YAML needs plain ones.
-    text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), text)
+    text = _LINE_START.sub(lambda start: start[0].replace("\xa0", " "), text.lstrip("\ufeff"))
     if odd := yaml.reader.Reader.NON_PRINTABLE.search(text):
         line = text.count("\n", 0, odd.start()) + 1
         raise Unreadable(line, f"control character U+{ord(odd[0]):04X} is not allowed in YAML; remove it")
     return text
-
-
-def _decode_line(line: bytes) -> str:
-    try:
-        return line.decode()
-    except UnicodeDecodeError:
-        return line.decode("cp1252", errors="replace")
 
 
 @dataclass

@@ -9,8 +9,8 @@ from pathlib import Path
 from gpumatrix.checkout.files import walk
 from gpumatrix.git import git, top_of_checkout
 from gpumatrix.output.folder import COVERAGE
+from gpumatrix.reports.escaping import plain
 from gpumatrix.reports.stream import SafeStream
-from gpumatrix.reports.text import plain
 from gpumatrix.verdict.model import CellStatus, Verdict
 from gpumatrix.verdict.runs import Part, Run
 

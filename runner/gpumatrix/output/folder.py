@@ -12,7 +12,7 @@ from gpumatrix.errors import UsageError
 from gpumatrix.events.log import FILE_NAME, cannot_write
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.ownership import is_ours, refuse_foreign, remove_matching
-from gpumatrix.reports.names import REPORT_FILES
+from gpumatrix.reports.files import REPORT_FILES
 
 LOGS = "gpumatrix-logs"
 COVERAGE = "gpumatrix-coverage"

@@ -10,13 +10,13 @@ from pathlib import Path
 
 from gpumatrix.errors import UsageError
 from gpumatrix.events import log
-from gpumatrix.reports import names
+from gpumatrix.reports.files import JSON, JUNIT, MARKDOWN, PAGE
 
 _BEGINNINGS = {
-    names.JSON: rb'\{\s*"version":\s*\d+,\s*"status":\s*"\w+",\s*"exit_code":\s*\d+,\s*"interrupted":',
-    names.PAGE: rb"<!DOCTYPE html>\n.*content=\"default-src 'none'; style-src 'sha256-.*img-src data:; base-uri 'none'",
-    names.MARKDOWN: rb"## (Passed|Failed|Incomplete|Interrupted): (no|[\d,]+( of [\d,]+)?) tests? (ran|failed)",
-    names.JUNIT: rb'<\?xml [^>]*>\s*<testsuites name="gpumatrix" ',
+    JSON: rb'\{\s*"version":\s*\d+,\s*"status":\s*"\w+",\s*"exit_code":\s*\d+,\s*"interrupted":',
+    PAGE: rb"<!DOCTYPE html>\n.*content=\"default-src 'none'; style-src 'sha256-.*img-src data:; base-uri 'none'",
+    MARKDOWN: rb"## (Passed|Failed|Incomplete|Interrupted): (no|[\d,]+( of [\d,]+)?) tests? (ran|failed)",
+    JUNIT: rb'<\?xml [^>]*>\s*<testsuites name="gpumatrix" ',
     "plan.json": rb'\{\s*"version": \d+,\s*"groups": \[',
 }
 

@@ -14,9 +14,9 @@ from gpumatrix.events.log import cannot_write
 from gpumatrix.output.ownership import is_foreign, refuse_foreign
 from gpumatrix.planning.selection import CellKey
 from gpumatrix.reports.ci_summary import announce
-from gpumatrix.reports.files import write_reports
+from gpumatrix.reports.files import MARKDOWN, REPORT_FILES
+from gpumatrix.reports.formats import write_reports
 from gpumatrix.reports.junit import write_junit
-from gpumatrix.reports.names import MARKDOWN, REPORT_FILES
 from gpumatrix.reports.stream import SafeStream, wants_colour
 from gpumatrix.reports.terminal import render_summary
 from gpumatrix.verdict.model import Verdict

@@ -12,7 +12,7 @@ from gpumatrix.history.files import load_history
 from gpumatrix.history.model import History
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output import folder
-from gpumatrix.reports.atomic import write_atomically
+from gpumatrix.reports.files import write_atomically
 from gpumatrix.run.request import Request
 from gpumatrix.verdict.model import Verdict
 

@@ -14,8 +14,7 @@ from gpumatrix.events import report_file
 from gpumatrix.events.log import FILE_NAME, EventLog
 from gpumatrix.output import folder
 from gpumatrix.output.ownership import is_ours
-from gpumatrix.reports.atomic import write_atomically
-from gpumatrix.reports.names import JSON, REPORT_FILES
+from gpumatrix.reports.files import JSON, REPORT_FILES, write_atomically
 
 _OUTDATED = "a later command that was to replace these results failed to start"
 

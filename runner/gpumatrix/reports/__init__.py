@@ -1,1 +1,1 @@
-"""The verdict in each format, and a run's progress. Start at files.py."""
+"""Shows a run's progress, and writes its verdict in each format. Start at formats.py, or terminal.py."""

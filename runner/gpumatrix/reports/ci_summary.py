@@ -9,12 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 
-from gpumatrix.reports.changes import has_change, story
-from gpumatrix.reports.ci_log import System, system_of
+from gpumatrix.reports.escaping import one_line, pasteable, plain, shorten
 from gpumatrix.reports.failures import explanation, failure_groups, patterns, telling_attempt
-from gpumatrix.reports.sections import cell_names
-from gpumatrix.reports.text import one_line, pasteable, plain, shorten
-from gpumatrix.reports.wording import has_red_test, plural, verdict_sentence
+from gpumatrix.reports.stream import System, system_of
+from gpumatrix.reports.summary import cell_names
+from gpumatrix.reports.wording import has_change, has_red_test, plural, story, verdict_sentence
 from gpumatrix.verdict.model import CellStatus, Result, RunStatus, Verdict
 from gpumatrix.verdict.past import ChangeKind
 

@@ -1,14 +1,16 @@
-"""Which attempt explains a result, and which failures share a root."""
+"""Picks the attempt that explains a failure, groups failures that are alike, and shortens their tracebacks."""
 
 from __future__ import annotations
 
 import re
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from gpumatrix.events.attempt import Attempt
 from gpumatrix.events.outcome import NOT_RUN, RED
+from gpumatrix.reports.escaping import readable, shorten
 from gpumatrix.reports.wording import gpu_names, listing
 from gpumatrix.verdict.model import Result, Verdict
 from gpumatrix.verdict.past import ChangeKind
@@ -46,11 +48,6 @@ def explanation(result: Result) -> tuple[str | None, str | None]:
     if result.message is None and (attempt := telling_attempt(result)):
         return result.cause or attempt.cause, attempt.message
     return result.cause, result.message
-
-
-def remark(result: Result) -> str | None:
-    """What the runner found out about a failure, such as that it passes alone."""
-    return next((attempt.remark for attempt in reversed(result.attempts) if attempt.remark), None)
 
 
 def is_old(result: Result) -> bool:
@@ -112,3 +109,45 @@ def patterns(groups: Sequence[Sequence[Result]], verdict: Verdict) -> list[str]:
         return "on every target" if len(failing) == len(verdict.targets) else f"on every target that ran it: {names}"
 
     return [pattern(group) for group in groups]
+
+
+_MESSAGE_LINES = 4
+_MESSAGE_LENGTH = 400
+_SANITIZER_MARK = "========="
+_SANITIZER_HEADING = f"{_SANITIZER_MARK} COMPUTE-SANITIZER"
+_HOST_STACK = re.compile(r" +(?:Saved host backtrace|Host Frame:)")
+
+
+def first_lines(text: str | None) -> list[str]:
+    lines = _lines(text)
+    kept: list[str] = []
+    for line in lines[:_MESSAGE_LINES]:
+        if sum(map(len, kept)) < _MESSAGE_LENGTH:
+            kept.append(shorten(line, _MESSAGE_LENGTH))
+    if len(kept) < len(lines):
+        kept[-1] += " ..."
+    return kept
+
+
+def excerpt(text: str | None, count: int) -> list[str]:
+    """The lines nearest to the fault: the last, but in a stack dump or a sanitizer's report the first."""
+    lines = [line for line in _lines(text) if not line.startswith("_ _ _ _")]
+    dump = next((index for index, line in enumerate(lines) if line.endswith("(most recent call first):")), None)
+    if lines and lines[0] == _SANITIZER_HEADING and lines[-1].startswith(_SANITIZER_MARK):
+        said = (line.removeprefix(_SANITIZER_MARK) for line in lines[1:])
+        kept = [line for line in said if line and not _HOST_STACK.match(line)][:count]
+    elif dump is None:
+        failing = max((index for index, line in enumerate(lines) if line.startswith(">   ")), default=len(lines))
+        if failing < len(lines) - count:  # a long explanation must not push out the line that pytest points at
+            kept = [*lines[failing : failing + count - 2], "...", lines[-1]]
+        else:
+            kept = lines[-count:]
+    else:
+        dump = next((index for index, line in enumerate(lines) if line.startswith("Current thread")), dump)
+        kept = lines[dump : dump + count]
+    return textwrap.dedent("\n".join(shorten(line, 200) for line in kept)).splitlines()
+
+
+def _lines(text: str | None) -> list[str]:
+    lines = readable(shorten(text or "", 20_000)).expandtabs(4).split("\n")
+    return [line.rstrip() for line in lines if line.strip()]

@@ -1,26 +1,33 @@
-"""Writes the reports into a run's folder."""
+"""The names of the report files, and how to write a file so that a reader never sees half of it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
-from gpumatrix.reports import names
-from gpumatrix.reports.atomic import write_atomically
-from gpumatrix.reports.json_report import json_pieces
-from gpumatrix.reports.junit import write_junit
-from gpumatrix.reports.markdown import render_markdown
-from gpumatrix.reports.page import page_pieces
-from gpumatrix.verdict.model import Verdict
+from gpumatrix.events import report_file
+
+JSON = report_file.FILE_NAME
+PAGE = "report.html"
+MARKDOWN = "report.md"
+JUNIT = "junit.xml"
+REPORT_FILES: tuple[str, ...] = (JSON, PAGE, MARKDOWN, JUNIT)
 
 
-def write_reports(verdict: Verdict, out: Path, skip: Collection[str] = ()) -> None:
-    writers: dict[str, Callable[[Path], None]] = {
-        names.JSON: lambda path: write_atomically(path, json_pieces(verdict)),
-        names.PAGE: lambda path: write_atomically(path, page_pieces(verdict)),
-        names.MARKDOWN: lambda path: write_atomically(path, [render_markdown(verdict)]),
-        names.JUNIT: lambda path: write_junit(verdict, path),
-    }
-    for name, write in writers.items():
-        if name not in skip:
-            write(out / name)
+def write_atomically(path: Path, pieces: Iterable[str]) -> None:
+    if path.exists() and not path.is_file():  # such as /dev/null, which must not be replaced
+        _write(path, pieces)
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".gpumatrix-{os.urandom(6).hex()}.tmp")
+    try:
+        _write(draft, pieces)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _write(path: Path, pieces: Iterable[str]) -> None:
+    with path.open("w", 1 << 20, encoding="utf-8", newline="\n") as file:
+        file.writelines(pieces)

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpumatrix.reports.text import one_line, plain
+from gpumatrix.reports.escaping import one_line, plain
 from gpumatrix.reports.wording import STATUS_TONES, Tone, count_phrases, duration, gpu_names, listing, paint
 from gpumatrix.verdict.model import Cell, CellStatus, Verdict
 

@@ -12,11 +12,10 @@ from pathlib import Path
 
 from gpumatrix.events.attempt import Attempt
 from gpumatrix.events.outcome import Outcome
-from gpumatrix.reports.atomic import write_atomically
-from gpumatrix.reports.changes import TITLES, moment_words, shift_words, story
+from gpumatrix.reports.escaping import pasteable, readable, shorten, visible
 from gpumatrix.reports.failures import failed_attempts, telling_attempt
-from gpumatrix.reports.text import pasteable, readable, shorten, visible
-from gpumatrix.reports.wording import has_red_test, verdict_sentence
+from gpumatrix.reports.files import write_atomically
+from gpumatrix.reports.wording import TITLES, has_red_test, moment_words, shift_words, story, verdict_sentence
 from gpumatrix.verdict.model import Cell, CellStatus, Result, RunStatus, Verdict
 from gpumatrix.verdict.past import ChangeKind, Comparison
 

@@ -6,12 +6,10 @@ import re
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from gpumatrix.reports.changes import moment_words
+from gpumatrix.reports.escaping import one_line, pasteable, plain
 from gpumatrix.reports.grid import Square, columns
-from gpumatrix.reports.outline import outline
-from gpumatrix.reports.sections import Item, Limits, Mention, Section
-from gpumatrix.reports.text import one_line, pasteable, plain
-from gpumatrix.reports.wording import verdict_sentence
+from gpumatrix.reports.summary import Item, Limits, Mention, Section, outline
+from gpumatrix.reports.wording import moment_words, verdict_sentence
 from gpumatrix.verdict.model import CellStatus, Verdict
 
 MAX_BYTES = 65_000  # a GitHub comment holds 65,536 characters; job summaries and annotations hold 1 MiB

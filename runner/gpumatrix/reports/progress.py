@@ -4,19 +4,52 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol, TextIO
 
 from gpumatrix.events.outcome import RED, Outcome
-from gpumatrix.reports.ci_log import System, fold_end, fold_start, system_of
-from gpumatrix.reports.stream import SafeStream, wants_colour, wants_live_display
-from gpumatrix.reports.tally import Tally
-from gpumatrix.reports.text import one_line, plain, readable
-from gpumatrix.reports.wording import Tone, duration, plural
+from gpumatrix.reports.escaping import one_line, plain, readable
+from gpumatrix.reports.stream import (
+    SafeStream,
+    System,
+    fold_end,
+    fold_start,
+    system_of,
+    wants_colour,
+    wants_live_display,
+)
+from gpumatrix.reports.wording import Tone, count_phrases, duration, plural
 
 HEARTBEAT_SECONDS = 30
 RED_LINES_PER_CELL = 20
 _BUILDING, _TESTING = "Building images", "Running tests"
+
+
+@dataclass(slots=True)
+class CellProgress:
+    label: str
+    started: float
+    total: int | None = None  # None while collecting
+    setting_up: bool = False
+    counts: defaultdict[Outcome, int] = field(default_factory=lambda: defaultdict(int))
+    running: dict[int, tuple[float, str]] = field(default_factory=dict)  # by worker: since when, and which test
+    red_lines: defaultdict[bool, int] = field(default_factory=lambda: defaultdict(int))  # by whether final
+
+    def done(self) -> int:
+        return sum(self.counts.values())
+
+    def fraction(self) -> str:
+        if self.setting_up:
+            return "running setup"
+        return "collecting" if self.total is None else f"{self.done():,}/{self.total:,}"
+
+    def summary(self) -> str:
+        return ", ".join(count_phrases(self.counts))
+
+    def longest_running(self, count: int) -> list[tuple[float, str]]:
+        return sorted(self.running.values())[:count]
 
 
 class Display(Protocol):
@@ -30,7 +63,7 @@ class Display(Protocol):
     def fold(self, title: str) -> None:
         """What follows belongs to this section, which a CI system shows folded."""
 
-    def show(self, cells: Sequence[Tally], now: float) -> None: ...
+    def show(self, cells: Sequence[CellProgress], now: float) -> None: ...
 
     def close(self) -> None: ...
 
@@ -58,7 +91,7 @@ class LineDisplay:
             self._stream.write(fold_start(self._system, title))
             self._section = title
 
-    def show(self, cells: Sequence[Tally], now: float) -> None:
+    def show(self, cells: Sequence[CellProgress], now: float) -> None:
         for cell in cells:
             line = f"[{cell.label}] {cell.fraction()} after {duration(now - cell.started)}"
             if cell.counts:
@@ -80,7 +113,7 @@ class Progress:
         self._display = display
         self._clock = clock
         self._lock = threading.RLock()  # a signal handler may call `say`
-        self._cells: dict[str, Tally] = {}
+        self._cells: dict[str, CellProgress] = {}
         self._shown = clock()
 
     def __enter__(self) -> Progress:
@@ -106,7 +139,7 @@ class Progress:
         with self._lock:
             if not self._cells:
                 self._shown = self._clock()
-            cell = self._cells.setdefault(label, Tally(one_line(label), self._clock()))
+            cell = self._cells.setdefault(label, CellProgress(one_line(label), self._clock()))
             cell.total, cell.setting_up = total, setting_up
             doing = cell.fraction() if total is None else f"running {plural(total, 'test')}"
             self._display.fold(_TESTING)
@@ -144,7 +177,7 @@ class Progress:
                 self._shown = now
                 self._display.show(list(self._cells.values()), now)
 
-    def _print_red(self, cell: Tally, test: str, outcome: Outcome, final: bool) -> None:
+    def _print_red(self, cell: CellProgress, test: str, outcome: Outcome, final: bool) -> None:
         # Retries have a cap of their own, so that they cannot crowd out real failures.
         cell.red_lines[final] += 1
         if cell.red_lines[final] <= RED_LINES_PER_CELL:
@@ -156,7 +189,7 @@ class Progress:
 
 def open_progress(stream: TextIO, environ: Mapping[str, str]) -> Progress:
     if wants_live_display(stream, environ):
-        from gpumatrix.reports.live import LiveDisplay
+        from gpumatrix.reports.progress_bars import LiveDisplay
 
         return Progress(LiveDisplay(SafeStream(stream), wants_colour(stream, environ)))
     return Progress(LineDisplay(SafeStream(stream), system_of(environ)))

@@ -1,14 +1,16 @@
-"""What an output stream can show, and a way to write to it that cannot break a run."""
+"""Standard output and error: what they can show, which CI system reads them, and how to write to them safely."""
 
 from __future__ import annotations
 
 import os
 import sys
+import time
 from collections.abc import Mapping
 from contextlib import suppress
+from enum import Enum
 from typing import TextIO
 
-from gpumatrix.reports.text import plain
+from gpumatrix.reports.escaping import plain
 
 _CI_VARIABLES = ("CI", "GITHUB_ACTIONS", "GITLAB_CI", "BUILDKITE", "JENKINS_URL", "TEAMCITY_VERSION", "TF_BUILD")
 
@@ -18,7 +20,7 @@ def say(text: str) -> None:
     SafeStream(sys.stdout).write(plain(text) + "\n")
 
 
-def say_aside(text: str) -> None:
+def say_on_stderr(text: str) -> None:
     """The same, on standard error."""
     SafeStream(sys.stderr).write(plain(text) + "\n")
 
@@ -71,3 +73,36 @@ class SafeStream:
         # Python flushes the standard streams again at exit, and would exit 120 on a closed pipe.
         with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+class System(Enum):
+    """Each value is the variable that the system sets to "true"."""
+
+    GITHUB = "GITHUB_ACTIONS"
+    GITLAB = "GITLAB_CI"
+    BUILDKITE = "BUILDKITE"
+
+
+def system_of(environ: Mapping[str, str]) -> System | None:
+    return next((system for system in System if environ.get(system.value) == "true"), None)
+
+
+def fold_start(system: System, title: str) -> str:
+    """The title must be gpumatrix's own words."""
+    return {
+        System.GITHUB: f"::group::{title}\n",
+        System.GITLAB: _gitlab_mark("start", title, "[collapsed=true]") + f"{title}\n",
+        System.BUILDKITE: f"--- {title}\n",
+    }[system]
+
+
+def fold_end(system: System, title: str) -> str:
+    return {
+        System.GITHUB: "::endgroup::\n",
+        System.GITLAB: _gitlab_mark("end", title) + "\n",
+        System.BUILDKITE: "+++ gpumatrix\n",  # a section ends only where the next begins, and this one is open
+    }[system]
+
+
+def _gitlab_mark(edge: str, title: str, options: str = "") -> str:
+    return f"\x1b[0Ksection_{edge}:{int(time.time())}:gpumatrix_{title.lower().replace(' ', '_')}{options}\r\x1b[0K"

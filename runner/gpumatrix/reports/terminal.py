@@ -8,13 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumatrix.reports.changes import moment_words
+from gpumatrix.reports.escaping import one_line, pasteable, plain, visible
+from gpumatrix.reports.files import PAGE
 from gpumatrix.reports.grid import render_grid
-from gpumatrix.reports.names import PAGE
-from gpumatrix.reports.outline import outline
-from gpumatrix.reports.sections import Item, Limits, Mention, Section
-from gpumatrix.reports.text import one_line, pasteable, plain, visible
-from gpumatrix.reports.wording import Tone, paint, verdict_sentence
+from gpumatrix.reports.summary import Item, Limits, Mention, Section, outline
+from gpumatrix.reports.wording import Tone, moment_words, paint, verdict_sentence
 from gpumatrix.verdict.model import RunStatus, Verdict
 
 _LIMITS = Limits(items=8, tests=20, examples=2, tracebacks=3, excerpt_lines=8)

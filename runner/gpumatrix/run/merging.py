@@ -20,7 +20,7 @@ from gpumatrix.output.publish import publish, without_garbage_collection
 from gpumatrix.output.remembering import given_history
 from gpumatrix.planning.selection import Selection, select
 from gpumatrix.reports.baseline import load_baseline
-from gpumatrix.reports.stream import say_aside
+from gpumatrix.reports.stream import say_on_stderr
 from gpumatrix.run.request import Request, matrix_if_any, selection_for
 from gpumatrix.verdict.judge import Terms, judge
 
@@ -35,7 +35,7 @@ def report(request: Request, folders: Sequence[Path]) -> ExitCode:
     terms = Terms(merging=True, strict=request.strict, problems=problems, baseline=baseline)
     if matrix is not None:
         terms = _as_selected(terms, matrix, selection_for(request, matrix))
-    with folder.claim(out, say_aside), at_work(matrix) if matrix else contextlib.nullcontext():
+    with folder.claim(out, say_on_stderr), at_work(matrix) if matrix else contextlib.nullcontext():
         folder.discard_reports(out)
         bring_files(runs, out)
         verdict = with_history(judge(runs, terms), history)

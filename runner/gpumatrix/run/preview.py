@@ -21,9 +21,9 @@ from gpumatrix.output.remembering import history_for
 from gpumatrix.planning.selection import CellKey, wanted_on
 from gpumatrix.planning.shards import Plan
 from gpumatrix.planning.tests import Test
+from gpumatrix.reports.escaping import one_line
 from gpumatrix.reports.progress import Progress, open_progress
 from gpumatrix.reports.stream import SafeStream
-from gpumatrix.reports.text import one_line
 from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
 from gpumatrix.run.timetable import as_text, timetable
 from gpumatrix.verdict.judge import NO_MATCH

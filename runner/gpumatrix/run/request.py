@@ -12,7 +12,7 @@ from gpumatrix.matrix.load import find_matrix, load_matrix
 from gpumatrix.matrix.model import Group, ImageSpec, Matrix, RuntimeName, Workers
 from gpumatrix.matrix.suggest import did_you_mean
 from gpumatrix.planning.selection import Selection
-from gpumatrix.reports.stream import say_aside
+from gpumatrix.reports.stream import say_on_stderr
 from gpumatrix.runtimes.choose import choose_runtime
 from gpumatrix.runtimes.protocol import Runtime
 
@@ -94,7 +94,7 @@ def selection_for(request: Request, matrix: Matrix) -> Selection:
     if request.changed_since is not None:
         from gpumatrix.checkout.changes import left_out_since
 
-        changes = left_out_since(matrix, request.changed_since, say_aside)
+        changes = left_out_since(matrix, request.changed_since, say_on_stderr)
         left_out = {**changes, **left_out}
     return replace(request.selection, narrowing=narrowing, left_out=left_out)
 

@@ -14,7 +14,7 @@ from gpumatrix.adopt.buildkite.steps import Step, read_steps
 from gpumatrix.adopt.matrix_text import comment, name_from, setting, without_blanks
 from gpumatrix.errors import ExitCode, UsageError
 from gpumatrix.matrix.load import load_matrix
-from gpumatrix.reports.stream import SafeStream, say_aside
+from gpumatrix.reports.stream import SafeStream, say_on_stderr
 
 # vLLM generates its pipeline from files with keys of its own, and with defaults that Buildkite does not have.
 _VLLM_KEYS = frozenset(
@@ -43,7 +43,7 @@ def import_buildkite(path: Path, image: str | None) -> ExitCode:
     summary = [*_summary(conversion, len(steps)), *(f"{name} has no steps." for name in other_files)]
     if not image and any("image" not in imported.settings for _, imported in conversion.groups.values()):
         summary.append("\nThe matrix names no image yet. Give it an `image`, or import again with --image.")
-    say_aside("\n".join(summary))
+    say_on_stderr("\n".join(summary))
     return ExitCode.GREEN
 
 

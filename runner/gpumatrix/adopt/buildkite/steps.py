@@ -12,9 +12,9 @@ from typing import Any
 import yaml
 
 from gpumatrix.errors import UsageError
-from gpumatrix.images.text import read_text
 from gpumatrix.matrix.document import Unreadable, line_of, read_document
 from gpumatrix.matrix.values import BOOLEANS
+from gpumatrix.text import read_text
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _EMOJI = re.compile(r":[a-z0-9_+-]+:|%[Nnt]\b")

@@ -18,8 +18,8 @@ from gpumatrix.errors import ExitCode, GpumatrixError, UsageError
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.selection import wanted_on
-from gpumatrix.reports.stream import SafeStream, say_aside
-from gpumatrix.reports.text import plain
+from gpumatrix.reports.escaping import plain
+from gpumatrix.reports.stream import SafeStream, say_on_stderr
 from gpumatrix.run.request import Request, matrix_if_any, runtime_for
 
 _MARGIN = " " * 9
@@ -82,7 +82,11 @@ def _checks(request: Request, build: bool) -> Iterator[Check]:
     try:
         for _, cells in groupby((c for c in choices if c.state == "selected"), key=lambda c: c.target.name):
             yield try_target(
-                matrix, next(cells), runtime, engine if runtime.name == "docker" else None, say_aside if build else None
+                matrix,
+                next(cells),
+                runtime,
+                engine if runtime.name == "docker" else None,
+                say_on_stderr if build else None,
             )
     finally:
         runtime.cancel()

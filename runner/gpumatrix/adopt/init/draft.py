@@ -14,8 +14,8 @@ from gpumatrix.adopt.init.suites import Groups, is_aside
 from gpumatrix.adopt.matrix_text import comment, setting, without_blanks
 from gpumatrix.hardware.model import Inventory
 from gpumatrix.images.architectures import DEFAULT_CUDA
-from gpumatrix.images.text import read_text
 from gpumatrix.matrix.nvidia import FAMILIES, Capability, can_build, dotted
+from gpumatrix.text import read_text
 
 EXTRA_REQUIREMENTS = "requirements-gpumatrix.txt"
 

@@ -14,10 +14,10 @@ from gpumatrix.adopt.init.suites import PACKAGE_FILES, TEST_FOLDERS, find_groups
 from gpumatrix.checkout.settings import pytest_settings
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
 from gpumatrix.hardware.inventory import read_inventory
-from gpumatrix.images.text import read_text
 from gpumatrix.matrix.load import FILE_NAME, load_matrix
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.reports.stream import SafeStream, say, say_aside
+from gpumatrix.reports.stream import SafeStream, say, say_on_stderr
+from gpumatrix.text import read_text
 
 
 def init(given: Path | None, *, only_print: bool) -> ExitCode:
@@ -40,7 +40,7 @@ def init(given: Path | None, *, only_print: bool) -> ExitCode:
     if only_print:
         SafeStream(sys.stdout).write(draft.text)
         if draft.packages:
-            say_aside(f"{EXTRA_REQUIREMENTS} must list {', '.join(draft.packages)}.")
+            say_on_stderr(f"{EXTRA_REQUIREMENTS} must list {', '.join(draft.packages)}.")
         return ExitCode.GREEN
 
     said = [draft.text]

@@ -15,7 +15,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from gpumatrix.adopt.init.suites import TEST_FOLDERS, is_aside
 from gpumatrix.checkout.settings import section
-from gpumatrix.images.text import read_text
+from gpumatrix.text import read_text
 
 _FOR_TESTS = ("test", "tests", "testing", "ci", "dev", "develop", "development")
 _PYTHONS = ("3.12", "3.13", "3.11", "3.14", "3.10", "3.9")  # first the one of the base image

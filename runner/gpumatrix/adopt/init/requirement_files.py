@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpumatrix.images.text import read_text
+from gpumatrix.text import read_text
 
 _ITSELF = re.compile(r"""(?:-e\s*|--editable[=\s]+)?["']?(?:file:)?\.\.?/?(?:\[(?P<extras>[^\]]*)\])?["']?""")
 _INCLUDE = re.compile(r"(?P<option>-[rc]|--requirement|--constraint)[=\s]*(?P<path>[^\s:]+)")

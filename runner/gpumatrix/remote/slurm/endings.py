@@ -18,7 +18,7 @@ from gpumatrix.planning.selection import select
 from gpumatrix.remote.slurm import client
 from gpumatrix.remote.slurm.client import Status
 from gpumatrix.remote.slurm.submission import Job, Submission, slurm_log
-from gpumatrix.reports.text import one_line, readable
+from gpumatrix.reports.escaping import one_line, readable
 from gpumatrix.reports.wording import count_phrases
 from gpumatrix.run.request import Request, matrix_for
 from gpumatrix.verdict.judge import Terms, judge

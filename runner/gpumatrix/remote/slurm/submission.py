@@ -11,7 +11,7 @@ from gpumatrix.errors import UsageError
 from gpumatrix.events.log import cannot_write
 from gpumatrix.output.folder import JOBS_FOLDER
 from gpumatrix.planning.selection import Narrowing, Selection
-from gpumatrix.reports.atomic import write_atomically
+from gpumatrix.reports.files import write_atomically
 
 FORMAT = 1
 HISTORY_FILE = "history.json"

@@ -27,8 +27,8 @@ from gpumatrix.remote.slurm.batches import Batch, Order, batches_for, report_bat
 from gpumatrix.remote.slurm.following import cancel_signals, follow, speaker
 from gpumatrix.remote.slurm.submission import BASELINE_FILE, HISTORY_FILE, OWN_FILES, Submission, read_submission
 from gpumatrix.reports.baseline import load_baseline
+from gpumatrix.reports.escaping import plain
 from gpumatrix.reports.progress import Progress
-from gpumatrix.reports.text import plain
 from gpumatrix.reports.wording import plural
 from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
 from gpumatrix.runtimes.choose import has_apptainer

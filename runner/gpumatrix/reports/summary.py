@@ -1,17 +1,20 @@
-"""What the summaries say under the grid, folded and bounded. The terminal and Markdown each lay it out."""
+"""The sections under the grid (failures, flaky tests, ...), as data that the terminal and Markdown lay out."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from gpumatrix.events.outcome import RED, Outcome
-from gpumatrix.reports.changes import TITLES, story
-from gpumatrix.reports.excerpts import excerpt, first_lines
+from gpumatrix.reports.escaping import one_line
 from gpumatrix.reports.failures import (
+    excerpt,
     explanation,
     failed_attempts,
     failure_groups,
+    first_lines,
     grouped,
     is_old,
     largest_first,
@@ -19,13 +22,80 @@ from gpumatrix.reports.failures import (
     signature,
     telling_attempt,
 )
-from gpumatrix.reports.news import other_changes, underneath
-from gpumatrix.reports.sections import Item, Limits, Mention, Section, bounded, cell_names, where
-from gpumatrix.reports.text import one_line
-from gpumatrix.reports.wording import STATUS_TONES, Tone, listing, plural
+from gpumatrix.reports.wording import STATUS_TONES, TITLES, Tone, has_change, listing, plural, shift_words, story
 from gpumatrix.verdict.coverage import Coverage
 from gpumatrix.verdict.model import Cell, CellStatus, Finding, Result, Verdict
-from gpumatrix.verdict.past import ChangeKind
+from gpumatrix.verdict.past import Absence, ChangeKind, Earlier
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Limits:
+    items: int  # in a section
+    tests: int  # a section with no more tests than this names them all
+    examples: int  # the tests that an item names otherwise
+    tracebacks: int  # they are quoted if there are no more kinds of failure than this
+    excerpt_lines: int
+
+
+@dataclass(frozen=True)
+class Mention:
+    test: str
+    where: str = ""
+    note: str = ""  # the report's own words
+    log: str | None = None
+    repro: str = ""
+    story: str = ""
+
+
+@dataclass(frozen=True)
+class Item:
+    label: str = ""  # the report's own words
+    tone: Tone | None = None
+    where: str = ""
+    message: Sequence[str] = ()
+    excerpt: Sequence[str] = ()
+    advice: str | None = None
+    tests: Sequence[Mention] = ()
+    more_tests: int = 0
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    items: Sequence[Item]
+    more_items: int = 0
+
+
+def bounded(
+    title: str, groups: Sequence[Sequence[T]], item: Callable[[Sequence[T], Sequence[T]], Item], limits: Limits
+) -> Section:
+    """`item` gets a group, and those of its members that it is to name."""
+    few = sum(map(len, groups)) <= limits.tests
+    items = []
+    for group in groups if few else groups[: limits.items]:
+        named = group if few else group[: limits.examples]
+        items.append(replace(item(group, named), more_tests=len(group) - len(named)))
+    return Section(title, items, len(groups) - len(items))
+
+
+def where(result: Result) -> str:
+    return "/".join(filter(None, (result.target, result.group, result.entry)))
+
+
+def cell_names(keys: Collection[tuple[str, str]], every: Sequence[Cell]) -> str:
+    """A whole column is named `target/*`, and a whole row `*/group`."""
+    columns = _whole(Counter(target for target, _ in keys), Counter(cell.target for cell in every))
+    rows = _whole(Counter(group for _, group in keys), Counter(cell.group for cell in every))
+    return listing(
+        f"{target}/*" if target in columns else f"{'*' if group in rows else target}/{group}" for target, group in keys
+    )
+
+
+def _whole(some: Counter[str], every: Counter[str]) -> set[str]:
+    return {name for name, count in some.items() if count == every[name] > 1}
+
 
 _CELL_ORDER = (
     CellStatus.FAILED,
@@ -205,3 +275,47 @@ def _label(group: Sequence[Result], cause: str | None = None) -> str:
 def _mention(result: Result, note: str = "") -> Mention:
     attempt = telling_attempt(result)
     return Mention(result.test, where(result), note, attempt.log if attempt else None, story=story(result))
+
+
+_GAINS: dict[ChangeKind, Callable[[Result, Earlier], float]] = {
+    ChangeKind.FIXED: lambda result, before: 0,
+    ChangeKind.SLOWER: lambda result, before: result.duration - before.seconds,
+    ChangeKind.HUNGRIER: lambda result, before: (result.peak_memory_mib or 0) - (before.peak_memory_mib or 0),
+}
+
+
+def underneath(verdict: Verdict, limits: Limits) -> Section:
+    shifts = verdict.comparison.shifts if verdict.comparison else ()
+    items = [
+        Item(message=[one_line(f"{shift_words(shift)}  ({cell_names(shift.cells, verdict.cells)})", 500)])
+        for shift in shifts[: limits.items + limits.items // 2]
+    ]
+    return Section("Changed underneath", items, len(shifts) - len(items))
+
+
+def other_changes(verdict: Verdict, limits: Limits) -> list[Section]:
+    if verdict.comparison is None:
+        return []
+    changed = [result for result in verdict.results if result.change]
+    fixed, slower, hungrier = (_largest(kind, changed, limits.tests // 4) for kind in _GAINS)
+    return [fixed, _absences(verdict.comparison.absences, limits), slower, hungrier]
+
+
+def _largest(kind: ChangeKind, changed: Sequence[Result], count: int) -> Section:
+    def gain(result: Result) -> float:
+        assert result.change and result.change.before
+        return _GAINS[kind](result, result.change.before)
+
+    results = sorted((result for result in changed if has_change(result, kind)), key=gain, reverse=True)
+    named = [Mention(result.test, where(result), story=story(result)) for result in results[:count]]
+    return Section(TITLES[kind], [Item(tests=named, more_tests=len(results) - len(named))] if named else [])
+
+
+def _absences(absences: Sequence[Absence], limits: Limits) -> Section:
+    def item(group: Sequence[Absence], named: Sequence[Absence]) -> Item:
+        tests = [Mention(absence.test, absence.where) for absence in named]
+        return Item(plural(len(group), "test"), Tone.WARNING, message=[one_line(group[0].reason)], tests=tests)
+
+    groups = largest_first(absences, lambda absence: absence.reason)
+    fewer = replace(limits, items=limits.items // 2, tests=limits.tests // 2)
+    return bounded(TITLES[ChangeKind.NO_LONGER_RUNS], groups, item, fewer)

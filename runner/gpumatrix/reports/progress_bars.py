@@ -10,9 +10,9 @@ from rich.live import Live
 from rich.text import Text
 
 from gpumatrix.events.outcome import RED
+from gpumatrix.reports.escaping import one_line, plain
+from gpumatrix.reports.progress import CellProgress
 from gpumatrix.reports.stream import SafeStream
-from gpumatrix.reports.tally import Tally
-from gpumatrix.reports.text import one_line, plain
 from gpumatrix.reports.wording import Tone, duration
 
 _STYLES = {
@@ -50,7 +50,7 @@ class LiveDisplay:
     def fold(self, title: str) -> None:
         """A terminal has no sections."""
 
-    def show(self, cells: Sequence[Tally], now: float) -> None:
+    def show(self, cells: Sequence[CellProgress], now: float) -> None:
         if not cells:
             self.close()
             return
@@ -67,7 +67,7 @@ class LiveDisplay:
             self._live.stop()
             self._live = None
 
-    def _rows(self, cells: Sequence[Tally], now: float) -> Iterator[RenderableType]:
+    def _rows(self, cells: Sequence[CellProgress], now: float) -> Iterator[RenderableType]:
         width, height = self._console.size
         label_width = min(max(len(cell.label) for cell in cells), max(width // 3, 8))
         tests_each = max(0, min(_TESTS_PER_CELL, (height - 2) // len(cells) - 1))
@@ -80,7 +80,7 @@ class LiveDisplay:
             for started, test in cell.longest_running(tests_each):
                 yield _row((f"  {duration(now - started):>6}  {one_line(test, max(width - 10, 8))}", "dim"))
 
-    def _bar(self, cell: Tally, width: int) -> list[tuple[str, str]]:
+    def _bar(self, cell: CellProgress, width: int) -> list[tuple[str, str]]:
         # rich's own bar draws no track without colour.
         full, empty = "#." if self._console.options.ascii_only else "\N{FULL BLOCK}\N{LIGHT SHADE}"
         filled = min(width, width * cell.done() // cell.total) if cell.total else 0

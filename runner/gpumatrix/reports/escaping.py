@@ -1,4 +1,4 @@
-"""Users' text, made inert for a terminal and a CI log."""
+"""Escapes users' text, so that neither a terminal nor a CI system takes it for a command."""
 
 from __future__ import annotations
 

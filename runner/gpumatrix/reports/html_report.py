@@ -1,0 +1,287 @@
+"""report.html: the files in html_assets around the verdict as JSON, from which the browser draws the page."""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import json
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict
+from html import escape
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from gpumatrix import __version__
+from gpumatrix.events.attempt import Attempt
+from gpumatrix.reports.escaping import pasteable, readable, shorten, visible
+from gpumatrix.reports.failures import (
+    excerpt,
+    explanation,
+    failure_groups,
+    has_tries,
+    is_old,
+    patterns,
+    telling_attempt,
+)
+from gpumatrix.reports.summary import cell_names
+from gpumatrix.reports.terminal import render_summary
+from gpumatrix.reports.wording import (
+    TITLES,
+    count_phrases,
+    moment_words,
+    past_words,
+    shift_words,
+    story,
+    verdict_sentence,
+)
+from gpumatrix.verdict.model import Cell, Result, Verdict
+from gpumatrix.verdict.past import LETTERS, OUTCOMES
+from gpumatrix.verdict.waivers import to_event
+
+_ASSETS = Path(__file__).with_name("html_assets")
+_STYLES = ("base.css", "views.css")
+# One module, in this order: each file uses what those before it define.
+_SCRIPTS = (
+    "data.js",
+    "parts.js",
+    "overview.js",
+    "tests.js",
+    "detail.js",
+    "timeline.js",
+    "usage.js",
+    "records.js",
+    "main.js",
+)
+
+
+def page_pieces(verdict: Verdict) -> Iterator[str]:
+    style, script = _joined(_STYLES), _joined(_SCRIPTS)
+    # Whatever a test prints, the page can load nothing, and run nothing but its own script.
+    policy = f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; img-src data:; base-uri 'none'"
+    yield (
+        '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n<link rel="icon" href="data:,">\n'
+        f"<title>{escape(verdict_sentence(verdict))}</title>\n<style>{style}</style>\n</head>\n<body>\n"
+        # Jenkins and some previews of artifacts allow no script.
+        f'<pre id="plain">{escape(render_summary(verdict, width=120, colour=False))}\n\n'
+        "The full report needs JavaScript. If it does not appear, download this file and open it.</pre>\n"
+        '<script type="application/json" id="data">'
+    )
+    for piece in data_pieces(verdict):
+        yield piece.replace("<", "\\u003c")
+    yield f'</script>\n<script type="module">{script}</script>\n</body>\n</html>\n'
+
+
+def _joined(names: tuple[str, ...]) -> str:
+    return "\n".join((_ASSETS / name).read_text(encoding="utf-8") for name in names)
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+_MOST_EXCERPTS = 200
+_BATCH = 500  # results that are encoded at a time
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+
+def data_pieces(verdict: Verdict) -> Iterator[str]:
+    origin = min((run.started for run in verdict.runs), default=0.0)
+    groups = failure_groups(verdict.results)
+    yield _encode(_readable(_head(verdict, origin, groups)))[:-1]
+    columns = Columns(verdict, origin, groups)
+    encoded: dict[str, list[str]] = {name: [] for name in columns.of(())}
+    notable = []
+    for start in range(0, len(verdict.results), _BATCH):
+        batch = verdict.results[start : start + _BATCH]
+        for name, values in columns.of(batch).items():
+            encoded[name].append(msgspec.json.encode(values)[1:-1].decode())
+        if more := columns.more(batch, start):
+            notable.append(_encode(more)[1:-1])
+    for name, pieces in encoded.items():
+        yield f',"{name}":[{",".join(pieces)}]'
+    yield f',"more":{{{",".join(notable)}}}'
+    for name, table in columns.tables().items():
+        yield f',"{name}":['
+        for start in range(0, len(table), _BATCH):
+            yield "," * bool(start) + _encode(table[start : start + _BATCH])[1:-1]
+        yield "]"
+    yield "}"
+
+
+def _head(verdict: Verdict, origin: float, groups: Sequence[Sequence[Result]]) -> dict[str, object]:
+    package_sets = Numbered[tuple[tuple[str, str], ...]]()
+    return {
+        "gpumatrix": __version__,
+        "status": verdict.status.value,
+        "sentence": verdict_sentence(verdict),
+        "commit": verdict.commit,
+        "started": origin,
+        "letters": {letter: outcome.value for letter, outcome in OUTCOMES.items()},
+        "problems": verdict.problems,
+        "advice": verdict.advice,
+        "targets": verdict.targets,
+        "groups": verdict.groups,
+        "runs": [asdict(run) for run in verdict.runs],
+        "cells": [_cell(cell) | {"packages": package_sets[tuple(cell.packages.items())]} for cell in verdict.cells],
+        "packageSets": list(package_sets),
+        "signatures": list(_signatures(groups, verdict)),
+        "audit": [vars(finding) | {"kind": finding.kind.value} for finding in verdict.audit],
+        "waivers": [to_event(use.waiver) | {"waived": use.waived, "expired": use.expired} for use in verdict.waivers],
+        "baseline": _baseline(verdict),
+        "coverage": verdict.coverage and asdict(verdict.coverage) | {"status": verdict.coverage.status.value},
+    }
+
+
+def _cell(cell: Cell) -> dict[str, object]:
+    return vars(cell) | {
+        "status": cell.status.value,
+        "counts": {outcome.value: count for outcome, count in cell.counts.items()},
+        "summary": ", ".join(count_phrases(cell.counts)),
+        "gpus": [asdict(gpu) for gpu in cell.gpus],
+    }
+
+
+def _signatures(groups: Sequence[Sequence[Result]], verdict: Verdict) -> Iterator[dict[str, object]]:
+    for number, (group, pattern) in enumerate(zip(groups, patterns(groups, verdict), strict=True)):
+        attempt = telling_attempt(group[0]) if number < _MOST_EXCERPTS else None
+        lines = excerpt(attempt.traceback or attempt.output, 12) if attempt else []
+        yield {"pattern": pattern, "old": is_old(group[0]), "excerpt": "\n".join(lines)}
+
+
+def _baseline(verdict: Verdict) -> dict[str, object] | None:
+    comparison = verdict.comparison
+    if comparison is None:
+        return None
+    return {
+        "name": moment_words(comparison.baseline),
+        "kinds": {
+            kind.value: {"title": title, "count": comparison.counts.get(kind, 0)} for kind, title in TITLES.items()
+        },
+        "shifts": [[shift_words(shift), cell_names(shift.cells, verdict.cells)] for shift in comparison.shifts],
+        "absences": [[absence.test, absence.where, absence.reason] for absence in comparison.absences],
+    }
+
+
+def _readable(value: object) -> object:
+    if isinstance(value, str):
+        return value if value.isprintable() else readable(value)
+    if isinstance(value, Mapping):
+        return {_readable(key): _readable(each) for key, each in value.items()}
+    return [_readable(each) for each in value] if isinstance(value, Iterable) else value
+
+
+K = TypeVar("K", bound=Hashable)
+
+_ALL_QUOTES = 10_000_000  # characters; the logs have the rest
+_BRIEF_MESSAGE = 200
+
+
+class Numbered(dict[K, int]):
+    """Gives each distinct value the next number."""
+
+    def __missing__(self, key: K) -> int:
+        self[key] = len(self)
+        return len(self) - 1
+
+
+class Columns:
+    """A value that many results share stands once in a table, and the columns hold its number there."""
+
+    def __init__(self, verdict: Verdict, origin: float, failures: Sequence[Sequence[Result]]) -> None:
+        self._origin = origin
+        self._cells = {(cell.target, cell.group): number for number, cell in enumerate(verdict.cells)}
+        self._signatures = {id(result): number for number, group in enumerate(failures) for result in group}
+        self._tests = Numbered[tuple[str, str | None, str]]()
+        self._gpu_sets = Numbered[tuple[str, ...]]()
+        self._commands = Numbered[str]()
+        self._texts = Numbered[str | None]({None: 0})
+        self._past = functools.cache(lambda past: (self._texts[past.outcomes], self._texts[past_words(past)]))
+        self._room = _ALL_QUOTES
+        for attempt in filter(None, (telling_attempt(group[0]) for group in failures)):  # one of each kind comes first
+            self._attempt(attempt)
+
+    def of(self, results: Sequence[Result]) -> dict[str, Sequence[object]]:
+        lasts = [result.attempts[-1] if result.attempts else None for result in results]
+        pasts = [self._past(result.past) if result.past else (0, 0) for result in results]
+        return {
+            "cell": [self._cells[result.target, result.group] for result in results],
+            "test": [self._tests[result.group, result.entry, result.test] for result in results],
+            "outcome": [LETTERS[result.outcome] for result in results],
+            "ms": [int(result.duration * 1000 + 0.5) for result in results],
+            "peak": [result.peak_memory_mib or 0 for result in results],
+            "gpuSet": [self._gpu_sets[result.gpus] for result in results],
+            # With NUL for the test's id, most of a cell's commands are the same.
+            "repro": [
+                self._commands[r.repro.replace(r.test, "\0") if r.repro.isprintable() else pasteable(r.repro)]
+                for r in results
+            ],
+            "start": [int((last.started - self._origin) * 1000) if last else None for last in lasts],
+            "worker": [last.worker if last else 0 for last in lasts],
+            "ram": [last.peak_ram_mib or 0 if last else 0 for last in lasts],
+            "inherited": [1 if result.inherited_peak else 0 for result in results],
+            "past": [letters for letters, _ in pasts],
+            "pastWords": [words for _, words in pasts],
+        }
+
+    def more(self, results: Sequence[Result], first: int) -> dict[int, dict[str, object]]:
+        """What only few results have, by their numbers."""
+        notable = ((at, r) for at, r in enumerate(results, first) if r.message or r.change or r.waiver or has_tries(r))
+        return {at: fields for at, result in notable if (fields := self._more(result))}
+
+    def _more(self, result: Result) -> dict[str, object]:
+        cause, message = explanation(result)
+        fields = {
+            "cause": cause and readable(cause),
+            "message": self._quote(message, _BRIEF_MESSAGE),
+            "story": self._texts[story(result) or None],
+            "waiver": self._texts[result.waiver],
+            "changes": result.change and result.change.kinds,
+            "tries": has_tries(result) and [self._attempt(attempt) for attempt in result.attempts],
+        }
+        kept: dict[str, object] = {name: value for name, value in fields.items() if value}
+        if id(result) in self._signatures:
+            kept["signature"] = self._signatures[id(result)]
+        return kept
+
+    def tables(self) -> dict[str, Sequence[object]]:
+        """Ask for them last."""
+        return {
+            "ids": [visible(test) for _, _, test in self._tests],
+            "entries": [self._texts[entry] for _, entry, _ in self._tests],
+            "gpuSets": [[readable(uuid) for uuid in uuids] for uuids in self._gpu_sets],
+            "commands": list(self._commands),
+            "texts": [readable(text or "") for text in self._texts],
+        }
+
+    def _attempt(self, attempt: Attempt) -> dict[str, object]:
+        fields = {
+            "outcome": attempt.outcome,
+            "start": int((attempt.started - self._origin) * 1000),
+            "ms": round(attempt.duration * 1000),
+            "gpus": self._gpu_sets[attempt.gpus],
+            "worker": attempt.worker,
+            "peak": attempt.peak_memory_mib,
+            "message": self._quote(attempt.message, _BRIEF_MESSAGE),
+            "traceback": self._quote(attempt.traceback),
+            "output": self._quote(attempt.output),
+            "remark": self._texts[attempt.remark],
+            "crowded": attempt.crowded,
+            "log": attempt.log and visible(attempt.log),
+            "files": [visible(file) for file in attempt.files],
+        }
+        return {name: value for name, value in fields.items() if value}
+
+    def _quote(self, text: str | None, at_least: int = 0) -> int:
+        """All of it while the page has room, and then only this many characters."""
+        if text and text not in self._texts:
+            if self._room <= 0:
+                return self._texts[
+                    shorten(text, at_least) if at_least else "(left out to keep the page small: see the log)"
+                ]
+            self._room -= len(text)
+        return self._texts[text]

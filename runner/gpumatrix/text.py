@@ -1,0 +1,31 @@
+"""Decodes the text files that users write, however their editor saved them."""
+
+from __future__ import annotations
+
+import json
+import re
+from pathlib import Path
+
+from gpumatrix.errors import UsageError
+
+
+def read_text(path: Path, what: str) -> str:
+    """`what` tells the user why the file was read."""
+    try:
+        text = decode(path.read_bytes(), path)
+    except OSError as error:
+        raise UsageError(f"cannot read {path} ({what}): {error.strerror}. Correct the path.") from error
+    if "\0" in text:
+        raise UsageError(f"{path} ({what}) is not a text file. Save it as UTF-8.")
+    return text
+
+
+def decode(data: bytes, path: Path) -> str:
+    """UTF-8, UTF-16 or UTF-32, with plain line ends. Any other encoding would be a guess, and could change a value."""
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        encoding = error.encoding.upper()
+        raise UsageError(f"{path}:{line}: the file is not valid {encoding} text; save it as UTF-8.") from None
+    return re.sub(r"\r\n?", "\n", text)
