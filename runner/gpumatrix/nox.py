@@ -16,13 +16,21 @@ from pathlib import Path
 import nox
 import nox.command
 
+from gpumatrix.checkout.source import read_source
 from gpumatrix.cli.destination import read_leniently, state_folder_of
-from gpumatrix.cli.posargs import for_command, value_of
+from gpumatrix.cli.parser import flags_by_command
 from gpumatrix.errors import GpumatrixError
+from gpumatrix.events import report_file
+from gpumatrix.execution.header import describe_checkout
+from gpumatrix.execution.rerun import runs_in
+from gpumatrix.execution.secrets import masker_for
 from gpumatrix.matrix.load import find_matrix, load_matrix
 from gpumatrix.matrix.model import Matrix
+from gpumatrix.output.folder import state_folder
 from gpumatrix.output.stale import withdraw
-from gpumatrix.run.sessions import current_folders, matched_nothing, session_folder, withdraw_all
+from gpumatrix.verdict.agreement import source_difference
+from gpumatrix.verdict.judge import NO_MATCH, Terms, judge
+from gpumatrix.verdict.model import CellStatus
 
 __all__ = ["sessions"]
 
@@ -122,3 +130,58 @@ def _call(
 
 def _shown(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def session_folder(matrix: Matrix, target: str, group: str, out: str | None) -> Path:
+    return (Path(out) if out else state_folder(matrix, "sessions")) / f"{target}-{group}"
+
+
+def current_folders(matrix: Matrix) -> list[Path]:
+    """Those whose run was of the source as it is now."""
+    source = read_source(matrix)
+    now = {"commit": source.commit, "source": source.digest, "checkout": describe_checkout(source, masker_for(matrix))}
+    folders = sorted(state_folder(matrix, "sessions").glob("*"))
+    return [folder for folder in folders if any(not source_difference(run.header, now) for run in runs_in(folder))]
+
+
+def withdraw_all(state: Path, out: str | None, inputs: Sequence[Path]) -> None:
+    """When no session can start, and it is not known which were asked for."""
+    for folder in [Path(out)] if out else [state / "run", state / "report", *state.glob("sessions/*")]:
+        withdraw(folder, inputs, runs_tests=True)
+
+
+def matched_nothing(folder: Path) -> bool:
+    """Whether all that is wrong with its run is that a filter left it no test."""
+    if not (folder / report_file.FILE_NAME).exists():
+        return False
+    verdict = judge(runs_in(folder), Terms())
+    return verdict.problems == (NO_MATCH,) and all(cell.status is CellStatus.DESELECTED for cell in verdict.cells)
+
+
+def value_of(flag: str, posargs: Sequence[str]) -> str | None:
+    for word, following in zip(posargs, [*posargs[1:], ""], strict=False):
+        if word.partition("=")[0] == flag:
+            return word.partition("=")[2] or following
+    return None
+
+
+def for_command(command: str, posargs: Sequence[str], fixed: Sequence[str], *, keep_words: bool = False) -> list[str]:
+    """Every selected session gets the same arguments, so each takes those that it knows. `fixed` ones win."""
+    flags = flags_by_command()
+    takes_value = {flag: takes for known in flags.values() for flag, takes in known.items()}
+    own: list[str] = []
+    rest: list[str] = []
+    words = iter(posargs)
+    for word in words:
+        flag, equals, _ = word.partition("=")
+        if word == "--":
+            rest += words
+        elif flag in takes_value:
+            value = [next(words, "")] if takes_value[flag] and not equals else []
+            own += [word, *value] if flag in flags[command] else []
+        else:
+            rest.append(word)
+    own += fixed
+    if command == "run":
+        return [*own, "--", *rest] if rest else own
+    return [*rest, *own] if keep_words else own

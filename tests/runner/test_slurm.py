@@ -12,9 +12,9 @@ import pytest
 
 from gpumatrix.matrix.load import load_matrix
 from gpumatrix.planning.selection import Selection, select
-from gpumatrix.remote.slurm.batches import Order, batches_for
-from gpumatrix.remote.slurm.endings import account_for
+from gpumatrix.remote.slurm.scripts import Order, batches_for
 from gpumatrix.remote.slurm.submission import Job, Submission, read_submission
+from gpumatrix.remote.slurm.wait import account_for
 from support.engine import require_engine
 from support.fleet import Fleet
 from support.project import Finished, Project, wait_for

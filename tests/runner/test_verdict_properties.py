@@ -14,7 +14,7 @@ from gpumatrix.events.log import read_events
 from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
 from gpumatrix.history.model import History
 from gpumatrix.matrix.model import Group
-from gpumatrix.output.learning import with_history
+from gpumatrix.output.history import with_history
 from gpumatrix.reports.html_report import data_pieces
 from gpumatrix.reports.json_report import json_pieces
 from gpumatrix.scheduling.retries import Budget, Retries

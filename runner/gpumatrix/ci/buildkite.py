@@ -13,8 +13,7 @@ from urllib.parse import urlencode
 
 from gpumatrix.ci.document import Document, dump, given, script
 from gpumatrix.ci.download import TOKEN, NoReport, download_list
-from gpumatrix.ci.event import Event
-from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Cell, Jobs, System
+from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Cell, Event, Jobs, System
 from gpumatrix.ci.plan import Plan
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.git import git

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpumatrix.ci.document import Document, OneLine, given, script
-from gpumatrix.ci.event import Event
-from gpumatrix.ci.jobs import FOLDER, NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Build, Cell, Jobs, System
+from gpumatrix.ci.jobs import FOLDER, NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Build, Cell, Event, Jobs, System
 from gpumatrix.ci.plan import Plan
 from gpumatrix.ci.registry import PASSWORD, USER, hosts_of
 from gpumatrix.errors import UsageError

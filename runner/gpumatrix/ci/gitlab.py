@@ -12,8 +12,7 @@ from urllib.parse import quote
 from gpumatrix.checkout.triggers import Triggers
 from gpumatrix.ci.document import Document, OneLine, given
 from gpumatrix.ci.download import TOKEN, NoReport, download, download_list
-from gpumatrix.ci.event import Event
-from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Build, Cell, Jobs, System
+from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Build, Cell, Event, Jobs, System
 from gpumatrix.matrix.model import Group
 from gpumatrix.matrix.runners import GitlabRunner
 

@@ -159,3 +159,10 @@ def _builds(matrix: Matrix) -> list[Build]:
             found = [entry for entry in found if entry not in sharing]
             found.append(([*names, target.name], addresses.union(*(known for _, known in sharing))))
     return [Build(tuple(names)) for names, _ in found]
+
+
+@dataclass(frozen=True)
+class Event:
+    base: str | None = None  # of a pull request
+    nightly: bool = False
+    fork: bool = False

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.run.request import Request
+from gpumatrix.request import Request
 
 FORMAT = 1
 PLAN_FILE = "plan.json"

@@ -14,7 +14,7 @@ def _init_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _init(options: argparse.Namespace, _: Sequence[str]) -> int:
-    from gpumatrix.adopt.init.flow import init
+    from gpumatrix.commands.init import init
 
     return init(options.matrix, only_print=options.print)
 
@@ -27,7 +27,7 @@ def _doctor_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _doctor(options: argparse.Namespace, _: Sequence[str]) -> int:
-    from gpumatrix.adopt.doctor.flow import doctor
+    from gpumatrix.adopt.checks import doctor
 
     return doctor(request_of(options), build=options.build, as_json=options.json)
 
@@ -53,7 +53,7 @@ def _audit_flags(parser: argparse.ArgumentParser) -> None:
 
 def _audit(options: argparse.Namespace, _: Sequence[str]) -> int:
     from gpumatrix.adopt.audit import audit
-    from gpumatrix.run.request import matrix_for
+    from gpumatrix.request import matrix_for
 
     return audit(matrix_for(request_of(options)), options.files, as_json=options.json, strict=options.strict)
 

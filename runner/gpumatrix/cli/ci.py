@@ -14,7 +14,7 @@ from gpumatrix.errors import UsageError
 
 if TYPE_CHECKING:
     from gpumatrix.ci.plan import Plan
-    from gpumatrix.run.request import Request
+    from gpumatrix.request import Request
 
 
 def plan_flag(parser: argparse.ArgumentParser) -> None:
@@ -32,13 +32,13 @@ def as_job(options: argparse.Namespace, for_pytest: Sequence[str] = ()) -> Itera
     from gpumatrix.ci.download import TOKEN
     from gpumatrix.ci.plan import drop_secrets, following, read_plan
     from gpumatrix.ci.registry import logged_in
-    from gpumatrix.run.request import matrix_for
+    from gpumatrix.request import matrix_for
 
     plan, matrix = read_plan(options.ci_plan), matrix_for(request)
     with contextlib.ExitStack() as stack:
         newer = None
         if options.command == "report":
-            from gpumatrix.ci.last_report import fetched_again
+            from gpumatrix.ci.systems import fetched_again
 
             newer = stack.enter_context(fetched_again(plan))
         os.environ.pop(TOKEN, None)  # tests that run as processes would inherit it
@@ -64,17 +64,17 @@ def _flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _ci(options: argparse.Namespace, _: Sequence[str]) -> int:
-    from gpumatrix.ci import first_job, pipelines
-    from gpumatrix.run.request import matrix_for
+    from gpumatrix.commands import ci
+    from gpumatrix.request import matrix_for
 
     if options.dynamic and options.system != "buildkite":
         raise UsageError(f"--dynamic is for Buildkite. On {options.system}, jobs that are not due are left out anyway.")
     matrix = matrix_for(request_of(options))
     if options.check:
-        return pipelines.check(matrix, options.system, options.check, dynamic=options.dynamic)
+        return ci.check(matrix, options.system, options.check, dynamic=options.dynamic)
     if options.start:
-        return first_job.start(matrix, options.system, options.start, dynamic=options.dynamic)
-    return pipelines.show(matrix, options.system, dynamic=options.dynamic)
+        return ci.start(matrix, options.system, options.start, dynamic=options.dynamic)
+    return ci.show(matrix, options.system, dynamic=options.dynamic)
 
 
 CI = Command(

@@ -14,8 +14,8 @@ def _flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _clean(options: argparse.Namespace, _: Sequence[str]) -> int:
-    from gpumatrix.run.cleaning import clean
-    from gpumatrix.run.request import Request
+    from gpumatrix.commands.clean import clean
+    from gpumatrix.request import Request
 
     return clean(Request(options.matrix), every_project=options.all, dry_run=options.dry_run)
 

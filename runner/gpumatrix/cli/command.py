@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gpumatrix.run.request import Request
+    from gpumatrix.request import Request
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,6 @@ class Command:
 
 
 def request_of(options: argparse.Namespace, for_pytest: Sequence[str] = ()) -> Request:
-    from gpumatrix.cli.requests import to_request
+    from gpumatrix.cli.to_request import to_request
 
     return to_request(options, for_pytest)

@@ -24,7 +24,7 @@ def _run_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(options: argparse.Namespace, for_pytest: Sequence[str]) -> int:
-    from gpumatrix.run.flow import run
+    from gpumatrix.execution.stages import run
 
     with ci.as_job(options, for_pytest) as (request, _):
         return run(request)
@@ -40,7 +40,7 @@ def _plan_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _plan(options: argparse.Namespace, for_pytest: Sequence[str]) -> int:
-    from gpumatrix.run.preview import plan
+    from gpumatrix.commands.plan import plan
 
     return plan(request_of(options, for_pytest), as_json=options.json)
 
@@ -53,7 +53,7 @@ def _report_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _report(options: argparse.Namespace, _: Sequence[str]) -> int:
-    from gpumatrix.run.merging import report
+    from gpumatrix.commands.report import report
 
     with ci.as_job(options) as (request, plan):
         return report(request, options.folders if plan is None or plan.groups else [])
@@ -66,7 +66,7 @@ def _build_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _build(options: argparse.Namespace, _: Sequence[str]) -> int:
-    from gpumatrix.run.building import build
+    from gpumatrix.commands.build import build
 
     with ci.as_job(options) as (request, plan):
         if plan is not None and plan.fork:
@@ -81,7 +81,7 @@ def _shell_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _shell(options: argparse.Namespace, _: Sequence[str]) -> int:
-    from gpumatrix.run.prompt import shell
+    from gpumatrix.commands.shell import shell
 
     return shell(request_of(options))
 
@@ -91,7 +91,7 @@ def _gpus_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _gpus(options: argparse.Namespace, _: Sequence[str]) -> int:
-    from gpumatrix.run.listing import list_gpus
+    from gpumatrix.commands.gpus import list_gpus
 
     return list_gpus(request_of(options), as_json=options.json)
 

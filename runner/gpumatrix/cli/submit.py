@@ -23,9 +23,9 @@ def _flags(parser: argparse.ArgumentParser) -> None:
 
 
 def _submit(options: argparse.Namespace, for_pytest: Sequence[str]) -> int:
-    from gpumatrix.remote.slurm.following import attach
-    from gpumatrix.remote.slurm.submitting import Manner, submit
-    from gpumatrix.run.request import Request
+    from gpumatrix.remote.slurm.queue import Manner, submit
+    from gpumatrix.remote.slurm.wait import attach
+    from gpumatrix.request import Request
 
     request = request_of(options, for_pytest)
     for word in options.sbatch:

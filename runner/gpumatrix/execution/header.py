@@ -24,7 +24,7 @@ from gpumatrix.hardware.model import Gpu, Inventory
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.command_lines import read_arguments
 from gpumatrix.planning.selection import Choice, Narrowing, Selection
-from gpumatrix.run.request import Request
+from gpumatrix.request import Request
 from gpumatrix.verdict.scope import EVERYTHING
 from gpumatrix.verdict.waivers import to_event
 

@@ -9,9 +9,9 @@ from datetime import datetime, timezone
 from gpumatrix.checkout.files import commit_of
 from gpumatrix.history.model import History
 from gpumatrix.matrix.model import Group, Matrix
-from gpumatrix.output.learning import today
+from gpumatrix.output.history import today
 from gpumatrix.planning.selection import Choice, Selection
-from gpumatrix.run.request import Request
+from gpumatrix.request import Request
 from gpumatrix.scheduling.ports import Job
 from gpumatrix.verdict.waivers import covering
 

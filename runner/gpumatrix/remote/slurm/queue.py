@@ -23,14 +23,14 @@ from gpumatrix.output.folder import JOBS_FOLDER
 from gpumatrix.output.ownership import remove_matching
 from gpumatrix.planning.selection import Choice, select
 from gpumatrix.remote.slurm import client
-from gpumatrix.remote.slurm.batches import Batch, Order, batches_for, report_batch
-from gpumatrix.remote.slurm.following import cancel_signals, follow, speaker
+from gpumatrix.remote.slurm.scripts import Batch, Order, batches_for, report_batch
 from gpumatrix.remote.slurm.submission import BASELINE_FILE, HISTORY_FILE, OWN_FILES, Submission, read_submission
+from gpumatrix.remote.slurm.wait import cancel_signals, follow, speaker
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.escaping import plain
 from gpumatrix.reports.progress import Progress
 from gpumatrix.reports.wording import plural
-from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
+from gpumatrix.request import Request, matrix_for, runtime_for, selection_for
 from gpumatrix.runtimes.choose import has_apptainer
 from gpumatrix.runtimes.protocol import Runtime
 

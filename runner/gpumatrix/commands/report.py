@@ -13,15 +13,14 @@ from gpumatrix.execution.header import listings
 from gpumatrix.execution.secrets import Masker, masker_for
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output import folder
-from gpumatrix.output.covering import with_coverage
-from gpumatrix.output.gathering import bring_files, gather
-from gpumatrix.output.learning import with_history
+from gpumatrix.output.coverage import with_coverage
+from gpumatrix.output.history import given_history, with_history
 from gpumatrix.output.publish import publish, without_garbage_collection
-from gpumatrix.output.remembering import given_history
+from gpumatrix.output.runs import bring_files, gather
 from gpumatrix.planning.selection import Selection, select
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.stream import say_on_stderr
-from gpumatrix.run.request import Request, matrix_if_any, selection_for
+from gpumatrix.request import Request, matrix_if_any, selection_for
 from gpumatrix.verdict.judge import Terms, judge
 
 

@@ -10,7 +10,7 @@ from gpumatrix.errors import ExitCode, GpumatrixError, UsageError
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.planning.selection import select
 from gpumatrix.reports.progress import open_progress
-from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
+from gpumatrix.request import Request, matrix_for, runtime_for, selection_for
 
 
 def build(request: Request, *, push: bool, only_pushed: bool = False) -> ExitCode:

@@ -11,7 +11,7 @@ from gpumatrix.execution.header import describe_gpu
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.hardware.matching import matching
 from gpumatrix.reports.stream import SafeStream
-from gpumatrix.run.request import Request, matrix_if_any
+from gpumatrix.request import Request, matrix_if_any
 
 
 def list_gpus(request: Request, *, as_json: bool) -> ExitCode:

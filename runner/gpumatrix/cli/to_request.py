@@ -1,16 +1,56 @@
-"""The arguments after `--`: what they narrow, and what is passed on to pytest."""
+"""From parsed flags, and the arguments meant for pytest, to a Request."""
 
 from __future__ import annotations
 
+import argparse
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import Any
 
 from gpumatrix.errors import UsageError
 from gpumatrix.planning.command_lines import TAKES_A_VALUE, TAKES_NOTHING
-from gpumatrix.planning.selection import Narrowing
+from gpumatrix.planning.selection import Narrowing, Selection
 from gpumatrix.planning.survey import USUAL_PATTERNS
+from gpumatrix.request import Request
+
+
+def to_request(options: argparse.Namespace, for_pytest: Sequence[str]) -> Request:
+    given = vars(options)
+    narrowing, max_failures = read_narrowing(for_pytest)
+    if "" in given.get("test", ()):
+        raise UsageError("--test is empty. Give a test's id, such as tests/test_a.py::test_x.")
+    if given.get("resume") and (given["failed"] or given["repeat"] > 1):
+        raise UsageError("--resume cannot go with --failed or --repeat. Run those again from the start.")
+    tests = [_function_of(given)] if given.get("case") is not None else given.get("test", ())
+    narrowing = replace(narrowing, tests=tuple(tests), entries=tuple(given.get("entry", ())))
+    targets, groups, tags = (tuple(given.get(key, ())) for key in ("target", "group", "tag"))
+    selection = Selection(targets, groups, tags, given.get("all", False), given.get("optional", False), narrowing)
+    # The other flags have the names of their fields.
+    same = {field.name for field in fields(Request)} & given.keys()
+    return Request(
+        selection=selection,
+        images=dict(map(_image, given.get("image", ()))),
+        max_failures=given.get("maxfail") or max_failures,
+        **{key: given[key] for key in same},
+    )
+
+
+def _function_of(given: Mapping[str, Any]) -> str:
+    if len(given["test"]) != 1 or "::" not in given["test"][0] or given["failed"]:
+        raise UsageError("--case goes with one --test that names a test, as in a repro command, and not with --failed.")
+    file, _, name = given["test"][0].partition("::")
+    return f"{file}::{name.partition('[')[0]}"
+
+
+def _image(text: str) -> tuple[str | None, str]:
+    target, _, name = text.rpartition("=")
+    if not name:
+        raise UsageError(f'--image: expected [TARGET=]REF such as hopper=my/image:1.0, not "{text}".')
+    return target or None, os.path.abspath(os.path.expanduser(name)) if name.endswith(".sif") else name
+
 
 _INSTEAD = {
     ("--collect-only", "--co", "--setup-only", "--setup-plan", "--fixtures", "--markers"): "use `gpumatrix plan`",

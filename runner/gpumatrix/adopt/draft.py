@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gpumatrix.adopt import dependencies
 from gpumatrix.adopt.cuda import newest_cuda, release
-from gpumatrix.adopt.init import needs
-from gpumatrix.adopt.init.requirement_files import without_the_project
-from gpumatrix.adopt.init.suites import Groups, is_aside
+from gpumatrix.adopt.dependencies import without_the_project
 from gpumatrix.adopt.matrix_text import comment, setting, without_blanks
+from gpumatrix.adopt.suites import Groups, is_aside
 from gpumatrix.hardware.model import Inventory
 from gpumatrix.images.architectures import DEFAULT_CUDA
 from gpumatrix.matrix.nvidia import FAMILIES, Capability, can_build, dotted
@@ -33,9 +33,9 @@ class Draft:
 
 
 def make_draft(root: Path, files: Sequence[str], groups: Groups, inventory: Inventory) -> Draft:
-    package, dockerfile = needs.find_package(root, files), needs.find_dockerfile(root, files)
+    package, dockerfile = dependencies.find_package(root, files), dependencies.find_dockerfile(root, files)
     suites = [group["tests"] for group in groups.values() if isinstance(group.get("tests"), str)]
-    requirements = needs.find_requirements(files, suites)
+    requirements = dependencies.find_requirements(files, suites)
     named = "".join(read_text(root / file, "requirements") + "\n" for file in requirements)
     capabilities = sorted({gpu.capability for gpu in inventory.gpus})
     cuda, why = _cuda(inventory, capabilities, dockerfile, named + (package.dependencies if package else ""))
@@ -47,7 +47,7 @@ def make_draft(root: Path, files: Sequence[str], groups: Groups, inventory: Inve
         cuda = dockerfile.cuda or cuda
     else:
         draft.image.append(setting("cuda", cuda, 1, why))
-        if package and (python := needs.python_for(package)):
+        if package and (python := dependencies.python_for(package)):
             draft.image.append(setting("python", python, 1, f"the project requires {package.requires_python}"))
         if source := next((f for f in files if f.endswith(".cu") and not is_aside(f)), None):
             draft.image.append(setting("flavor", "devel", 1, f"with nvcc, for {source} and its like"))
@@ -58,7 +58,7 @@ def make_draft(root: Path, files: Sequence[str], groups: Groups, inventory: Inve
         draft.packages += package.build_needs or ["setuptools", "wheel", "packaging", "ninja"]
         draft.packages += ["torch"] * (not re.search(r"(?m)^torch\b", "\n".join([named, *draft.packages])))
     _add_packages(draft, root, requirements, package, release(cuda)[0])
-    draft.unread = needs.unread_lists(root, files)
+    draft.unread = dependencies.unread_lists(root, files)
     if draft.unread:
         draft.image.append(comment(f"Not read: {', '.join(draft.unread)}. Add what the tests need from there.", 1))
     elif not (requirements or dockerfile or draft.packages or draft.installs):
@@ -70,7 +70,7 @@ def make_draft(root: Path, files: Sequence[str], groups: Groups, inventory: Inve
 
 
 def _cuda(
-    inventory: Inventory, capabilities: Sequence[Capability], dockerfile: needs.Dockerfile | None, packages: str
+    inventory: Inventory, capabilities: Sequence[Capability], dockerfile: dependencies.Dockerfile | None, packages: str
 ) -> tuple[str, str]:
     """The version, and the reason for it."""
     if dockerfile and dockerfile.cuda:
@@ -81,7 +81,7 @@ def _cuda(
     # A release past the default would only ask more of every runner's driver.
     usual = DEFAULT_CUDA[0]
     most = min(inventory.cuda or usual, usual, key=release)
-    if (major := needs.cuda_major_in(packages)) and (found := newest_cuda(most, capabilities, major)):
+    if (major := dependencies.cuda_major_in(packages)) and (found := newest_cuda(most, capabilities, major)):
         return found, f"the requirements are for CUDA {major}"
     newest = newest_cuda(usual, capabilities) or usual
     found = newest_cuda(most, capabilities) or newest
@@ -91,13 +91,13 @@ def _cuda(
 
 
 def _add_packages(
-    draft: Draft, root: Path, files: Sequence[str], package: needs.Package | None, cuda_major: int
+    draft: Draft, root: Path, files: Sequence[str], package: dependencies.Package | None, cuda_major: int
 ) -> None:
     splits = {file: split for file in files if package and (split := without_the_project(root, file))}
     draft.packages += [line for split in splits.values() for line in split.others]
     draft.installs = package is not None and (package.installable or bool(splits))
     if package and not draft.installs:
-        draft.packages += needs.listed_in(root / package.folder / "pyproject.toml", cuda_major)
+        draft.packages += dependencies.listed_in(root / package.folder / "pyproject.toml", cuda_major)
     draft.packages = list(dict.fromkeys(draft.packages))
     if listed := [file for file in files if file not in splits] + [EXTRA_REQUIREMENTS] * bool(draft.packages):
         copied = ", ".join(file for file, split in splits.items() if split.others)
@@ -108,9 +108,9 @@ def _add_packages(
         draft.image.append(_install(package, cuda_major, asked))
 
 
-def _install(package: needs.Package, cuda_major: int, asked: Sequence[str]) -> str:
-    extras = list(dict.fromkeys([*asked, *needs.for_tests(package.extras, cuda_major)]))
-    options = [f"--group {name}" for name in needs.for_tests(package.groups, cuda_major)]
+def _install(package: dependencies.Package, cuda_major: int, asked: Sequence[str]) -> str:
+    extras = list(dict.fromkeys([*asked, *dependencies.for_tests(package.extras, cuda_major)]))
+    options = [f"--group {name}" for name in dependencies.for_tests(package.groups, cuda_major)]
     options += ["--no-build-isolation"] * package.builds_on_torch
     value: object = package.folder + f"[{','.join(extras)}]" * bool(extras)
     if options:

@@ -16,21 +16,21 @@ from gpumatrix.checkout.settings import survey
 from gpumatrix.checkout.source import read_source
 from gpumatrix.errors import ExitCode, InfrastructureError
 from gpumatrix.events.log import EventLog
+from gpumatrix.execution import rerun
 from gpumatrix.execution.header import run_header
 from gpumatrix.execution.jobs import jobs_for
 from gpumatrix.execution.loop import run_jobs, stop_signals
+from gpumatrix.execution.rerun import SequelJournal
 from gpumatrix.execution.secrets import masker_for
 from gpumatrix.hardware.inventory import read_inventory
-from gpumatrix.output import earlier, failed, folder
-from gpumatrix.output.covering import with_coverage
-from gpumatrix.output.learning import with_history
-from gpumatrix.output.own_files import junit_files, on_this_machine
-from gpumatrix.output.remembering import history_for, keep_locally
-from gpumatrix.output.sequel import SequelJournal
+from gpumatrix.output import folder
+from gpumatrix.output.coverage import with_coverage
+from gpumatrix.output.history import history_for, keep_locally, with_history
+from gpumatrix.output.pytest_files import junit_files, on_this_machine
 from gpumatrix.planning.selection import place_on, select
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.progress import open_progress
-from gpumatrix.run.request import Request, matrix_for, runtime_for, selection_for
+from gpumatrix.request import Request, matrix_for, runtime_for, selection_for
 from gpumatrix.verdict.judge import Terms, judge
 from gpumatrix.verdict.remembered import carried_by
 
@@ -47,10 +47,10 @@ def run(request: Request) -> ExitCode:
             baseline, history = load_baseline(request.baseline), history_for(request, matrix, progress.say)
             stack.enter_context(folder.claim(out, progress.say))
             stack.enter_context(at_work(matrix))
-            runs = failed.earlier_runs(out, request)
-            resumed, memory = (runs, {}) if request.resume else ([], failed.memory_of(runs, matrix))
+            runs = rerun.earlier_runs(out, request)
+            resumed, memory = (runs, {}) if request.resume else ([], rerun.memory_of(runs, matrix))
             if request.failed:
-                request = failed.narrowed_to_failures(request, out, runs, memory)
+                request = rerun.narrowed_to_failures(request, out, runs, memory)
             del runs
             selection = selection_for(request, matrix)
             inventory = read_inventory(os.environ)
@@ -58,9 +58,9 @@ def run(request: Request) -> ExitCode:
             selected = [choice for choice in choices if choice.state == "selected"]
             jobs = jobs_for(request, matrix, selection, selected, history, progress.say)
             if request.failed:
-                jobs = [failed.with_only_failures(job, memory[job.choice.key]) for job in jobs]
+                jobs = [rerun.with_only_failures(job, memory[job.choice.key]) for job in jobs]
             if request.case:
-                jobs = [failed.with_only_case(job, request.case) for job in jobs]
+                jobs = [rerun.with_only_case(job, request.case) for job in jobs]
             masker = masker_for(matrix)
             # A pipeline's checkout is fresh, so all that git does not track is the job's own making.
             source = read_source(matrix, untracked=not request.in_pipeline)
@@ -70,15 +70,15 @@ def run(request: Request) -> ExitCode:
 
             # Whatever can refuse the run does so before the folder is cleared.
             if resumed:
-                earlier.check_request(out, resumed, header)
-                jobs = earlier.what_remains(out, resumed, jobs)
+                rerun.check_request(out, resumed, header)
+                jobs = rerun.what_remains(out, resumed, jobs)
             runtime, trouble = None, None
             try:
                 runtime = runtime_for(request, matrix, progress.say) if selected else None
             except InfrastructureError as error:
                 trouble = error
             if resumed and runtime is not None:
-                earlier.check_images(out, resumed, runtime, selected, progress.build_line)
+                rerun.check_images(out, resumed, runtime, selected, progress.build_line)
 
             # Build, collect and test. All that happens goes into the log.
             stop = stack.enter_context(stop_signals())
@@ -109,7 +109,7 @@ def run(request: Request) -> ExitCode:
         from gpumatrix.output.publish import publish, without_garbage_collection
 
         with without_garbage_collection():
-            runs = earlier.runs_in(out)
+            runs = rerun.runs_in(out)
             verdict = judge(runs, Terms(strict=request.strict, baseline=baseline))
             locate = functools.partial(on_this_machine, matrix, runtime)
             verdict = with_coverage(verdict, runs, out, matrix.root, masker.text, locate, later=request.awaits_merge)

@@ -21,7 +21,7 @@ from gpumatrix.hardware.taking import take_all_or_none, waiting_for
 from gpumatrix.matrix.model import Group
 from gpumatrix.planning.selection import Choice, wanted_on
 from gpumatrix.reports.progress import Progress, open_progress
-from gpumatrix.run.request import Request, matrix_for, runtime_for
+from gpumatrix.request import Request, matrix_for, runtime_for
 from gpumatrix.runtimes.caches import throwaway_caches
 from gpumatrix.scheduling.sessions import environment
 

@@ -12,7 +12,7 @@ from gpumatrix.images.ledger import Ledger
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.reports.stream import say
 from gpumatrix.reports.wording import plural
-from gpumatrix.run.request import Request, matrix_for, matrix_if_any
+from gpumatrix.request import Request, matrix_for, matrix_if_any
 from gpumatrix.runtimes import leftovers
 from gpumatrix.runtimes.leftovers import Leftover
 

@@ -1,0 +1,360 @@
+"""The outcome of one check."""
+
+from __future__ import annotations
+
+import glob
+import json
+import os
+import platform
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from itertools import groupby
+from pathlib import Path
+from typing import Literal
+
+from gpumatrix.adopt.cuda import newest_cuda, release
+from gpumatrix.agent.protocol import Lines, Message, encode
+from gpumatrix.errors import ExitCode, GpumatrixError, InfrastructureError, UsageError
+from gpumatrix.execution.machine import launch_for
+from gpumatrix.execution.secrets import masker_for
+from gpumatrix.hardware.inventory import FIXES, GENERAL_FIX, read_inventory
+from gpumatrix.hardware.leases import Leases
+from gpumatrix.hardware.matching import largest_set, pick
+from gpumatrix.hardware.model import Gpu, Inventory
+from gpumatrix.hardware.visibility import VARIABLE
+from gpumatrix.images.architectures import cuda_version
+from gpumatrix.images.conversion import sif_store
+from gpumatrix.images.engine import Engine, EngineUnavailable, connect
+from gpumatrix.images.files import user_cache
+from gpumatrix.images.recipe import LOCAL_REPOSITORY, make_recipe
+from gpumatrix.images.requirements import gather_requirements
+from gpumatrix.matrix.model import Group, ImageSpec, Matrix
+from gpumatrix.planning.selection import Choice, wanted_on
+from gpumatrix.reports.escaping import plain
+from gpumatrix.reports.stream import SafeStream, say_on_stderr
+from gpumatrix.request import Request, matrix_if_any, runtime_for
+from gpumatrix.runtimes.gpu_access import device_nodes, ways_to_pass
+from gpumatrix.runtimes.protocol import Container, Runtime
+from gpumatrix.scheduling.ports import Job
+from gpumatrix.scheduling.sessions import hello
+
+Status = Literal["ok", "warning", "problem"]  # a problem spoils a run, and a warning may
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    status: Status
+    text: str
+    fix: str | None = None
+
+
+def from_error(subject: str, error: GpumatrixError | str, status: Status = "problem") -> Check:
+    """Our errors give the cause, and then the fix in a line or a sentence of its own."""
+    text, _, fix = str(error).partition("\n") if "\n" in str(error) else str(error).rpartition(". ")
+    return Check(subject, status, text, fix) if text else Check(subject, status, fix)
+
+
+_MARGIN = " " * 9
+
+
+def doctor(request: Request, *, build: bool, as_json: bool) -> ExitCode:
+    out = SafeStream(sys.stdout)
+    checks = []
+    for check in _checks(request, build):
+        checks.append(check)
+        if not as_json:
+            out.write(_shown(check))
+    problems, warnings = (sum(check.status == status for check in checks) for status in ("problem", "warning"))
+    if as_json:
+        out.write(json.dumps({"version": 1, "checks": [asdict(check) for check in checks]}, indent=1) + "\n")
+    else:
+        out.write(f"\nProblems: {problems}. Warnings: {warnings}.\n")
+    if any(check.subject == "matrix" and check.status == "problem" for check in checks):
+        return ExitCode.USAGE
+    return ExitCode.INCOMPLETE if problems else ExitCode.GREEN
+
+
+def _checks(request: Request, build: bool) -> Iterator[Check]:
+    inventory = read_inventory(os.environ)
+    matrix: Matrix | None = None
+    choices = []
+    try:
+        matrix = matrix_if_any(request)
+        if matrix is None:
+            yield Check("matrix", "warning", "there is no matrix.yaml here or above", "Run `gpumatrix init`.")
+        else:
+            choices = wanted_on(inventory, matrix, request.selection)
+            yield from check_matrix(matrix, choices)
+    except UsageError as error:
+        matrix = None
+        yield Check("matrix", "problem", str(error), "Correct that; the targets are checked once the matrix loads.")
+
+    yield from check_driver(inventory)
+    wanted = request.runtime or ("process" if request.python else matrix.runtime if matrix else "auto")
+    engine = None
+    if wanted in ("auto", "docker"):
+        engine, check = find_engine(required=wanted == "docker")
+        yield check
+    state = matrix.state_dir if matrix else Path.cwd()
+    yield from check_permissions(inventory, state)
+    yield from check_disks(state, engine)
+    if matrix is None:
+        return
+
+    runtime = None
+    try:
+        if engine or wanted != "docker":
+            runtime = runtime_for(request, matrix, lambda _: None)
+            yield Check("runtime", "ok", runtime.name)
+    except GpumatrixError as error:
+        yield from_error("runtime", error)
+    yield from check_targets(choices, inventory, in_images=runtime is None or runtime.name != "process")
+    if runtime is None:
+        return
+    try:
+        for _, cells in groupby((c for c in choices if c.state == "selected"), key=lambda c: c.target.name):
+            yield try_target(
+                matrix,
+                next(cells),
+                runtime,
+                engine if runtime.name == "docker" else None,
+                say_on_stderr if build else None,
+            )
+    finally:
+        runtime.cancel()
+
+
+def _shown(check: Check) -> str:
+    lines = [f"{check.subject}: {check.text}", *([f"fix: {check.fix}"] if check.fix else [])]
+    return plain(check.status.ljust(len(_MARGIN)) + "\n".join(lines).replace("\n", f"\n{_MARGIN}")) + "\n"
+
+
+_NO_PERMISSION = 4  # NVML's code
+_LEAST_BYTES = 10**9
+_ROOMY_BYTES = 20 * 10**9  # a CUDA base with torch on top takes about half of this
+
+
+def check_driver(inventory: Inventory) -> Iterator[Check]:
+    if inventory.broken:
+        yield from_error("driver", inventory.broken.replace(". ", ".\n", 1))
+    elif inventory.driver is None:
+        yield Check("driver", "warning", "no NVIDIA driver", "Install one, unless `gpu: none` is all that runs here.")
+    else:
+        names = [gpu.name for gpu in inventory.gpus]
+        cards = ", ".join(f"{names.count(name)} x {name}" for name in dict.fromkeys(names)) or "no usable GPU"
+        yield Check("driver", "ok", f"{inventory.driver}, for CUDA up to {inventory.cuda}: {cards}")
+        yield from (Check("driver", "warning", note, _fix_for(note)) for note in inventory.notes)
+
+
+def _fix_for(note: str) -> str:
+    if VARIABLE in note:
+        return f"Unset {VARIABLE} to use every GPU."
+    return "Make a slice with `nvidia-smi mig -cgi PROFILE -C`." if "MIG" in note else GENERAL_FIX
+
+
+def find_engine(*, required: bool) -> tuple[Engine | None, Check]:
+    try:
+        engine = connect()
+    except EngineUnavailable as error:
+        fix = f"{error.fix}, or use `--runtime process`." if required else f"{error.fix}, to run the tests in Docker."
+        return None, Check("engine", "problem" if required else "warning", error.reason, fix)
+    return engine, Check("engine", "ok", f"{engine.product} {engine.version} at {engine.address}")
+
+
+def check_permissions(inventory: Inventory, state: Path) -> Iterator[Check]:
+    problems = []
+    try:
+        with tempfile.TemporaryFile(dir=_nearest(state)):
+            pass
+    except OSError as error:
+        fix = f"Make {state} a folder that this user can write to."
+        problems.append(Check("permissions", "problem", f"cannot write to {state}: {error.strerror}", fix))
+    if closed := [node for node in device_nodes(inventory.gpus) if "caps" not in node and not _may_use(node)]:
+        problems.append(Check("permissions", "problem", f"cannot open {', '.join(closed)}", FIXES[_NO_PERMISSION]))
+    try:
+        for gpu in inventory.gpus:
+            Leases().holder(gpu.uuid)
+    except InfrastructureError as error:
+        problems.append(from_error("permissions", error))
+    usable = ", the GPUs and their leases" * bool(inventory.gpus)
+    yield from problems or [Check("permissions", "ok", f"can use {state}{usable}")]
+
+
+def check_disks(state: Path, engine: Engine | None) -> Iterator[Check]:
+    places = {
+        "the project": state,
+        "temporary files": Path(tempfile.gettempdir()),
+        "caches": user_cache(),
+    }
+    if engine and engine.address.startswith("unix:") and os.path.exists(engine.info.get("DockerRootDir", "")):
+        places["images"] = Path(engine.info["DockerRootDir"])
+    for folder, uses in _by_disk(places).items():
+        free = shutil.disk_usage(folder).free
+        status: Status = "problem" if free < _LEAST_BYTES else "warning" if free < _ROOMY_BYTES else "ok"
+        fix = "Free some space: `gpumatrix clean` removes gpumatrix's images and environments."
+        text = f"{free / 10**9:.1f} GB free for {', '.join(uses)} ({folder})"
+        yield Check("disk", status, text, None if status == "ok" else fix)
+
+
+def _by_disk(places: Mapping[str, Path]) -> dict[Path, list[str]]:
+    disks: dict[int, tuple[Path, list[str]]] = {}
+    for use, path in places.items():
+        folder = _nearest(path)
+        disks.setdefault(folder.stat().st_dev, (folder, []))[1].append(use)
+    return dict(disks.values())
+
+
+def _nearest(path: Path) -> Path:
+    return next(known for known in (path, *path.absolute().parents) if os.path.exists(known))
+
+
+def _may_use(node: str) -> bool:
+    return os.access(node, os.R_OK | os.W_OK)
+
+
+_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
+
+
+def check_matrix(matrix: Matrix, choices: Sequence[Choice]) -> Iterator[Check]:
+    groups = {choice.group.name: choice.group for choice in choices}.values()
+    found = [check for group in groups for check in _missing_tests(matrix, group)]
+    for paths in dict.fromkeys(choice.group.images[choice.target.name].requirements for choice in choices):
+        try:
+            gather_requirements(paths, matrix.root)
+        except UsageError as error:
+            found.append(from_error("matrix", error))
+    for mount in matrix.mounts:
+        if not os.path.exists(mount.source):
+            text = f"`mounts` names {mount.source}, which does not exist"
+            found.append(Check("matrix", "problem", text, "Make it, or correct it."))
+    for name in dict.fromkeys(name for group in groups for name in group.secrets if name not in os.environ):
+        found.append(Check("matrix", "warning", f"the secret {name} is not set", f"Export {name} before a run."))
+    yield from found or [Check("matrix", "ok", str(matrix.path))]
+
+
+def _missing_tests(matrix: Matrix, group: Group) -> Iterator[Check]:
+    if matrix.mount is False or group.setup:  # the image has them, or setup may make them
+        return
+    for entry in (entry for entry in group.entries if "--pyargs" not in entry.args):
+        for path in (test.partition("::")[0] for test in entry.tests if not os.path.isabs(test)):
+            if not (os.path.exists(matrix.root / path) or glob.glob(path, root_dir=matrix.root, recursive=True)):
+                text = f'group "{group.name}" names {path}, which does not exist'
+                yield Check("matrix", "problem", text, f"Give its path from {matrix.root}.")
+
+
+def check_targets(choices: Sequence[Choice], inventory: Inventory, *, in_images: bool) -> Iterator[Check]:
+    can_run = any(choice.state == "selected" for choice in choices)
+    for name in dict.fromkeys(choice.target.name for choice in choices):
+        cells = [choice for choice in choices if choice.target.name == name]
+        absent = [choice for choice in cells if choice.state == "unavailable"]
+        if absent:
+            which = "" if len(absent) == len(cells) else f"{', '.join(choice.group.name for choice in absent)}: "
+            fatal = not can_run or any(choice.required for choice in absent)
+            fix = "Run it on a machine that fits" + ("." if can_run else ", or add a target that fits this one.")
+            yield Check(f"target {name}", "problem" if fatal else "warning", f"{which}{absent[0].reason}", fix)
+        here = [choice for choice in cells if choice.state == "selected" and choice.gpus]
+        for cuda, choice in {_cuda_of(choice, in_images): choice for choice in here}.items():
+            if cuda and inventory.cuda:
+                yield _check_cuda(choice, cuda, inventory.cuda)
+
+
+def _cuda_of(choice: Choice, in_images: bool) -> str | None:
+    """None where the image is the project's own, and the matrix does not state its version."""
+    spec = choice.group.images[choice.target.name]
+    return cuda_version(choice.target, spec) if in_images and not (spec.name or spec.dockerfile) else spec.cuda
+
+
+def _check_cuda(choice: Choice, cuda: str, driver_cuda: str) -> Check:
+    subject, major = f"target {choice.target.name}", release(cuda)[0]
+    if release(cuda) <= release(driver_cuda):
+        return Check(subject, "ok", f"the driver supports CUDA {cuda}")
+    text = f"it uses CUDA {cuda}, and the driver supports up to {driver_cuda}"
+    older = newest_cuda(driver_cuda, [gpu.capability for gpu in choice.gpus])
+    otherwise = f', or give the target `image: {{cuda: "{older}"}}` and packages built for that.' if older else "."
+    if major == release(driver_cuda)[0]:
+        text += ": compiled code runs, but the container may refuse to start, and PTX may not load"
+        return Check(subject, "warning", text, f"Update the driver{otherwise}")
+    wanted = f" to {_FIRST_DRIVER[major]} or later" if major in _FIRST_DRIVER else ""
+    return Check(subject, "problem", text, f"Update the driver{wanted}{otherwise}")
+
+
+_PATIENCE_SECONDS = 240.0  # longer than the agent gives its own proof
+_FIXES = {
+    "docker": "Install the NVIDIA Container Toolkit, run `nvidia-ctk runtime configure`, and restart Docker.",
+    "apptainer": "See that `apptainer exec --nv IMAGE nvidia-smi` works.",
+    "process": "See that `nvidia-smi` works, and that no other libcuda.so.1 comes first on LD_LIBRARY_PATH.",
+}
+
+
+def try_target(
+    matrix: Matrix, choice: Choice, runtime: Runtime, engine: Engine | None, build: Callable[[str], None] | None
+) -> Check:
+    """`build` takes a build's output. Without it nothing is built or pulled."""
+    subject = f"target {choice.target.name}"
+    spec = choice.group.images[choice.target.name]
+    choice = replace(choice, group=replace(choice.group, setup=(), commands=()))
+    mask = masker_for(matrix).text
+    try:
+        with closing(Leases()) as leases:
+            if build is None and runtime.name == "process":
+                spec = ImageSpec()  # any interpreter can ask the driver
+            elif build is None and not _is_at_hand(matrix, choice, spec, engine):
+                if engine is not None:
+                    next(ways_to_pass(choice.gpus, engine.info, matrix.mounts))
+                fix = "Run `gpumatrix doctor --build`."
+                return Check(subject, "warning", "no container was tried, since that may take a build or a pull", fix)
+            image = runtime.prepare(choice.target, spec, lambda line: build(mask(line)) if build else None)
+            free = [gpu for gpu in choice.gpus if leases.acquire(gpu.uuid, "gpumatrix doctor")]
+            if choice.gpus and not free:
+                text = f"no GPU was tried, since {leases.holder(choice.gpus[0].uuid)} is using it"
+                return Check(subject, "warning", text, "Try again after that run.")
+            gpus = pick(free, largest_set(free)) or ()
+            trouble = _greet(runtime.start(launch_for(choice, image, gpus)), hello(Job(choice), [g.uuid for g in gpus]))
+    except GpumatrixError as error:
+        error.args = (mask(str(error)),)
+        return from_error(subject, error)
+    return _judge(subject, runtime.name, gpus, trouble)
+
+
+def _is_at_hand(matrix: Matrix, choice: Choice, spec: ImageSpec, engine: Engine | None) -> bool:
+    """With no engine, the runtime is Apptainer."""
+    machine = engine.info.get("Architecture", "x86_64") if engine else platform.machine()
+    tag = None if spec.name else make_recipe(choice.target, spec, matrix.root).tag(machine)
+    if engine is None:
+        return spec.name.endswith(".sif") if spec.name else (sif_store() / f"{tag}.sif").exists()
+    wanted = spec.name or f"{LOCAL_REPOSITORY}:{tag}"
+    with engine.trying("look for the image"), engine.client() as api:
+        return bool(api.images(wanted))
+
+
+def _greet(container: Container, greeting: Message) -> Message | None:
+    """None if the proof holds."""
+    alarm = threading.Timer(_PATIENCE_SECONDS, container.stop, [0])
+    alarm.start()
+    try:
+        container.write(encode(greeting))
+        lines = Lines()
+        while data := container.read():
+            for message in lines.feed(data):
+                if message["op"] in ("proven", "unusable"):
+                    return None if message["op"] == "proven" else message
+    finally:
+        alarm.cancel()
+        ending = container.stop(5)
+    last_words = ending.detail.strip().rpartition("\n")[2] or f"exit code {ending.exit_code}"
+    return {"op": "ended", "reason": f"the agent did not start: {last_words}"}
+
+
+def _judge(subject: str, runtime: str, gpus: tuple[Gpu, ...], trouble: Message | None) -> Check:
+    if trouble is None:
+        did = f"ran a kernel on {', '.join(gpu.name for gpu in gpus)}" if gpus else "started"
+        return Check(subject, "ok", f"{'a process' if runtime == 'process' else 'a container'} {did}")
+    if trouble["op"] == "ended":
+        return Check(subject, "problem", trouble["reason"], "Give the image /bin/sh, Python 3.9+ and pytest 7+.")
+    return Check(subject, "problem", trouble["reason"], _FIXES[runtime])

@@ -1,1 +1,0 @@
-"""`gpumatrix init`: from a project's own files to a first matrix."""

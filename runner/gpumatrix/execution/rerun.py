@@ -1,0 +1,232 @@
+"""Runs failures again: those that the output folder remembers, or the one of a repro command."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gpumatrix.errors import GpumatrixError, UsageError
+from gpumatrix.events import report_file
+from gpumatrix.events.log import FILE_NAME, Event, is_event_log, read_events
+from gpumatrix.events.outcome import Outcome
+from gpumatrix.events.shapes import Planned, Remembered
+from gpumatrix.execution.images import prepare_images
+from gpumatrix.execution.jobs import entry_names
+from gpumatrix.execution.journal import FileJournal
+from gpumatrix.images.identity import identity
+from gpumatrix.matrix.model import Matrix
+from gpumatrix.output.folder import LOGS
+from gpumatrix.planning.selection import CellKey, Choice
+from gpumatrix.planning.shards import Plan
+from gpumatrix.planning.tests import Test
+from gpumatrix.request import Request
+from gpumatrix.runtimes.protocol import Runtime
+from gpumatrix.scheduling.ports import Job
+from gpumatrix.verdict.agreement import package_difference, request_difference, source_difference
+from gpumatrix.verdict.coverage import CoverageStatus
+from gpumatrix.verdict.judge import Terms, judge, judge_cells
+from gpumatrix.verdict.merge import Slot, merge, places_in
+from gpumatrix.verdict.model import RunStatus
+from gpumatrix.verdict.remembered import home_of, key_of, names_above, remembered_after
+from gpumatrix.verdict.results import decide
+from gpumatrix.verdict.runs import Run, read_runs
+from gpumatrix.verdict.scope import EVERYTHING, scope_of
+
+Memory = Mapping[CellKey, Sequence[Remembered]]
+_MOST_NAMES = 200  # the agent holds each test against each name
+
+
+def memory_of(runs: Sequence[Run], matrix: Matrix) -> Memory:
+    remembered = remembered_after(runs[0], judge_cells(runs, Terms())) if runs else {}
+    cells = {(target, group.name) for group in matrix.groups.values() for target in group.targets}
+    return {cell: tests for cell, tests in remembered.items() if cell in cells}
+
+
+def earlier_runs(folder: Path, request: Request) -> list[Run]:
+    try:
+        return runs_in(folder)
+    except UsageError:  # of a newer format, which only a run that builds on it has to read
+        if request.failed or request.resume:
+            raise
+        return []
+
+
+def narrowed_to_failures(request: Request, folder: Path, runs: Sequence[Run], memory: Memory) -> Request:
+    if not runs:
+        raise UsageError(
+            f"--failed: {folder} holds no earlier run. Run the tests first, or name its folder with --out."
+        )
+    if not memory and judge(runs, Terms()).status is not RunStatus.PASSED:
+        raise UsageError(f"--failed: nothing failed in the run in {folder}, but it is incomplete. Use --resume.")
+    if not memory and (shortfall := _coverage_shortfall(folder)):
+        raise UsageError(f"--failed: no test failed in the run in {folder}, but {shortfall}. Leave out --failed.")
+    narrowing = replace(request.selection.narrowing, failed={cell: _names(tests) for cell, tests in memory.items()})
+    request = replace(request, selection=replace(request.selection, narrowing=narrowing))
+    # A shard's own failures are not split again.
+    if request.shard == tuple(runs[0].header["shard"] or scope_of(runs[0]).of_shard or ()):
+        return replace(request, shard=None, of_shard=request.shard)
+    return request
+
+
+def with_only_failures(job: Job, remembered: Sequence[Remembered]) -> Job:
+    """A case is known by its values, since its id may be masked, hold an address or go to other values next time."""
+    entries = entry_names(job.choice.group)
+    cases = set(map(key_of, remembered))
+    above = {name for test in remembered for name in names_above(home_of(test))}
+
+    def keep(tests: list[Test]) -> list[Test]:
+        keys = [(entries[test.entry], test.function, test.case) for test in tests]
+        blurred = {test.function for test in tests if test.whole}
+        found = {key for key in keys if key[1] not in blurred}
+        widened = {home_of(test) for test in remembered if key_of(test) not in found}
+        return [
+            test
+            for test, key in zip(tests, keys, strict=True)
+            if key in cases
+            or test.chain  # the failed ones may depend on it
+            or not widened.isdisjoint(names_above(test.id))
+            or (test.settled and not test.case and test.id in above)
+        ]
+
+    return replace(job, keep=keep)
+
+
+def with_only_case(job: Job, case: str) -> Job:
+    """For a repro command. If no case has those values any longer, the whole function runs."""
+
+    def keep(tests: list[Test]) -> list[Test]:
+        if all(test.case != case for test in tests) or any(test.whole for test in tests):
+            return tests
+        return [test for test in tests if test.case == case or test.chain or (test.settled and not test.case)]
+
+    return replace(job, keep=keep)
+
+
+def _names(tests: Sequence[Remembered]) -> tuple[str, ...] | None:
+    """What to collect; None for the whole cell."""
+    functions = dict.fromkeys(map(home_of, tests))
+    for names in (functions, dict.fromkeys(name.partition("::")[0] for name in functions)):
+        if len(names) <= _MOST_NAMES and EVERYTHING not in names:
+            return tuple(names)
+    return None
+
+
+def _coverage_shortfall(folder: Path) -> str | None:
+    """The log has only the lines that ran. The threshold was judged on the sources as they were then."""
+    if not (folder / report_file.FILE_NAME).exists():
+        return None
+    with report_file.reading(folder, "--failed:", "is not a gpumatrix report", "Leave out --failed.") as file:
+        coverage = report_file.read_report(file, {}, next)[1].get("coverage")
+        return coverage["summary"] if coverage and CoverageStatus(coverage["status"]).is_red else None
+
+
+_PASSES = (Outcome.PASSED, Outcome.FLAKY)
+
+
+def runs_in(folder: Path) -> list[Run]:
+    log = folder / FILE_NAME
+    return read_runs(read_events(log), str(folder)) if is_event_log(log) else []
+
+
+def cannot_resume(folder: Path, why: str) -> UsageError:
+    return UsageError(f"Cannot resume the run in {folder}: {why}. Leave out --resume to start again.")
+
+
+def check_request(folder: Path, runs: Sequence[Run], header: Event) -> None:
+    for before in (runs[0].header, runs[-1].header):
+        if what := source_difference(before, header):
+            raise cannot_resume(folder, f"the source has changed, so this would run different {what}")
+        if what := request_difference(before, header):
+            raise cannot_resume(folder, f"this would run different {what}")
+        if any(before[key] != header[key] for key in ("request", "shard")):
+            raise cannot_resume(folder, "it selected other tests, or had other arguments")
+
+
+def check_images(
+    folder: Path, runs: Sequence[Run], runtime: Runtime, choices: Sequence[Choice], log: Callable[[str, str], None]
+) -> None:
+    """Those of finished cells too, whose results would otherwise pass for the new image's."""
+    before = {key: p.image for run in runs for key, p in run.parts.items() if p.plan and "identity" in p.image}
+    for choice, image in prepare_images(runtime, [choice for choice in choices if choice.key in before], log):
+        if isinstance(image, GpumatrixError):
+            raise image
+        if identity(image, runtime.name) != before[choice.key]["identity"]:
+            was = before[choice.key]["reference"]
+            raise cannot_resume(folder, f"the image or interpreter of {choice.label} is not what {was} was then")
+
+
+def what_remains(folder: Path, runs: Sequence[Run], jobs: Sequence[Job]) -> list[Job]:
+    """The jobs that the folder's run did not finish, each told which of its tests have a result."""
+    remaining = []
+    for job in jobs:
+        key = job.choice.key
+        parts = [run.parts[key] for run in runs if key in run.parts and run.parts[key].plan is not None]
+        merged = merge(parts, all_shards=False)
+        if parts and parts[-1].finished and not parts[-1].problems and all(map(_is_done, merged.slots)):
+            continue
+        # Commands build on each other, so they start over.
+        if parts and not job.choice.group.commands:
+            job = replace(job, finished=_finished(job, merged.slots, parts[0].plan or {}, folder))
+        remaining.append(job)
+    return remaining
+
+
+def _is_done(slot: Slot) -> bool:
+    return decide(slot.attempts)[0] is not Outcome.MISSING
+
+
+def _finished(job: Job, slots: Sequence[Slot], before: Event, folder: Path) -> Callable[[Plan], set[int]]:
+    def places(plan: Plan) -> set[int]:
+        if job.shard[1] > 1 and plan.digest != before["digest"]:
+            raise UsageError(
+                f"Cannot resume the run in {folder}: the plan of {job.choice.label} has changed. "
+                "Give the same --history, or leave out --resume to start again."
+            )
+        entries = entry_names(job.choice.group)
+        tests = [Planned(entries[test.entry], test.id, test.function, test.case, 0) for test in plan.tests]
+        pairs = list(zip(places_in([slot.test for slot in slots], tests), slots, strict=True))
+        # A case that exists only on several GPUs is found again by way of its siblings.
+        lacking = {slot.test.function for place, slot in pairs if place is None and not _is_done(slot)}
+        found = {place: slot for place, slot in pairs if _is_done(slot) and slot.test.function not in lacking}
+        # A test may build on those before it in its chain, and pytest-dependency skips it unless they pass anew.
+        chains = [(test.entry, test.chain) if test.chain else None for test in plan.tests]
+        unfinished = {chains[place] for place in plan.places_in(job.shard[0]) if place not in found} - {None}
+        return {
+            place
+            for place, slot in found.items()
+            if place is not None and not (chains[place] in unfinished and decide(slot.attempts)[0] in _PASSES)
+        }
+
+    return places
+
+
+class SequelJournal(FileJournal):
+    def follow(self, resumed: Sequence[Run], memory: Memory) -> None:
+        """`memory` has the logs that were kept from earlier runs."""
+        self._installed = {key: part.installed for run in resumed for key, part in run.parts.items() if part.installed}
+        self._kept = {(cell, t.entry, t.id): t.files for cell, tests in memory.items() for t in tests if t.files}
+
+    def record(self, cell: CellKey, kind: str, fields: dict[str, Any]) -> None:
+        is_comparable = kind == "packages" and cell in self._installed
+        if is_comparable and (what := package_difference(self._installed[cell], fields)):
+            raise cannot_resume(self._folder, f"{'/'.join(cell)} would run different {what}")
+        super().record(cell, kind, fields)
+
+    def test_finished(
+        self, cell: CellKey, worker: int, test: Test, outcome: Outcome, final: bool, fields: dict[str, Any]
+    ) -> None:
+        if self._kept:
+            entries = self._cells[cell][1].group.entries
+            key = cell, entries[test.entry].name if entries else None, self._masker.text(test.id)
+            self._remove(self._kept.pop(key, []))
+        super().test_finished(cell, worker, test, outcome, final, fields)
+
+    def _remove(self, names: Sequence[str]) -> None:
+        for path in (self._folder / name for name in names):
+            with contextlib.suppress(OSError):
+                if path.resolve().is_relative_to((self._folder / LOGS).resolve()):
+                    path.unlink()
+                    path.parent.rmdir()
