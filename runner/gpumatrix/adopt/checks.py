@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Literal
 
 from gpumatrix.adopt.cuda import newest_cuda, release
-from gpumatrix.agent.protocol import Lines, Message, encode
+from gpumatrix.agent.protocol import Message, MessageReader, encode
 from gpumatrix.errors import ExitCode, GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.execution.machine import launch_for
 from gpumatrix.execution.secrets import masker_for
@@ -339,7 +339,7 @@ def _greet(container: Container, greeting: Message) -> Message | None:
     alarm.start()
     try:
         container.write(encode(greeting))
-        lines = Lines()
+        lines = MessageReader[Message]()
         while data := container.read():
             for message in lines.feed(data):
                 if message["op"] in ("proven", "unusable"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import os
 
-from .naming import in_both
+from .node_ids import in_both
 from .protocol import Message
 
 

@@ -7,7 +7,7 @@ import shutil
 import stat
 
 from .protocol import Message
-from .untouched import os
+from .unpatched import os
 
 VARIABLE = "GPUMATRIX_ARTIFACTS"
 FOLDER = "artifacts"

@@ -8,8 +8,8 @@ import sys
 import types
 from typing import NamedTuple
 
+from .clipping import read_file
 from .packages import in_folders
-from .protocol import read_file
 
 # With a file that is mapped into each process that has imported it.
 LIBRARIES = {"torch": r"_C\.[^/]*so", "jaxlib": r"[^/]*\.so", "cupy": r"_core/[^/]*\.so"}

@@ -11,9 +11,9 @@ from typing import NoReturn
 
 import pytest
 
-from .protocol import read_clipped
+from .clipping import read_clipped
 from .slot import Slot
-from .untouched import os
+from .unpatched import os
 
 
 class _NoInput(io.TextIOBase):

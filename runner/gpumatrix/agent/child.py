@@ -11,8 +11,9 @@ from typing import Callable
 
 from . import processes
 from .artifacts import FOLDER
+from .clipping import read_file, read_output
 from .keeper import END
-from .protocol import AGAIN, RECORD, Lines, Message, encode, read_file, read_output
+from .protocol import RECLAIMED, RECORD, Message, MessageReader, encode
 from .slot import temporary_folder
 
 _WEIGH_EVERY = 0.3
@@ -47,7 +48,7 @@ class Child:
         self.events = self._pipe("events")
         self._orders = Feed(self._pipe("orders"))
         self._queue = Feed(self._pipe("queue"))
-        self._lines = Lines()
+        self._lines = MessageReader[Message]()
         self.keeper: int | None = None  # the process whose end means that this one is gone
         self.pid: int | None = None
         self.deadline: float | None = None
@@ -76,7 +77,7 @@ class Child:
         self._queue.backlog = b""
         records = [record for (record,) in RECORD.iter_unpack(data)]
         if records:
-            self.enqueue([record for record in records if record < 0] + [AGAIN])
+            self.enqueue([record for record in records if record < 0] + [RECLAIMED])
         return [record for record in records if record >= 0]
 
     @property

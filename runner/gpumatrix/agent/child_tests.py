@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 
 import pytest
 
-from .protocol import read_file
+from .clipping import read_file
 from .slot import Slot
-from .untouched import os
+from .unpatched import os
 
 
 class HiddenSkips:

@@ -11,13 +11,14 @@ from typing import Any
 
 import pytest
 
+from .clipping import clip, read_output
 from .failures import error_chain, first_line_of, skip_reason
 from .fixtures import main_fixtures
 from .fork_safety import ForkSafety
 from .identity import Identity, identify
-from .naming import is_within
+from .node_ids import is_within
 from .ordering import chains, with_dependencies
-from .protocol import Message, clip, read_output
+from .protocol import Message
 from .slot import Slot
 
 _NEEDS = ("count", "memory", "capability", "exclusive")

@@ -7,7 +7,8 @@ import re
 import time
 
 from . import artifacts
-from .protocol import FINISH, Message, read_output
+from .clipping import read_output
+from .protocol import FINISH, Message
 from .sanitizer import log as sanitizer
 from .shell import Shell
 from .slot import Slot

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import processes
-from .untouched import os
+from .unpatched import os
 
 _WRITER = re.compile(r"\.(?:pid)?(\d+)\.\w+(?:\.H\w+h)?$")
 

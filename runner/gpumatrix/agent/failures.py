@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .protocol import clip
+from .clipping import clip
 
 _CHAIN_LIMIT = 16
 _MESSAGE_LIMIT = 16 * 1024

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from .slot import Slot
-from .untouched import time
+from .unpatched import time
 
 _SCOPE_NODES: dict[str, Any] = {"class": pytest.Class, "module": pytest.Module}
 
@@ -82,7 +82,7 @@ class SetupClock:
     def setup_ended(self) -> None:
         """Said before the test's body, since other workers may be waiting to learn whether joining in pays."""
         if self._seconds is not None:
-            self._slot.send({"op": "prepared", "seconds": round(self._seconds, 3)})
+            self._slot.send({"op": "fixtures_ready", "seconds": round(self._seconds, 3)})
 
     def take(self) -> float:
         seconds, self._seconds = self._seconds or 0.0, None

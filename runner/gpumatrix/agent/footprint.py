@@ -10,7 +10,7 @@ from typing import Any
 
 from .leaks import forget_last_failure
 from .protocol import Message
-from .untouched import os
+from .unpatched import os
 
 _NOTABLE_KIB = 32 << 10
 _WORTH_RELEASING = 512 << 20  # bytes; below this, allocating it again costs more than holding it

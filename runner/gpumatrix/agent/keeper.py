@@ -9,7 +9,8 @@ import time
 from typing import NoReturn
 
 from . import processes
-from .protocol import encode, write_all
+from .processes import write_all
+from .protocol import encode
 
 END = signal.SIGXCPU  # asks a keeper to end its process. Any signal will do that no test sends to its parent
 

@@ -15,7 +15,7 @@ import pytest
 
 from . import processes
 from .slot import open_high
-from .untouched import os
+from .unpatched import os
 
 _MARK = "GPUMATRIX_FIXTURE"
 _TIME_TO_EXIT = 0.3  # for one that was told to stop, and not waited for

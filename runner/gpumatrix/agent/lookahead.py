@@ -11,7 +11,7 @@ import pytest
 
 from .protocol import PAUSE
 from .slot import Slot
-from .untouched import os
+from .unpatched import os
 
 
 class Lookahead:

@@ -11,13 +11,12 @@ from typing import Any, Callable
 
 import pytest
 
-from .covered import REPORT_OPTIONS, Covered
+from .coverage_data import REPORT_OPTIONS, Covered, FileNames, from_root
 from .covered_elsewhere import left_in
-from .covered_files import FileNames, from_root
 from .covered_install import all_sources, trace_originals
 from .protocol import Message
 from .slot import Slot
-from .untouched import os
+from .unpatched import os
 
 _USUAL_PLACES = {"html": "html:directory", "xml": "xml:output", "json": "json:output", "lcov": "lcov:output"}
 

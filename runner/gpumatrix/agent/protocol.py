@@ -1,12 +1,17 @@
-"""What the host, the supervisor and the workers say to each other. docs/architecture.md lists the messages."""
+"""Every message between the host, the supervisor and the supervisor's children. Each is one line of JSON.
+
+mypy narrows the unions on `message["op"]`. JSON delivers each tuple as a list.
+"""
 
 from __future__ import annotations
 
 import json
 import struct
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Union
 
-from .untouched import os
+if TYPE_CHECKING:
+    from typing_extensions import NotRequired, Required
 
 Message = dict[str, Any]
 
@@ -14,36 +19,360 @@ Message = dict[str, Any]
 RECORD = struct.Struct("<i")
 PAUSE = -1  # nothing for now
 FINISH = -2
-AGAIN = -3  # what was queued has been taken back
+RECLAIMED = -3  # what was queued has been taken back
 
-TEXT_LIMIT = 64 * 1024
+# Parts of messages
 
-# Bound now, since tests patch json.
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+TryOutcome = Literal["passed", "failed", "skipped", "xfailed", "crashed", "timeout", "missing", "unfit"]
+Stage = Literal["proof", "setup", "turn", "sanitizer"]
+Hit = Union[int, Sequence[int]]  # a line's number or, where branches are measured, the two numbers of a jump
 
 
-def encode(message: Message) -> bytes:
+class TryResult(TypedDict, total=False):  # how one try of a test went; what does not apply is left out
+    outcome: Required[TryOutcome]
+    duration: float
+    message: str
+    errors: list[str]  # the chain of exceptions, outermost first
+    traceback: str
+    output: str
+    remark: str
+    cause: str  # only where the text could not show it
+    fault: str  # the driver's name for what spoiled the CUDA context
+    host_oom: bool  # present if its process died: whether for want of RAM
+    earlier: list[TryResult]  # a rerun plugin's failed tries
+    retire: bool  # its worker takes no further test
+    will_retry: bool  # its worker waits for `retry`
+    by_marker: bool  # a marker skipped it
+    hidden_skip: bool  # it skipped in a child process
+    ran_nothing: bool  # it is a command whose pytest ran no test
+    unchecked: bool  # the sanitizer checked no kernel
+    used_gpu: bool
+    leaked: list[str]  # the command lines of the processes that it left
+    properties: list[tuple[str, str]]
+    files: dict[str, str]  # its artifacts in base64, by name
+    warnings: int  # only under `--max-warnings`
+    recorded: str  # pytest's reports, packed for a controller
+    setup: float  # the seconds that went to shared fixtures
+    ended: float  # by the container's monotonic clock
+    peak_ram_mib: int
+    pool_mib: int  # the peak of torch's and CuPy's allocators
+    left_mib: int  # what they hold after a release
+    artifacts: str  # for the supervisor: the folder to make `files` of
+    imported: list[str]  # for the supervisor: the folders of the GPU libraries
+
+
+class FileResult(TryResult):  # a file that failed or was skipped as it was collected
+    id: str
+
+
+class CaseDetails(TypedDict, total=False):  # only what is out of the ordinary, since there may be 100,000 tests
+    function: str  # where the id does not show it
+    family: str  # the id without the parts that may go to other values in another process
+    ambiguous: bool  # another case of its function looks just the same
+    chain: str  # alike for files whose markers ask for one order
+    together: str  # its xdist_group
+    needs: dict[str, object]  # the arguments of `needs_gpu`; like the next two, not checked yet
+    num_gpus: object
+    timeout: object
+    func_only: bool
+
+
+class CoveragePiece(TypedDict):  # what was covered since the last piece
+    files: dict[str, tuple[str, str]]  # digest and coverage plugin, by name
+    hits: dict[str, dict[str, list[Hit]]]  # by context and name
+
+
+class CoverageOptions(TypedDict):  # what pytest-cov was asked for
+    workdir: str
+    python: tuple[int, int]
+    branch: bool
+    fail_under: float
+    reports: list[str]
+    places: dict[str, str]  # by kind of report, and "data"
+    append: bool
+    not_on_fail: bool
+    options: dict[str, object]  # coverage's own
+
+
+class InstalledPackages(TypedDict):
+    python: str
+    packages: dict[str, str]  # versions by name
+
+
+class WarningBudget(TypedDict):  # `--max-warnings`
+    limit: int
+    on_import: int
+
+
+class TranscriptEntry(TypedDict):  # a test's last try, for a controller
+    id: str
+    is_red: bool
+    message: str
+    recorded: str | None
+
+
+class ExitReport(TypedDict, total=False):  # empty unless a process died outside any test
+    trouble: str
+    status: Literal["failed", "incomplete"]  # "failed" if absent
+    output: str
+    traceback: str
+    host_oom: bool
+
+
+# From the host to the supervisor
+
+
+class HelloMessage(TypedDict):  # the first; answered by `proven` and `ready`, in either order, or by `unusable`
+    op: Literal["hello"]
+    gpus: list[str]  # UUIDs
+    one_process: bool  # a GPU admits one process at a time
+    env: dict[str, str]
+    workdir: str
+    setup: Sequence[str]
+    setup_timeout: float
+    sanitizer: str | None
+    sanitizer_args: Sequence[str]
+
+
+class SessionOptions(TypedDict):  # what both kinds of session are opened with
+    workdir: str
+    env: dict[str, str]
+    default_env: dict[str, str]  # gives way to any other value
+    has_gpu: bool
+    collect_timeout: float
+    shutdown_timeout: float
+    spread: bool  # several processes share its tests
+    side_by_side: bool  # and they run at the same time
+    first_worker_id: int  # the N of xdist's gwN
+    lockstep: bool  # no test runs until the host has been sent its `start`
+    sanitizer: str | None
+    sanitizer_args: Sequence[str]
+
+
+class OpenCommandsMessage(SessionOptions):  # answered by `opened`
+    op: Literal["open_commands"]
+    commands: Sequence[str]
+
+
+class OpenPytestMessage(SessionOptions):  # answered by `collected` or `broken`
+    op: Literal["open_pytest"]
+    entry: int
+    seed: int
+    run_id: str
+    tests: Sequence[str]
+    args: list[str]
+    keyword: str
+    markexpr: str
+    only: list[str] | None  # narrows `tests`
+    unsafe_files: list[str]  # importing them ends the process
+    expected_workers: int
+    preload_at_once: bool
+    sole_worker: bool
+    retries_in_place: bool
+
+
+class CatalogMessage(TypedDict):  # the planned tests; from now on a test is its place in these lists
+    op: Literal["catalog"]
+    tests: list[tuple[str, str, str]]  # function, case, id
+    timeouts: list[float | None]
+    same_gpus: bool  # as many as the plan was made on
+
+
+class SpawnMessage(TypedDict):  # answered by `working`, and at last by `exited`
+    op: Literal["spawn"]
+    worker: int
+
+
+class SparesMessage(TypedDict):  # keep so many workers ready
+    op: Literal["spares"]
+    count: int
+
+
+class LeaseMessage(TypedDict):  # add to a worker's queue
+    op: Literal["lease"]
+    worker: int
+    records: list[int]
+
+
+class ReclaimMessage(TypedDict):  # empty a worker's queue; answered by `returned`
+    op: Literal["reclaim"]
+    worker: int
+
+
+class RetryAnswerMessage(TypedDict):  # the answer to `ask_retry`
+    op: Literal["retry_answer"]
+    worker: int
+    granted: bool
+
+
+class RetryMessage(TypedDict):  # start the try that was granted
+    op: Literal["retry"]
+    worker: int
+    free_gpu: bool  # first end the processes that earlier tests left on the GPU
+
+
+class ExpireMessage(TypedDict):  # end a worker, and give its test a timeout
+    op: Literal["expire"]
+    worker: int
+    reason: str
+
+
+class CloseMessage(TypedDict):  # answered by `closed`
+    op: Literal["close"]
+    transcript: list[TranscriptEntry]
+
+
+ToWorker = Union[LeaseMessage, ReclaimMessage, RetryAnswerMessage, RetryMessage, ExpireMessage]
+ToSession = Union[CatalogMessage, SpawnMessage, SparesMessage, CloseMessage, ToWorker]
+FromHost = Union[HelloMessage, OpenCommandsMessage, OpenPytestMessage, ToSession]
+
+# From the supervisor to the host: of the container and its session
+
+
+class ProgressMessage(TypedDict):  # a session may open; the GPUs work; commands may run; nothing, every few seconds
+    op: Literal["ready", "proven", "opened", "heartbeat"]
+
+
+class UnusableMessage(TypedDict):  # no test can run in this container
+    op: Literal["unusable"]
+    stage: Stage
+    reason: str
+    detail: str
+
+
+class NoticeMessage(TypedDict):  # a line for the user
+    op: Literal["notice"]
+    text: str
+
+
+class GpuUseMessage(TypedDict):  # a process has touched the GPU, or loaded a GPU library
+    op: Literal["gpu_use"]
+    touched: bool
+    builds: dict[str, str | None]  # by name, why it cannot use the GPU
+
+
+class CollectedMessage(TypedDict):
+    op: Literal["collected"]
+    tests: list[tuple[str, str, CaseDetails, int]]  # id, case, details, and a number for its main fixture
+    files: list[FileResult]
+    deselected: list[str]
+    visited: list[str]
+    patterns: list[str]  # pytest's `python_files`
+    unsafe: str | None  # why workers cannot be forked from the collector
+    cleans_up: bool  # the suite's own code runs as a session ends
+    has_context: bool  # of CUDA, in the collector
+    records: bool  # results will have `recorded`
+    spares: int
+    installed: InstalledPackages
+    imported: list[str]  # for the supervisor: the folders of the GPU libraries
+    notices: list[str]
+    junit: str | None  # where pytest was told to write its own report
+    coverage: NotRequired[CoverageOptions]
+    covered: NotRequired[CoveragePiece | None]
+    warnings: NotRequired[WarningBudget]
+
+
+class BrokenMessage(TypedDict):  # pytest cannot start, or its controller died
+    op: Literal["broken"]
+    reason: str
+    detail: str
+
+
+class LostMessage(TypedDict):  # the collector died after it had collected
+    op: Literal["lost"]
+    reason: str
+
+
+class CoveredMessage(TypedDict):  # comes before the result of the test that covered it
+    op: Literal["covered"]
+    piece: CoveragePiece
+
+
+class ClosedMessage(ExitReport):
+    op: Literal["closed"]
+
+
+# From the supervisor to the host: of one worker
+
+
+class WorkingMessage(TypedDict):  # it is ready for tests
+    op: Literal["working"]
+    worker: int
+    pid: int
+
+
+class WantTestsMessage(TypedDict):  # its queue is empty; answered by `lease`
+    op: Literal["want_tests"]
+    worker: int
+    idle: bool  # or else it is in a test's teardown, and must be answered at once
+    pooled: bool  # it has an allocator that gives an account of its GPU memory
+
+
+class StartMessage(TypedDict):
+    op: Literal["start"]
+    worker: int
+    test: int
+
+
+class FixturesReadyMessage(TypedDict):  # the running test has set up shared fixtures
+    op: Literal["fixtures_ready"]
+    worker: int
+    seconds: float
+
+
+class AskRetryMessage(TryResult):  # a test is about to fail or skip, and its fixtures are still there
+    op: Literal["ask_retry"]
+    worker: int
+    leftovers: bool  # earlier tests have left processes on the GPU
+
+
+class ResultMessage(TryResult):
+    op: Literal["result"]
+    worker: int
+    test: int
+
+
+class ReturnedMessage(TypedDict):  # the tests that it had not read from its queue
+    op: Literal["returned"]
+    worker: int
+    tests: list[int]
+
+
+class ExitedMessage(ExitReport):
+    op: Literal["exited"]
+    worker: int
+    leaked: NotRequired[list[str]]
+
+
+AboutContainer = Union[ProgressMessage, UnusableMessage, NoticeMessage, GpuUseMessage]
+AboutSession = Union[CollectedMessage, BrokenMessage, LostMessage, CoveredMessage, ClosedMessage]
+FromWorker = Union[WorkingMessage, WantTestsMessage, StartMessage, FixturesReadyMessage, AskRetryMessage, ResultMessage]
+AboutWorker = Union[FromWorker, ReturnedMessage, ExitedMessage]
+ToHost = Union[AboutContainer, AboutSession, AboutWorker]
+
+# Framing
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode  # bound now, since tests patch json
+M = TypeVar("M")
+
+
+def encode(message: Mapping[str, object]) -> bytes:
     return _encode(message).encode() + b"\n"
 
 
-def write_all(descriptor: int, data: bytes) -> None:
-    while data:
-        data = data[os.write(descriptor, data) :]
-
-
-class Lines:
+class MessageReader(Generic[M]):
     """Cuts a stream into messages. Whatever is not one, such as the half line of a killed process, is dropped."""
 
     def __init__(self) -> None:
         self._partial: list[bytes] = []
 
-    def feed(self, data: bytes) -> list[Message]:
+    def feed(self, data: bytes) -> list[M]:
         self._partial.append(data)
         if b"\n" not in data:
             return []
         *lines, rest = b"".join(self._partial).split(b"\n")
         self._partial = [rest]
-        messages = []
+        messages: list[Any] = []
         for line in lines:
             try:
                 message = json.loads(line)
@@ -52,50 +381,3 @@ class Lines:
             if isinstance(message, dict) and "op" in message:
                 messages.append(message)
         return messages
-
-
-def _gap(count: int, unit: str) -> str:
-    return f"...\n[{count:,} {unit} left out]\n..."
-
-
-def clip(text: str, limit: int = TEXT_LIMIT) -> str:
-    """The head and the tail. The tail gets more room, since errors come last."""
-    if len(text) <= limit:
-        return text
-    head = limit // 4
-    return text[:head] + _gap(len(text) - limit, "characters") + text[head - limit :]
-
-
-def read_clipped(descriptor: int, start: int, end: int) -> str:
-    """`clip` for a part of a file, without reading its middle."""
-
-    def text(offset: int, size: int) -> str:
-        return os.pread(descriptor, size, offset).decode("utf-8", "replace")
-
-    if end - start <= TEXT_LIMIT:
-        return text(start, end - start)
-    head = TEXT_LIMIT // 4
-    tail = TEXT_LIMIT - head
-    return text(start, head) + _gap(end - start - TEXT_LIMIT, "bytes") + text(end - tail, tail)
-
-
-def read_file(path: str) -> str:
-    try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
-        return ""
-    try:
-        return read_clipped(descriptor, 0, os.fstat(descriptor).st_size)
-    finally:
-        os.close(descriptor)
-
-
-def read_output(folder: str) -> str:
-    """What a process wrote since its current test started."""
-    parts = [(name, read_file(os.path.join(folder, name))) for name in ("stdout", "stderr")]
-    return join_sections(parts)
-
-
-def join_sections(sections: list[tuple[str, str]]) -> str:
-    kept = [(title, text.rstrip("\n")) for title, text in sections if text.strip()]
-    return clip("\n".join(f"[{title}]\n{text}" for title, text in kept), 2 * TEXT_LIMIT + 1024)

@@ -18,7 +18,7 @@ from .fork_safety import ForkSafety
 from .identity import Identity
 from .keeper import fork_kept
 from .measuring import Measuring
-from .naming import match
+from .node_ids import match
 from .options import Options
 from .own_cleanups import OwnCleanups
 from .preload import ImportLog

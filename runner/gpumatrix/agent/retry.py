@@ -33,14 +33,14 @@ class Retry:
         if self._granted is None and tally.outcome in ("failed", "skipped"):
             leftovers = bool(self._leaks.on_the_gpu())
             if leftovers or (self._allowed and tally.outcome == "failed"):
-                self._slot.send({"op": "doubt", **tally.result(), "leftovers": leftovers})
+                self._slot.send({"op": "ask_retry", **tally.result(), "leftovers": leftovers})
                 self._granted = self._slot.next_order()["granted"]
         return bool(self._granted)
 
     def wait(self) -> None:
         """Until the host starts the next try."""
         self._leaks.end_latest()
-        if self._slot.next_order()["needs_room"]:
+        if self._slot.next_order()["free_gpu"]:
             self._leaks.end_those_on_the_gpu()
         while self._broken:  # pytest would raise their errors again
             definition, request = self._broken.pop()

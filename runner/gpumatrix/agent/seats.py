@@ -36,7 +36,7 @@ class Seats:
             if self._spec["spread"] and "MASTER_PORT" not in self._environment:
                 env["MASTER_PORT"] = str(last - 1)
         if self._spec["side_by_side"]:
-            env[WORKER_ID] = f"gw{self._spec['first_seat'] + seat}"
+            env[WORKER_ID] = f"gw{self._spec['first_worker_id'] + seat}"
         return env
 
     def free(self, child: Child) -> None:

@@ -38,7 +38,7 @@ class Session:
         self._seats = Seats(spec, environment)
         self._nursery = Nursery(supervisor, environment, spec["collect_timeout"], self._zygote_died)
         if spec.get("commands"):
-            supervisor.tell_host({"op": "collected"})
+            supervisor.tell_host({"op": "opened"})
             return
         self._start_collector()
         if spec["preload_at_once"]:

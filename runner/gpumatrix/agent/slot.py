@@ -14,8 +14,9 @@ import sys
 from collections import deque
 
 from . import processes
-from .protocol import AGAIN, RECORD, Lines, Message, encode, write_all
-from .untouched import os
+from .processes import write_all
+from .protocol import RECLAIMED, RECORD, Message, MessageReader, encode
+from .unpatched import os
 
 
 def open_high(path: str, flags: int) -> int:
@@ -44,7 +45,7 @@ class Slot:
         self._events = open_high(self.path("events"), os.O_RDWR)
         self._orders = open_high(self.path("orders"), os.O_RDWR)
         self._queue = open_high(self.path("queue"), os.O_RDWR | os.O_NONBLOCK)
-        self._lines = Lines()
+        self._lines = MessageReader[Message]()
         self._unread: deque[Message] = deque()
         self._is_waiting = False
         self.interrupted = False
@@ -104,12 +105,14 @@ class Slot:
                 record: int = RECORD.unpack(os.read(self._queue, RECORD.size))[0]
             except BlockingIOError:
                 if not asked:
-                    self.send({"op": "need", "idle": idle, "pooled": "torch" in sys.modules or "cupy" in sys.modules})
+                    self.send(
+                        {"op": "want_tests", "idle": idle, "pooled": "torch" in sys.modules or "cupy" in sys.modules}
+                    )
                     asked = True
                 waiting = select.poll()
                 waiting.register(self._queue, select.POLLIN)
                 waiting.poll()
                 continue
-            if record != AGAIN:
+            if record != RECLAIMED:
                 return record
             asked = False

@@ -16,7 +16,8 @@ from . import ownership, processes
 from .child import Child
 from .gpu_use import GpuUse
 from .preparation import Preparation
-from .protocol import Lines, Message, encode, write_all
+from .processes import write_all
+from .protocol import Message, MessageReader, encode
 from .session import Session
 
 _CHECK_EVERY = 0.1
@@ -64,7 +65,7 @@ class Supervisor:
 
     def serve(self) -> None:
         """Until the host closes the stream, or dies."""
-        lines = Lines()
+        lines = MessageReader[Message]()
         checked = heartbeat = time.monotonic()
         while True:
             readable = self._wait()
@@ -123,7 +124,7 @@ class Supervisor:
     def _obey(self, message: Message) -> None:
         if message["op"] == "hello":
             self._preparation = Preparation(self, message)
-        elif message["op"] == "open":
+        elif message["op"] in ("open_pytest", "open_commands"):
             assert self._preparation is not None
             if message["has_gpu"]:
                 self._gpu_use = GpuUse({**self._preparation.environment, **message["env"]}, self.tell_host)

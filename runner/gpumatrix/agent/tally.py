@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
+from .clipping import clip, join_sections
 from .failures import first_line_of, skip_reason, text_of
-from .protocol import Message, clip, join_sections
+from .protocol import Message
 
 RERUNS = ("rerun", "retried")  # what pytest-rerunfailures and pytest-retry call a failed try
 _PLUGIN_TIMEOUT = re.compile(r"Failed: Timeout \(?>[\d.]+s")

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from .hooks import END_OF_SESSION, unknown_hooks
-from .protocol import write_all
+from .processes import write_all
 from .slot import Slot
 
 

@@ -62,7 +62,7 @@ class WorkerWatch:
                 self._child.allow(self._between_tests)
         elif message["op"] == "reclaim":
             self._tell({"op": "returned", "tests": self._child.take_back()})
-        elif message["op"] in ("answer", "again"):
+        elif message["op"] in ("retry_answer", "retry"):
             self._child.order(message)
         elif message["op"] == "expire":
             self._expired = message["reason"]
@@ -85,7 +85,7 @@ class WorkerWatch:
         elif op == "result":
             self._test = None
             self._retired = message.get("retire", False)
-            self._is_pausing = "again" in message
+            self._is_pausing = "will_retry" in message
             self._told_of.update(message.get("leaked", ()))
             child.allow(None if self._is_pausing else self._between_tests)
             if child.offspring_mib:
@@ -98,7 +98,7 @@ class WorkerWatch:
                 message = self._charged(message, self._sanitizer_report())
         elif op == "unforkable":
             return
-        elif op == "need" and self._test is None:
+        elif op == "want_tests" and self._test is None:
             child.allow(None)
         elif op == "working":
             self._stage = "between tests"

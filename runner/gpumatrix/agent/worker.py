@@ -12,20 +12,21 @@ from . import artifacts, builds
 from .adapters.max_warnings import WarningCount
 from .capture import Capture
 from .child_tests import HiddenSkips, end_stray_child
+from .clipping import clip, read_output
 from .cuda import Driver
 from .failures import error_chain, first_line_of
 from .fixtures import SetupClock, is_from_shared_teardown
 from .footprint import Footprint
 from .leaks import Leaks
 from .lookahead import Lookahead
-from .protocol import FINISH, PAUSE, Message, clip, read_output
+from .protocol import FINISH, PAUSE, Message
 from .repeats import Repeats
 from .retry import Retry
 from .sanitizer import log as sanitizer
 from .slot import Slot
 from .tally import RERUNS, Tally
 from .transcript import Recorder
-from .untouched import os, time
+from .unpatched import os, time
 
 
 class Worker:
@@ -76,7 +77,7 @@ class Worker:
             if self._slot.interrupted:  # the supervisor speaks for it
                 return True
             self._slot.send({"op": "result", "test": record, **result})
-            if "again" in result:
+            if "will_retry" in result:
                 self._retry.wait()
             else:
                 record = self._lookahead.take()
@@ -114,7 +115,7 @@ class Worker:
         self._inspect(extras)
         self._measure(extras)
         if not self._retired and self._retry.is_granted(self._tally):
-            extras["again"] = True
+            extras["will_retry"] = True
         return {**self._tally.result(), **extras}
 
     def _close_protocol_of_a_plugin(self, item: pytest.Item) -> None:

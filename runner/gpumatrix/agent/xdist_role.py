@@ -39,7 +39,7 @@ class XdistRole:
         self._spec, self._culprits = spec, culprits
         self._config: pytest.Config | None = None
         self._values: dict[str, Message] = {}
-        self._name_for_later = f"gw{spec['first_seat']}" if may_control else None
+        self._name_for_later = f"gw{spec['first_worker_id']}" if may_control else None
         if may_control:
             os.environ.pop(WORKER_ID, None)
         self._is_starting = True

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
-from gpumatrix.agent.covered import Covered
+from gpumatrix.agent.coverage_data import Covered
 from gpumatrix.agent.protocol import Message
 from gpumatrix.events.decoding import NOT_JSON, WRONG_SHAPE, decode
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from gpumatrix.agent.covered import REPORT_OPTIONS
+from gpumatrix.agent.coverage_data import REPORT_OPTIONS
 from gpumatrix.verdict.runs import Part
 
 

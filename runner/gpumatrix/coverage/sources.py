@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePath
 
-from gpumatrix.agent.covered_files import digest_of
+from gpumatrix.agent.coverage_data import digest_of
 
 _INSTALLED = "-packages/"
 

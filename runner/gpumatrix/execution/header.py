@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from gpumatrix import __version__
-from gpumatrix.agent.naming import in_both
+from gpumatrix.agent.node_ids import in_both
 from gpumatrix.checkout.source import Source
 from gpumatrix.events.log import Event
 from gpumatrix.events.shapes import Remembered, Scope

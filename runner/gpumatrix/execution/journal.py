@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from gpumatrix.agent.protocol import clip
+from gpumatrix.agent.clipping import clip
 from gpumatrix.causes.classify import Causes
 from gpumatrix.coverage.pieces import Packer
 from gpumatrix.events.log import EventLog, cannot_write

@@ -12,7 +12,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from gpumatrix.agent.processes import available_ram_mib, cgroup_files, read_proc
-from gpumatrix.agent.protocol import Lines, Message, encode
+from gpumatrix.agent.protocol import Message, MessageReader, encode
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.hardware.leases import Leases
@@ -154,7 +154,7 @@ class LocalMachine:
         self.inbox.put(Ended(station, f"{what} {how}", ending.detail, ending.out_of_memory))
 
     def _listen(self, station: int, link: _Link, container: Container) -> None:
-        lines = Lines()
+        lines = MessageReader[Message]()
         try:
             while data := container.read():
                 if messages := lines.feed(data):

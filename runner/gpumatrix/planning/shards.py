@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gpumatrix.agent.naming import match
+from gpumatrix.agent.node_ids import match
 from gpumatrix.matrix.model import Split
 from gpumatrix.planning.tests import Test
 

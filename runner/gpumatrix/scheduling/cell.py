@@ -114,7 +114,7 @@ class Cell:
         elif op == "unusable":
             status = "failed" if message["stage"] == "setup" else "incomplete"
             self.standing.abandon(status, message["reason"], message["detail"])
-        elif op == "collected":
+        elif op in ("collected", "opened"):
             self._collected(station, message)
         elif op == "broken":
             self._broken(station, message)

@@ -122,7 +122,7 @@ class Dispatch:
         worker.again = None
         if again.alone:
             worker.leased[0] = worker.leased[0][0], worker.leased[0][1].alone
-        order = {"op": "again", "worker": worker.number, "needs_room": again.needs_room}
+        order = {"op": "retry", "worker": worker.number, "free_gpu": again.needs_room}
         self._world.machine.send(station.number, order)
 
     def _suits(self, station: Station, worker: Worker, unit: Unit) -> bool:

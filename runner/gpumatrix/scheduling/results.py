@@ -74,7 +74,7 @@ class Results:
         cause, is_final = fields.get("cause"), True
         is_red = Outcome(result["outcome"]) in RED
         had_company = worker.shared and not lane.fit.alone
-        if "again" in result and worker.again is not None:
+        if "will_retry" in result and worker.again is not None:
             is_final = False
             if worker.again.needs_room:
                 fields["crowded"] = True

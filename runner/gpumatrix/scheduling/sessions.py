@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 
-from gpumatrix.agent.naming import in_both
+from gpumatrix.agent.node_ids import in_both
 from gpumatrix.agent.protocol import Message
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.model import Group
@@ -49,20 +49,20 @@ def open_session(job: Job, station: Station, packing: Packing, unsafe_files: Seq
     group, narrowing = job.choice.group, job.narrowing
     expected = packing.expected_workers(station, station.entry)
     common = {
-        "op": "open",
         "has_gpu": bool(station.gpus),
         "collect_timeout": group.collect_timeout,
         "shutdown_timeout": max(_LEAST_SHUTDOWN_SECONDS, min(_SHUTDOWN_SECONDS, group.timeout or _SHUTDOWN_SECONDS)),
         "default_env": _default_environment(job, station, packing, expected),
         "spread": _is_spread(job) and not group.commands,
         "side_by_side": job.side_by_side,
-        "first_seat": (station.number - 1) * _SEATS_EACH,
+        "first_worker_id": (station.number - 1) * _SEATS_EACH,
         **_sanitizer(group),
     }
     if group.commands:
-        return {**common, "commands": group.commands, "workdir": group.workdir, "env": {}}
+        return {"op": "open_commands", **common, "commands": group.commands, "workdir": group.workdir, "env": {}}
     session = group.entries[station.entry]
     return {
+        "op": "open_pytest",
         **common,
         "entry": station.entry,
         "seed": job.seed,

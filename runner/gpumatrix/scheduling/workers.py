@@ -94,17 +94,17 @@ class Running:
             self._started(station, worker)
         elif op == "result":
             return self.finished(station, worker, message)
-        elif op == "need" and worker.mood is not Mood.FINISHING:
+        elif op == "want_tests" and worker.mood is not Mood.FINISHING:
             worker.mood = Mood.IDLE if message["idle"] else Mood.ASKING
             if not message.get("pooled") and (worker.running or worker.results):
                 self._look(station)
             if not worker.results and not worker.running:
                 worker.born_with_mib = worker.memory_mib
-        elif op == "doubt" and worker.running:
+        elif op == "ask_retry" and worker.running:
             worker.again = self.results.doubt(station, worker, *worker.running, message)
-            answer = {"op": "answer", "worker": worker.number, "granted": worker.again is not None}
+            answer = {"op": "retry_answer", "worker": worker.number, "granted": worker.again is not None}
             self._world.machine.send(station.number, answer)
-        elif op == "prepared" and worker.running:
+        elif op == "fixtures_ready" and worker.running:
             self._forecast.learn_setup(worker.running[0], message["seconds"])
         elif op == "working":
             worker.pid = message["pid"]
@@ -143,7 +143,7 @@ class Running:
         if "pool_mib" in result:  # no sample misses what an allocator has cached
             worker.peak_mib = max(worker.peak_mib, result["pool_mib"] + _CONTEXT_MIB)
         cause = self.results.take(station, worker, place, lane, result)
-        if "again" in result:
+        if "will_retry" in result:
             worker.leased.appendleft((place, lane))
         else:
             worker.again = None

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, timezone
 
-from gpumatrix.agent.naming import is_within
+from gpumatrix.agent.node_ids import is_within
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.log import Event
 from gpumatrix.matrix.model import Waiver

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import msgspec
 
-from gpumatrix.agent.naming import is_within, match
+from gpumatrix.agent.node_ids import is_within, match
 from gpumatrix.events.attempt import Attempt
 from gpumatrix.events.outcome import RED, Outcome
 from gpumatrix.events.shapes import Planned

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from gpumatrix.agent.naming import is_within
+from gpumatrix.agent.node_ids import is_within
 from gpumatrix.events.shapes import Scope
 from gpumatrix.verdict.runs import Part, Run
 

@@ -156,11 +156,11 @@ class Simulation:
 
     def send(self, station, message):
         op, worker = message["op"], self._workers.get((station, message.get("worker")))
-        if station not in self._stations or (op in ("lease", "reclaim", "answer", "again") and worker is None):
+        if station not in self._stations or (op in ("lease", "reclaim", "retry_answer", "retry") and worker is None):
             return
         if op == "hello":
             self._say(station, op="ready")
-        elif op == "open":
+        elif op == "open_pytest":
             self._stations[station][2] = message["retries_in_place"]
             cases = self._groups[self._stations[station][0]]
             tests = [[c.id, c.id, c.particulars, c.fixture] for c in cases]
@@ -181,7 +181,7 @@ class Simulation:
             tests = [record for record in worker.records if record >= 0]
             worker.records = deque(record for record in worker.records if record < 0)
             self._say(station, op="returned", worker=worker.number, tests=tests)
-        elif op in ("answer", "again"):
+        elif op in ("retry_answer", "retry"):
             go_on, worker.told = worker.told, None
             self._after(0, lambda: go_on(message))
         elif op == "close":
@@ -211,7 +211,7 @@ class Simulation:
             go_on(worker.records.popleft())
         else:
             worker.waiting = go_on
-            self._say(worker.station, op="need", worker=worker.number, idle=idle)
+            self._say(worker.station, op="want_tests", worker=worker.number, idle=idle)
 
     def _begin(self, worker, record):
         if worker.station not in self._stations:
@@ -232,7 +232,7 @@ class Simulation:
         setup = 0.0 if case.fixture in worker.fixtures else case.setup
         worker.fixtures.add(case.fixture)
         if setup:
-            self._say(worker.station, setup, op="prepared", worker=worker.number, seconds=setup)
+            self._say(worker.station, setup, op="fixtures_ready", worker=worker.number, seconds=setup)
         worker.memory_mib = CONTEXT_MIB + worker.kept_mib
         fits = case.gpu_mib <= self.look_at(gpus[0]).free_mib
         worker.memory_mib += case.gpu_mib * fits
@@ -258,13 +258,15 @@ class Simulation:
         def answered(answer):
             if answer["granted"]:
                 worker.told = lambda _: self._begin(worker, record)
-                self._say(worker.station, op="result", worker=worker.number, **result, duration=seconds, again=True)
+                self._say(
+                    worker.station, op="result", worker=worker.number, **result, duration=seconds, will_retry=True
+                )
             else:
                 self._next(worker, False, end)
 
         if result["outcome"] == "failed" and self._stations[worker.station][2]:
             worker.told = answered
-            self._say(worker.station, seconds, op="doubt", worker=worker.number, **result, leftovers=False)
+            self._say(worker.station, seconds, op="ask_retry", worker=worker.number, **result, leftovers=False)
         else:
             self._after(seconds, lambda: end(FINISH) if "retire" in result else self._next(worker, False, end))
 

@@ -7,8 +7,9 @@ from typing import Any
 
 import pytest
 
-from ..protocol import Lines, encode, write_all
-from ..untouched import os
+from ..processes import write_all
+from ..protocol import Message, MessageReader, encode
+from ..unpatched import os
 
 
 class Dependencies:
@@ -16,7 +17,7 @@ class Dependencies:
         self._plugin, self._ledger = plugin, ledger
         self._items: dict[str, pytest.Item] = {}
         self._read_to = 0
-        self._lines = Lines()
+        self._lines = MessageReader[Message]()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         marks_all = getattr(self._plugin, "_automark", False)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from ..processes import read_proc
-from ..protocol import Message, clip, read_file, write_all
-from ..untouched import os
+from ..clipping import clip, read_file
+from ..processes import read_proc, write_all
+from ..protocol import Message
+from ..unpatched import os
 
 _PREFIX = "========="
 _LIBRARY = "libsanitizer-collection"

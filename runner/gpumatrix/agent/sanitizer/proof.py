@@ -12,8 +12,8 @@ import sys
 from collections.abc import Sequence
 
 from .. import cuda
+from ..clipping import read_file
 from ..processes import agent_command
-from ..protocol import read_file
 from . import launches, log, tool
 
 _KERNEL = "gpumatrix_planted_fault"
