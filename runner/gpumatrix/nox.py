@@ -20,16 +20,16 @@ from gpumatrix.checkout.source import read_source
 from gpumatrix.cli.destination import read_leniently, state_folder_of
 from gpumatrix.cli.parser import flags_by_command
 from gpumatrix.errors import GpumatrixError
-from gpumatrix.events import report_file
+from gpumatrix.events import json_files
+from gpumatrix.events.secrets import masker_for
 from gpumatrix.execution.header import describe_checkout
 from gpumatrix.execution.rerun import runs_in
-from gpumatrix.execution.secrets import masker_for
 from gpumatrix.matrix.load import find_matrix, load_matrix
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.folder import state_folder
 from gpumatrix.output.stale import withdraw
 from gpumatrix.verdict.agreement import source_difference
-from gpumatrix.verdict.judge import NO_MATCH, Terms, judge
+from gpumatrix.verdict.judge import NO_MATCH, Criteria, judge
 from gpumatrix.verdict.model import CellStatus
 
 __all__ = ["sessions"]
@@ -152,9 +152,9 @@ def withdraw_all(state: Path, out: str | None, inputs: Sequence[Path]) -> None:
 
 def matched_nothing(folder: Path) -> bool:
     """Whether all that is wrong with its run is that a filter left it no test."""
-    if not (folder / report_file.FILE_NAME).exists():
+    if not (folder / json_files.FILE_NAME).exists():
         return False
-    verdict = judge(runs_in(folder), Terms())
+    verdict = judge(runs_in(folder), Criteria())
     return verdict.problems == (NO_MATCH,) and all(cell.status is CellStatus.DESELECTED for cell in verdict.cells)
 
 

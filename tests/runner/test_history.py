@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from gpumatrix.history.learning import KEPT_DAYS
+from gpumatrix.history import KEPT_DAYS
 
 NOTING = """
     @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from gpumatrix.errors import UsageError
-from gpumatrix.events.outcome import Outcome
+from gpumatrix.events.types import Outcome
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.formats import write_reports
 from gpumatrix.reports.terminal import render_summary

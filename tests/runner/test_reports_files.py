@@ -9,7 +9,7 @@ import jsonschema
 import pytest
 from markdown_it import MarkdownIt
 
-from gpumatrix.events.outcome import Outcome
+from gpumatrix.events.types import Outcome
 from gpumatrix.reports.files import REPORT_FILES
 from gpumatrix.reports.formats import write_reports
 from gpumatrix.reports.junit import write_junit

@@ -7,7 +7,7 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from gpumatrix.events import log, report_file
+from gpumatrix.events import json_files, log
 from gpumatrix.reports.files import REPORT_FILES
 
 STORED = Path(__file__).parent / "data" / "stored"
@@ -71,7 +71,7 @@ def test_only_a_runs_own_files_are_brought_along(project):
 
 
 def test_each_format_has_a_stored_sample():
-    assert log.VERSION == report_file.VERSION == max(int(folder.name) for folder in STORED.glob("[0-9]*"))
+    assert log.VERSION == json_files.VERSION == max(int(folder.name) for folder in STORED.glob("[0-9]*"))
 
 
 @pytest.mark.parametrize("stored", sorted(STORED.glob("[0-9]*")), ids=lambda folder: folder.name)

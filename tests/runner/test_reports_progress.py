@@ -8,14 +8,14 @@ from contextlib import suppress
 
 import pytest
 
-from gpumatrix.events.outcome import Outcome
+from gpumatrix.events.types import Outcome
 from gpumatrix.reports.progress import LineDisplay, Progress, open_progress
 from gpumatrix.reports.stream import SafeStream
 from support.verdicts import HOSTILE, assert_inert
 
 RUN = """
 import os, sys, time
-from gpumatrix.events.outcome import Outcome
+from gpumatrix.events.types import Outcome
 from gpumatrix.reports.progress import open_progress
 sys.stdin.read()
 with open_progress(sys.stdout, os.environ) as progress:

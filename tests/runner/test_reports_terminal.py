@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gpumatrix.events.outcome import Outcome
+from gpumatrix.events.types import Outcome
 from gpumatrix.reports.terminal import render_summary
 from gpumatrix.verdict.model import Finding, FindingKind, RunStatus
 from support import verdicts

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumatrix.execution.secrets import Masker
+from gpumatrix.events.secrets import Masker
 from support.services import apptainer_env
 
 MINE, THEIRS = "mine/Q4ZEBRA+café 0123", "theirs-OKAPI7-0123456789"

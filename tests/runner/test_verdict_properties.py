@@ -9,17 +9,16 @@ from hypothesis import strategies as st
 
 from gpumatrix.causes.classify import Causes
 from gpumatrix.errors import UsageError
-from gpumatrix.events.attempt import Attempt
 from gpumatrix.events.log import read_events
-from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
-from gpumatrix.history.model import History
+from gpumatrix.events.types import NOT_RUN, RED, Attempt, Outcome
+from gpumatrix.history import History
 from gpumatrix.matrix.model import Group
 from gpumatrix.output.history import with_history
 from gpumatrix.reports.html_report import data_pieces
 from gpumatrix.reports.json_report import json_pieces
 from gpumatrix.scheduling.retries import Budget, Retries
-from gpumatrix.verdict.judge import Terms, judge
-from gpumatrix.verdict.results import decide
+from gpumatrix.verdict.cells import decide
+from gpumatrix.verdict.judge import Criteria, judge
 from gpumatrix.verdict.runs import read_runs
 from support.project import Project
 
@@ -36,7 +35,7 @@ def shard_logs(tmp_path_factory):
 
 
 def merged(*logs):
-    return judge([run for log in logs for run in read_runs(read_events(log))], Terms(merging=True))
+    return judge([run for log in logs for run in read_runs(read_events(log))], Criteria(merging=True))
 
 
 def test_a_log_cut_at_any_byte_is_never_green_and_invents_nothing(shard_logs, tmp_path):

@@ -20,8 +20,8 @@ from typing import Literal
 from gpumatrix.adopt.cuda import newest_cuda, release
 from gpumatrix.agent.protocol import Message, MessageReader, encode
 from gpumatrix.errors import ExitCode, GpumatrixError, InfrastructureError, UsageError
+from gpumatrix.events.secrets import masker_for
 from gpumatrix.execution.machine import launch_for
-from gpumatrix.execution.secrets import masker_for
 from gpumatrix.hardware.inventory import FIXES, GENERAL_FIX, read_inventory
 from gpumatrix.hardware.leases import Leases
 from gpumatrix.hardware.matching import largest_set, pick

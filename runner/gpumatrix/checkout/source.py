@@ -13,7 +13,7 @@ from pathlib import Path
 from gpumatrix.checkout import activity
 from gpumatrix.checkout.files import Listing, list_checkout
 from gpumatrix.events.log import FILE_NAME
-from gpumatrix.events.shapes import Checkout, SourceFile
+from gpumatrix.events.types import Checkout, SourceFile
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.ownership import is_ours
 from gpumatrix.reports.files import REPORT_FILES

@@ -16,7 +16,7 @@ from gpumatrix.ci.download import NoReport
 from gpumatrix.ci.jobs import Jobs
 from gpumatrix.ci.plan import HISTORY_FILE, Plan
 from gpumatrix.errors import InfrastructureError, UsageError
-from gpumatrix.history.files import load_history
+from gpumatrix.history import load_history
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.escaping import plain

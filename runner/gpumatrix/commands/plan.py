@@ -13,10 +13,10 @@ from typing import Any
 from gpumatrix.causes.classify import Causes
 from gpumatrix.checkout.activity import at_work
 from gpumatrix.errors import ExitCode
-from gpumatrix.events.outcome import Outcome
+from gpumatrix.events.secrets import Masker, masker_for
+from gpumatrix.events.types import Outcome
 from gpumatrix.execution.jobs import jobs_for
 from gpumatrix.execution.loop import run_jobs, stop_signals
-from gpumatrix.execution.secrets import Masker, masker_for
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.output.history import history_for
 from gpumatrix.planning.estimates import ShardEstimates, estimate

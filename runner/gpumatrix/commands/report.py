@@ -9,8 +9,8 @@ from pathlib import Path
 
 from gpumatrix.checkout.activity import at_work
 from gpumatrix.errors import ExitCode
+from gpumatrix.events.secrets import Masker, masker_for
 from gpumatrix.execution.header import listings
-from gpumatrix.execution.secrets import Masker, masker_for
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output import folder
 from gpumatrix.output.coverage import with_coverage
@@ -21,7 +21,7 @@ from gpumatrix.planning.selection import Selection, select
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.stream import say_on_stderr
 from gpumatrix.request import Request, matrix_if_any, selection_for
-from gpumatrix.verdict.judge import Terms, judge
+from gpumatrix.verdict.judge import Criteria, judge
 
 
 @without_garbage_collection()
@@ -31,7 +31,7 @@ def report(request: Request, folders: Sequence[Path]) -> ExitCode:
     out = request.out or (folder.state_folder(matrix, "report") if matrix else Path(".gpumatrix", "report"))
     baseline, history = load_baseline(request.baseline), given_history(request)
     runs, problems = gather(folders)
-    terms = Terms(merging=True, strict=request.strict, problems=problems, baseline=baseline)
+    terms = Criteria(merging=True, strict=request.strict, problems=problems, baseline=baseline)
     if matrix is not None:
         terms = _as_selected(terms, matrix, selection_for(request, matrix))
     with folder.claim(out, say_on_stderr), at_work(matrix) if matrix else contextlib.nullcontext():
@@ -44,7 +44,7 @@ def report(request: Request, folders: Sequence[Path]) -> ExitCode:
     return verdict.exit_code
 
 
-def _as_selected(terms: Terms, matrix: Matrix, selection: Selection) -> Terms:
+def _as_selected(terms: Criteria, matrix: Matrix, selection: Selection) -> Criteria:
     asked = listings(matrix, select(matrix, replace(selection, optional=True)))
     for listing in asked:
         group = matrix.groups[listing["group"]]

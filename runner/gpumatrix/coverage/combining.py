@@ -16,7 +16,7 @@ from coverage.files import GlobMatcher, prep_patterns
 from gpumatrix.coverage.pieces import Piece, unpack
 from gpumatrix.coverage.settings import Settings, sessions_of
 from gpumatrix.coverage.sources import Sources
-from gpumatrix.verdict.runs import Part
+from gpumatrix.verdict.runs import RunPart
 
 _NOT_HERE = (
     "is not in this checkout as it was measured: report from a checkout of the same code, "
@@ -41,7 +41,7 @@ class Combining:
             for name in ("report:include", "report:omit")
         )
 
-    def pour(self, parts: Sequence[Part]) -> None:
+    def pour(self, parts: Sequence[RunPart]) -> None:
         """In order of time, since a job that was run again answers for its earlier try."""
         for part in parts:
             job = "{target}/{group}".format_map(part.listing), part.shard
@@ -52,7 +52,7 @@ class Combining:
         self._data.touch_files(list(self._plugins))
         self._data.add_file_tracers({file: plugin for file, plugin in self._plugins.items() if plugin})
 
-    def _pour_part(self, part: Part) -> bool:
+    def _pour_part(self, part: RunPart) -> bool:
         is_sound = bool(sessions_of(part)) and (not part.finished or part.pieces == len(part.covered))
         kinds = {session.branch for session in sessions_of(part)}
         files: dict[str, str | None] = {}

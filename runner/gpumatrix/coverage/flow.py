@@ -17,10 +17,9 @@ from gpumatrix.coverage.combining import Combining
 from gpumatrix.coverage.settings import Settings, joined
 from gpumatrix.coverage.sources import Sources
 from gpumatrix.coverage.threshold import charged, judge_total, why_partial
-from gpumatrix.events.decoding import WRONG_SHAPE
-from gpumatrix.verdict.coverage import Coverage, CoverageStatus
-from gpumatrix.verdict.model import RunStatus, Verdict
-from gpumatrix.verdict.runs import Part, Run
+from gpumatrix.events.json_files import WRONG_SHAPE
+from gpumatrix.verdict.model import Coverage, CoverageStatus, RunStatus, Verdict
+from gpumatrix.verdict.runs import Run, RunPart
 
 _NOTHING = "no file was measured: check that --cov names a folder, or a package that the tests import"
 
@@ -34,7 +33,7 @@ class Site:
     mask: Callable[[str], str]
 
 
-def cover(verdict: Verdict, runs: Sequence[Run], parts: Sequence[Part], site: Site) -> tuple[Verdict, str]:
+def cover(verdict: Verdict, runs: Sequence[Run], parts: Sequence[RunPart], site: Site) -> tuple[Verdict, str]:
     """The verdict with its coverage, and the table for the terminal."""
     try:
         settings = joined(parts)
@@ -48,12 +47,12 @@ def cover(verdict: Verdict, runs: Sequence[Run], parts: Sequence[Part], site: Si
     return charged(verdict, coverage), table
 
 
-def put_off(verdict: Verdict, parts: Sequence[Part]) -> Verdict:
+def put_off(verdict: Verdict, parts: Sequence[RunPart]) -> Verdict:
     summary = "coverage is in the event log, for `gpumatrix report` to combine and judge"
     return charged(verdict, Coverage(CoverageStatus.DEFERRED, summary, fail_under=joined(parts).fail_under or None))
 
 
-def _combine(parts: Sequence[Part], settings: Settings, site: Site, partial: str | None) -> tuple[Coverage, str]:
+def _combine(parts: Sequence[RunPart], settings: Settings, site: Site, partial: str | None) -> tuple[Coverage, str]:
     site.folder.mkdir(exist_ok=True)
     workdir = site.root / settings.workdir
     with _working_in(workdir if workdir.is_dir() else site.root):

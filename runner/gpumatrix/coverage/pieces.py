@@ -12,7 +12,7 @@ import msgspec
 
 from gpumatrix.agent.coverage_data import Covered
 from gpumatrix.agent.protocol import Message
-from gpumatrix.events.decoding import NOT_JSON, WRONG_SHAPE, decode
+from gpumatrix.events.json_files import NOT_JSON, WRONG_SHAPE, decode
 
 _MOST_BYTES = 1 << 28
 _Line = Annotated[int, msgspec.Meta(ge=0, lt=1 << 24)]

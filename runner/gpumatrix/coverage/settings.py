@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from gpumatrix.agent.coverage_data import REPORT_OPTIONS
-from gpumatrix.verdict.runs import Part
+from gpumatrix.verdict.runs import RunPart
 
 
 @dataclass(frozen=True)
@@ -40,11 +40,11 @@ class Session(msgspec.Struct):
     options: dict[str, list[str] | str | int | bool | None]
 
 
-def sessions_of(part: Part) -> list[Session]:
+def sessions_of(part: RunPart) -> list[Session]:
     return msgspec.convert((part.plan or {}).get("coverage", []), list[Session])
 
 
-def joined(parts: Sequence[Part]) -> Settings:
+def joined(parts: Sequence[RunPart]) -> Settings:
     """The first session says how to report. Every report that any asks for is written, and the strictest judges."""
     sessions = [session for part in parts for session in sessions_of(part)]
     first = sessions[0]

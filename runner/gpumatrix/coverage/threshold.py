@@ -8,8 +8,7 @@ from dataclasses import replace
 from coverage.results import display_covered, should_fail_under
 
 from gpumatrix.errors import ExitCode
-from gpumatrix.verdict.coverage import Coverage, CoverageStatus
-from gpumatrix.verdict.model import RunStatus, Verdict
+from gpumatrix.verdict.model import Coverage, CoverageStatus, RunStatus, Verdict
 from gpumatrix.verdict.runs import Run
 
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, cast
 
 from gpumatrix.errors import InfrastructureError, UsageError
-from gpumatrix.events import shapes
-from gpumatrix.events.attempt import Attempt
-from gpumatrix.events.decoding import NOT_JSON, WRONG_SHAPE, decode
+from gpumatrix.events import types
+from gpumatrix.events.json_files import NOT_JSON, WRONG_SHAPE, decode
+from gpumatrix.events.types import Attempt
 
 Event = dict[str, Any]
 
@@ -111,12 +111,12 @@ def _other_event(line: bytes, path: Path, plans: dict[bytes, Event]) -> Event | 
             f"{path} has event format {event['version']}, and this gpumatrix reads up to {VERSION}. "
             "Upgrade gpumatrix to read it."
         )
-    shapes.check(event)
+    types.check(event)
     return event
 
 
 def _with_tests(plan: Event) -> Event:
-    return plan | {"tests": shapes.planned_tests(plan)}
+    return plan | {"tests": types.planned_tests(plan)}
 
 
 def _now() -> float:

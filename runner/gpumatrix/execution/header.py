@@ -18,14 +18,14 @@ from gpumatrix import __version__
 from gpumatrix.agent.node_ids import in_both
 from gpumatrix.checkout.source import Source
 from gpumatrix.events.log import Event
-from gpumatrix.events.shapes import Remembered, Scope
-from gpumatrix.execution.secrets import Masker
+from gpumatrix.events.secrets import Masker
+from gpumatrix.events.types import RememberedTest, Scope
 from gpumatrix.hardware.model import Gpu, Inventory
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.command_lines import read_arguments
 from gpumatrix.planning.selection import Choice, Narrowing, Selection
 from gpumatrix.request import Request
-from gpumatrix.verdict.scope import EVERYTHING
+from gpumatrix.verdict.merge import EVERYTHING
 from gpumatrix.verdict.waivers import to_event
 
 # pytest's options that choose tests, or say only what is shown and where it is written.
@@ -44,7 +44,7 @@ def run_header(
     inventory: Inventory,
     source: Source,
     masker: Masker,
-    remembered: Iterable[Remembered] = (),
+    remembered: Iterable[RememberedTest] = (),
 ) -> Event:
     narrowing = selection.narrowing
     asked = (

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 
 from gpumatrix.errors import GpumatrixError
-from gpumatrix.execution.secrets import masker_for
+from gpumatrix.events.secrets import masker_for
 from gpumatrix.images.model import Image
 from gpumatrix.planning.selection import Choice
 from gpumatrix.runtimes.protocol import Runtime

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 
 from gpumatrix.checkout.files import commit_of
-from gpumatrix.history.model import History
+from gpumatrix.history import History
 from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.output.history import today
 from gpumatrix.planning.selection import Choice, Selection

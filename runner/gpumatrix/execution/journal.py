@@ -14,9 +14,9 @@ from gpumatrix.agent.clipping import clip
 from gpumatrix.causes.classify import Causes
 from gpumatrix.coverage.pieces import Packer
 from gpumatrix.events.log import EventLog, cannot_write
-from gpumatrix.events.outcome import RED, Outcome
+from gpumatrix.events.secrets import Masker
+from gpumatrix.events.types import RED, Outcome
 from gpumatrix.execution.jobs import entry_names
-from gpumatrix.execution.secrets import Masker
 from gpumatrix.output.folder import LOGS
 from gpumatrix.planning.selection import CellKey, Choice
 from gpumatrix.planning.shards import Plan

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from gpumatrix.errors import GpumatrixError, UsageError
-from gpumatrix.events import report_file
+from gpumatrix.events import json_files
 from gpumatrix.events.log import FILE_NAME, Event, is_event_log, read_events
-from gpumatrix.events.outcome import Outcome
-from gpumatrix.events.shapes import Planned, Remembered
+from gpumatrix.events.types import Outcome, PlannedTest, RememberedTest
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.execution.jobs import entry_names
 from gpumatrix.execution.journal import FileJournal
@@ -26,21 +25,19 @@ from gpumatrix.request import Request
 from gpumatrix.runtimes.protocol import Runtime
 from gpumatrix.scheduling.ports import Job
 from gpumatrix.verdict.agreement import package_difference, request_difference, source_difference
-from gpumatrix.verdict.coverage import CoverageStatus
-from gpumatrix.verdict.judge import Terms, judge, judge_cells
-from gpumatrix.verdict.merge import Slot, merge, places_in
-from gpumatrix.verdict.model import RunStatus
-from gpumatrix.verdict.remembered import home_of, key_of, names_above, remembered_after
-from gpumatrix.verdict.results import decide
+from gpumatrix.verdict.cells import decide
+from gpumatrix.verdict.judge import Criteria, judge, judge_cells
+from gpumatrix.verdict.last_failed import home_of, key_of, names_above, remembered_after
+from gpumatrix.verdict.merge import EVERYTHING, MergedTest, merge, places_in, scope_of
+from gpumatrix.verdict.model import CoverageStatus, RunStatus
 from gpumatrix.verdict.runs import Run, read_runs
-from gpumatrix.verdict.scope import EVERYTHING, scope_of
 
-Memory = Mapping[CellKey, Sequence[Remembered]]
+Memory = Mapping[CellKey, Sequence[RememberedTest]]
 _MOST_NAMES = 200  # the agent holds each test against each name
 
 
 def memory_of(runs: Sequence[Run], matrix: Matrix) -> Memory:
-    remembered = remembered_after(runs[0], judge_cells(runs, Terms())) if runs else {}
+    remembered = remembered_after(runs[0], judge_cells(runs, Criteria())) if runs else {}
     cells = {(target, group.name) for group in matrix.groups.values() for target in group.targets}
     return {cell: tests for cell, tests in remembered.items() if cell in cells}
 
@@ -59,7 +56,7 @@ def narrowed_to_failures(request: Request, folder: Path, runs: Sequence[Run], me
         raise UsageError(
             f"--failed: {folder} holds no earlier run. Run the tests first, or name its folder with --out."
         )
-    if not memory and judge(runs, Terms()).status is not RunStatus.PASSED:
+    if not memory and judge(runs, Criteria()).status is not RunStatus.PASSED:
         raise UsageError(f"--failed: nothing failed in the run in {folder}, but it is incomplete. Use --resume.")
     if not memory and (shortfall := _coverage_shortfall(folder)):
         raise UsageError(f"--failed: no test failed in the run in {folder}, but {shortfall}. Leave out --failed.")
@@ -71,7 +68,7 @@ def narrowed_to_failures(request: Request, folder: Path, runs: Sequence[Run], me
     return request
 
 
-def with_only_failures(job: Job, remembered: Sequence[Remembered]) -> Job:
+def with_only_failures(job: Job, remembered: Sequence[RememberedTest]) -> Job:
     """A case is known by its values, since its id may be masked, hold an address or go to other values next time."""
     entries = entry_names(job.choice.group)
     cases = set(map(key_of, remembered))
@@ -105,7 +102,7 @@ def with_only_case(job: Job, case: str) -> Job:
     return replace(job, keep=keep)
 
 
-def _names(tests: Sequence[Remembered]) -> tuple[str, ...] | None:
+def _names(tests: Sequence[RememberedTest]) -> tuple[str, ...] | None:
     """What to collect; None for the whole cell."""
     functions = dict.fromkeys(map(home_of, tests))
     for names in (functions, dict.fromkeys(name.partition("::")[0] for name in functions)):
@@ -116,10 +113,10 @@ def _names(tests: Sequence[Remembered]) -> tuple[str, ...] | None:
 
 def _coverage_shortfall(folder: Path) -> str | None:
     """The log has only the lines that ran. The threshold was judged on the sources as they were then."""
-    if not (folder / report_file.FILE_NAME).exists():
+    if not (folder / json_files.FILE_NAME).exists():
         return None
-    with report_file.reading(folder, "--failed:", "is not a gpumatrix report", "Leave out --failed.") as file:
-        coverage = report_file.read_report(file, {}, next)[1].get("coverage")
+    with json_files.reading(folder, "--failed:", "is not a gpumatrix report", "Leave out --failed.") as file:
+        coverage = json_files.read_report(file, {}, next)[1].get("coverage")
         return coverage["summary"] if coverage and CoverageStatus(coverage["status"]).is_red else None
 
 
@@ -174,11 +171,11 @@ def what_remains(folder: Path, runs: Sequence[Run], jobs: Sequence[Job]) -> list
     return remaining
 
 
-def _is_done(slot: Slot) -> bool:
+def _is_done(slot: MergedTest) -> bool:
     return decide(slot.attempts)[0] is not Outcome.MISSING
 
 
-def _finished(job: Job, slots: Sequence[Slot], before: Event, folder: Path) -> Callable[[Plan], set[int]]:
+def _finished(job: Job, slots: Sequence[MergedTest], before: Event, folder: Path) -> Callable[[Plan], set[int]]:
     def places(plan: Plan) -> set[int]:
         if job.shard[1] > 1 and plan.digest != before["digest"]:
             raise UsageError(
@@ -186,7 +183,7 @@ def _finished(job: Job, slots: Sequence[Slot], before: Event, folder: Path) -> C
                 "Give the same --history, or leave out --resume to start again."
             )
         entries = entry_names(job.choice.group)
-        tests = [Planned(entries[test.entry], test.id, test.function, test.case, 0) for test in plan.tests]
+        tests = [PlannedTest(entries[test.entry], test.id, test.function, test.case, 0) for test in plan.tests]
         pairs = list(zip(places_in([slot.test for slot in slots], tests), slots, strict=True))
         # A case that exists only on several GPUs is found again by way of its siblings.
         lacking = {slot.test.function for place, slot in pairs if place is None and not _is_done(slot)}

@@ -16,12 +16,12 @@ from gpumatrix.checkout.settings import survey
 from gpumatrix.checkout.source import read_source
 from gpumatrix.errors import ExitCode, InfrastructureError
 from gpumatrix.events.log import EventLog
+from gpumatrix.events.secrets import masker_for
 from gpumatrix.execution import rerun
 from gpumatrix.execution.header import run_header
 from gpumatrix.execution.jobs import jobs_for
 from gpumatrix.execution.loop import run_jobs, stop_signals
 from gpumatrix.execution.rerun import SequelJournal
-from gpumatrix.execution.secrets import masker_for
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.output import folder
 from gpumatrix.output.coverage import with_coverage
@@ -31,8 +31,8 @@ from gpumatrix.planning.selection import place_on, select
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.progress import open_progress
 from gpumatrix.request import Request, matrix_for, runtime_for, selection_for
-from gpumatrix.verdict.judge import Terms, judge
-from gpumatrix.verdict.remembered import carried_by
+from gpumatrix.verdict.judge import Criteria, judge
+from gpumatrix.verdict.last_failed import carried_by
 
 _IDLE_AFTER = 0.05  # seconds; by then the first agent is starting
 
@@ -110,7 +110,7 @@ def run(request: Request) -> ExitCode:
 
         with without_garbage_collection():
             runs = rerun.runs_in(out)
-            verdict = judge(runs, Terms(strict=request.strict, baseline=baseline))
+            verdict = judge(runs, Criteria(strict=request.strict, baseline=baseline))
             locate = functools.partial(on_this_machine, matrix, runtime)
             verdict = with_coverage(verdict, runs, out, matrix.root, masker.text, locate, later=request.awaits_merge)
             del runs  # the reports need the room

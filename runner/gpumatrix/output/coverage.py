@@ -12,7 +12,7 @@ from gpumatrix.output.folder import COVERAGE
 from gpumatrix.reports.escaping import plain
 from gpumatrix.reports.stream import SafeStream
 from gpumatrix.verdict.model import CellStatus, Verdict
-from gpumatrix.verdict.runs import Part, Run
+from gpumatrix.verdict.runs import Run, RunPart
 
 
 def with_coverage(
@@ -59,7 +59,7 @@ def with_coverage(
     return verdict
 
 
-def _measured(verdict: Verdict, runs: Sequence[Run]) -> list[Part]:
+def _measured(verdict: Verdict, runs: Sequence[Run]) -> list[RunPart]:
     """All that ran in the cells that measured, in the matrix's order and then in order of time."""
     in_turn = sorted(runs, key=lambda run: run.header["time"])
     found = []

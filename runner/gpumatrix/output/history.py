@@ -12,16 +12,14 @@ from dataclasses import replace
 import msgspec
 
 from gpumatrix.errors import UsageError
-from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
-from gpumatrix.events.report_file import VERSION
-from gpumatrix.history.files import load_history, stored
-from gpumatrix.history.learning import covered_seconds, learn, without_old
-from gpumatrix.history.model import Cost, History, Record
+from gpumatrix.events.json_files import VERSION
+from gpumatrix.events.types import NOT_RUN, RED, Outcome
+from gpumatrix.history import Cost, History, SessionHistory, covered_seconds, learn, load_history, stored, without_old
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output import folder
 from gpumatrix.reports.files import write_atomically
 from gpumatrix.request import Request
-from gpumatrix.verdict.model import Cell, Result, Verdict
+from gpumatrix.verdict.model import CellVerdict, Result, Verdict
 
 _LOCAL_FILE = "history.json"
 
@@ -69,10 +67,12 @@ def with_history(verdict: Verdict, prior: History) -> Verdict:
     return replace(verdict, history=tuple(stored(history)))
 
 
-def _learn_cell(history: History, cell: Cell, results: Sequence[Result], day: int) -> None:
+def _learn_cell(history: History, cell: CellVerdict, results: Sequence[Result], day: int) -> None:
     cards = {gpu.uuid: gpu.memory_mib for gpu in cell.gpus}
     entries = dict.fromkeys(result.entry for result in results)
-    records = {entry: history.sessions.setdefault((cell.target, cell.group, entry), Record()) for entry in entries}
+    records = {
+        entry: history.sessions.setdefault((cell.target, cell.group, entry), SessionHistory()) for entry in entries
+    }
     spans: dict[tuple[str, ...], list[tuple[float, float]]] = defaultdict(list)
     for result in results:
         tests = records[result.entry].tests

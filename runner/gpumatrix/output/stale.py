@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gpumatrix.errors import ExitCode, GpumatrixError
-from gpumatrix.events import report_file
+from gpumatrix.events import json_files
 from gpumatrix.events.log import FILE_NAME, EventLog
 from gpumatrix.output import folder
 from gpumatrix.output.ownership import is_ours
@@ -63,14 +63,14 @@ def _is_green(report: Path) -> bool:
 def _mark_outdated(report: Path) -> None:
     """It stays good as a history and a baseline."""
     head = {
-        "version": report_file.VERSION,
+        "version": json_files.VERSION,
         "status": "incomplete",
         "exit_code": int(ExitCode.INCOMPLETE),
         "interrupted": False,
         "problems": [_OUTDATED],
     }
     with report.open(encoding="utf-8") as file, contextlib.suppress(ValueError):
-        if report_file.is_as_written(report):
+        if json_files.is_as_written(report):
             first, *_ = itertools.islice(file, len(head))
             lines = [f' "{key}": {json.dumps(value)},\n' for key, value in head.items() if key != "version"]
             write_atomically(report, itertools.chain([first], lines, file))

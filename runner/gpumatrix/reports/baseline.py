@@ -10,18 +10,17 @@ from typing import Any
 
 import msgspec
 
-from gpumatrix.events.decoding import Count, Seconds, Time
-from gpumatrix.events.outcome import Outcome
-from gpumatrix.events.report_file import Records, read_report, reading
-from gpumatrix.verdict.past import (
+from gpumatrix.events.json_files import Count, Records, Seconds, Time, read_report, reading
+from gpumatrix.events.types import Outcome
+from gpumatrix.verdict.model import (
     KEPT_RUNS,
     OUTCOMES,
     Baseline,
-    Earlier,
-    Moment,
+    CellEnvironment,
+    EarlierResult,
     Past,
-    Session,
-    Setting,
+    RunStamp,
+    SessionKey,
     lasting_name,
     model_names,
     setting,
@@ -68,11 +67,11 @@ def load_baseline(path: Path | None) -> Baseline | None:
 
 
 def _fold(records: Records) -> Baseline:
-    moment = Moment(msgspec.convert(next(records)[1].get("commit"), str | None), 0.0)
+    moment = RunStamp(msgspec.convert(next(records)[1].get("commit"), str | None), 0.0)
     run_ids = set()
     models: dict[str, str] = {}
-    settings: dict[tuple[str, str], Setting] = {}
-    tests: defaultdict[Session, dict[str, Earlier]] = defaultdict(dict)
+    settings: dict[tuple[str, str], CellEnvironment] = {}
+    tests: defaultdict[SessionKey, dict[str, EarlierResult]] = defaultdict(dict)
 
     @functools.cache
     def gpu(uuids: tuple[str, ...]) -> str:
@@ -82,7 +81,7 @@ def _fold(records: Records) -> Baseline:
         if isinstance(record, _Result):
             known = tests[record.target, record.group, record.entry]
             seconds = record.duration - record.setup_seconds
-            known[lasting_name(record.test, known)] = Earlier(
+            known[lasting_name(record.test, known)] = EarlierResult(
                 record.outcome,
                 seconds if seconds > 0 else 0.0,
                 record.peak_memory_mib,
@@ -92,9 +91,11 @@ def _fold(records: Records) -> Baseline:
             )
         elif key == "runs":
             run_ids.add(record["id"])
-            moment = Moment(moment.commit, min(msgspec.convert(record["started"], Time), moment.started or math.inf))
+            moment = RunStamp(moment.commit, min(msgspec.convert(record["started"], Time), moment.started or math.inf))
         elif key == "carried_cells":
-            settings[record["target"], record["group"]] = Setting(_words(record["on"]), _words(record["packages"]))
+            settings[record["target"], record["group"]] = CellEnvironment(
+                _words(record["on"]), _words(record["packages"])
+            )
         else:
             names = {each["uuid"]: each["name"] for each in record.get("gpus", ())}
             models |= names
@@ -103,7 +104,7 @@ def _fold(records: Records) -> Baseline:
     return Baseline(moment, frozenset(run_ids), settings, dict(tests))
 
 
-def _setting(cell: dict[str, Any], gpus: list[str]) -> Setting:
+def _setting(cell: dict[str, Any], gpus: list[str]) -> CellEnvironment:
     driver, cuda, runtime, image, digest, python = map(
         cell.get, ("driver", "cuda", "runtime", "image", "image_digest", "python")
     )
@@ -118,9 +119,9 @@ def _words(stored: dict[str, Any]) -> dict[str, str]:
 def _past(stored: _Past) -> Past:
     letters = "".join(letter for letter in stored.outcomes[-KEPT_RUNS:] if letter in OUTCOMES)
     since = stored.failing_since
-    return Past(letters, Moment(since.commit, since.started) if since else None, stored.ever_passed)
+    return Past(letters, RunStamp(since.commit, since.started) if since else None, stored.ever_passed)
 
 
 @functools.cache
-def _first_past(outcome: Outcome, moment: Moment) -> Past:
+def _first_past(outcome: Outcome, moment: RunStamp) -> Past:
     return Past().then(outcome, moment)

@@ -14,8 +14,7 @@ from gpumatrix.reports.failures import explanation, failure_groups, patterns, te
 from gpumatrix.reports.stream import System, system_of
 from gpumatrix.reports.summary import cell_names
 from gpumatrix.reports.wording import has_change, has_red_test, plural, story, verdict_sentence
-from gpumatrix.verdict.model import CellStatus, Result, RunStatus, Verdict
-from gpumatrix.verdict.past import ChangeKind
+from gpumatrix.verdict.model import CellStatus, ChangeKind, Result, RunStatus, Verdict
 
 SWITCH = "GPUMATRIX_CI_SUMMARY"
 _MOST_ANNOTATIONS = 10  # GitHub drops a step's further ones

@@ -8,12 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from gpumatrix.events.attempt import Attempt
-from gpumatrix.events.outcome import NOT_RUN, RED
+from gpumatrix.events.types import NOT_RUN, RED, Attempt
 from gpumatrix.reports.escaping import readable, shorten
 from gpumatrix.reports.wording import gpu_names, listing
-from gpumatrix.verdict.model import Result, Verdict
-from gpumatrix.verdict.past import ChangeKind
+from gpumatrix.verdict.model import ChangeKind, Result, Verdict
 
 T = TypeVar("T")
 

@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpumatrix.events import report_file
+from gpumatrix.events import json_files
 
-JSON = report_file.FILE_NAME
+JSON = json_files.FILE_NAME
 PAGE = "report.html"
 MARKDOWN = "report.md"
 JUNIT = "junit.xml"

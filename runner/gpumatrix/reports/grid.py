@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from gpumatrix.reports.escaping import one_line, plain
 from gpumatrix.reports.wording import STATUS_TONES, Tone, count_phrases, duration, gpu_names, listing, paint
-from gpumatrix.verdict.model import Cell, CellStatus, Verdict
+from gpumatrix.verdict.model import CellStatus, CellVerdict, Verdict
 
 _NARROWEST = len("unavailable")
 _COLUMN_WIDTHS = (40, 30, 22, 16, 13, _NARROWEST)
@@ -34,10 +34,10 @@ def columns(verdict: Verdict) -> list[Column]:
     return [_column(target, [cells.get((target, group)) for group in verdict.groups]) for target in verdict.targets]
 
 
-def _column(target: str, cells: Sequence[Cell | None]) -> Column:
+def _column(target: str, cells: Sequence[CellVerdict | None]) -> Column:
     names = gpu_names(filter(None, cells))
 
-    def square(cell: Cell) -> Square:
+    def square(cell: CellVerdict) -> Square:
         own = gpu_names([cell])
         time = duration(cell.seconds) if cell.seconds else ""
         return Square(cell.status, time, count_phrases(cell.counts), listing(own) if own != names else "")

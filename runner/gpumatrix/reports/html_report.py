@@ -15,7 +15,7 @@ from typing import TypeVar
 import msgspec
 
 from gpumatrix import __version__
-from gpumatrix.events.attempt import Attempt
+from gpumatrix.events.types import Attempt
 from gpumatrix.reports.escaping import pasteable, readable, shorten, visible
 from gpumatrix.reports.failures import (
     excerpt,
@@ -37,8 +37,7 @@ from gpumatrix.reports.wording import (
     story,
     verdict_sentence,
 )
-from gpumatrix.verdict.model import Cell, Result, Verdict
-from gpumatrix.verdict.past import LETTERS, OUTCOMES
+from gpumatrix.verdict.model import LETTERS, OUTCOMES, CellVerdict, Result, Verdict
 from gpumatrix.verdict.waivers import to_event
 
 _ASSETS = Path(__file__).with_name("html_assets")
@@ -137,7 +136,7 @@ def _head(verdict: Verdict, origin: float, groups: Sequence[Sequence[Result]]) -
     }
 
 
-def _cell(cell: Cell) -> dict[str, object]:
+def _cell(cell: CellVerdict) -> dict[str, object]:
     return vars(cell) | {
         "status": cell.status.value,
         "counts": {outcome.value: count for outcome, count in cell.counts.items()},

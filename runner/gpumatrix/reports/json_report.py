@@ -11,12 +11,21 @@ from itertools import islice
 
 import msgspec
 
-from gpumatrix.events.attempt import Attempt
-from gpumatrix.events.outcome import Outcome
-from gpumatrix.events.report_file import VERSION
+from gpumatrix.events.json_files import VERSION
+from gpumatrix.events.types import Attempt, Outcome
 from gpumatrix.reports.failures import has_tries
-from gpumatrix.verdict.model import Cell, Finding, Result, Verdict, WaiverUse
-from gpumatrix.verdict.past import Change, Comparison, Earlier, Past, Session
+from gpumatrix.verdict.model import (
+    CellVerdict,
+    Change,
+    Comparison,
+    EarlierResult,
+    Finding,
+    Past,
+    Result,
+    SessionKey,
+    Verdict,
+    WaiverUse,
+)
 from gpumatrix.verdict.waivers import to_event
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -61,7 +70,7 @@ def json_pieces(verdict: Verdict) -> Iterator[str]:
         **({"coverage": asdict(verdict.coverage)} if verdict.coverage else {}),
         "baseline": verdict.comparison and _baseline(verdict.comparison),
     }
-    # events/report_file.py relies on this layout: the runs come first, and the cells before the results.
+    # events/json_files.py relies on this layout: the runs come first, and the cells before the results.
     lists: dict[str, Iterable[object]] = {
         "runs": map(asdict, verdict.runs),
         "cells": map(_cell, verdict.cells),
@@ -91,7 +100,7 @@ def _lines(values: Sequence[object]) -> str:
         return _SURROGATE.sub(lambda found: f"\\\\u{ord(found[0]):x}", text)
 
 
-def _cell(cell: Cell) -> dict[str, object]:
+def _cell(cell: CellVerdict) -> dict[str, object]:
     return {
         "target": cell.target,
         "group": cell.group,
@@ -175,12 +184,12 @@ def _since_the_baseline(comparison: Comparison) -> dict[str, Iterable[object]]:
     }
 
 
-def _named(session: Session, test: str) -> dict[str, object]:
+def _named(session: SessionKey, test: str) -> dict[str, object]:
     target, group, entry = session
     return {"target": target, "group": group, "entry": entry, "test": test}
 
 
-def _carried(last: Earlier) -> dict[str, object]:
+def _carried(last: EarlierResult) -> dict[str, object]:
     return {
         "outcome": last.outcome,
         "duration": round(last.seconds, 6),

@@ -10,14 +10,12 @@ from dataclasses import dataclass, field
 from html import escape
 from pathlib import Path
 
-from gpumatrix.events.attempt import Attempt
-from gpumatrix.events.outcome import Outcome
+from gpumatrix.events.types import Attempt, Outcome
 from gpumatrix.reports.escaping import pasteable, readable, shorten, visible
 from gpumatrix.reports.failures import failed_attempts, telling_attempt
 from gpumatrix.reports.files import write_atomically
 from gpumatrix.reports.wording import TITLES, has_red_test, moment_words, shift_words, story, verdict_sentence
-from gpumatrix.verdict.model import Cell, CellStatus, Result, RunStatus, Verdict
-from gpumatrix.verdict.past import ChangeKind, Comparison
+from gpumatrix.verdict.model import CellStatus, CellVerdict, ChangeKind, Comparison, Result, RunStatus, Verdict
 
 _TAGS: dict[Outcome, str | None] = {
     Outcome.PASSED: None,
@@ -159,7 +157,7 @@ def _news(comparison: Comparison | None) -> defaultdict[tuple[str, str], list[st
     return lines
 
 
-def _cell_notices(cell: Cell) -> list[_Notice]:
+def _cell_notices(cell: CellVerdict) -> list[_Notice]:
     if cell.status is CellStatus.PASSED or has_red_test(cell):
         return []
     tag = "skipped" if cell.status is CellStatus.UNAVAILABLE else "error"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, TextIO
 
-from gpumatrix.events.outcome import RED, Outcome
+from gpumatrix.events.types import RED, Outcome
 from gpumatrix.reports.escaping import one_line, plain, readable
 from gpumatrix.reports.stream import (
     SafeStream,

@@ -9,7 +9,7 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from gpumatrix.events.outcome import RED
+from gpumatrix.events.types import RED
 from gpumatrix.reports.escaping import one_line, plain
 from gpumatrix.reports.progress import CellProgress
 from gpumatrix.reports.stream import SafeStream

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from gpumatrix.events.outcome import RED, Outcome
+from gpumatrix.events.types import RED, Outcome
 from gpumatrix.reports.escaping import one_line
 from gpumatrix.reports.failures import (
     excerpt,
@@ -23,9 +23,17 @@ from gpumatrix.reports.failures import (
     telling_attempt,
 )
 from gpumatrix.reports.wording import STATUS_TONES, TITLES, Tone, has_change, listing, plural, shift_words, story
-from gpumatrix.verdict.coverage import Coverage
-from gpumatrix.verdict.model import Cell, CellStatus, Finding, Result, Verdict
-from gpumatrix.verdict.past import Absence, ChangeKind, Earlier
+from gpumatrix.verdict.model import (
+    AbsentTest,
+    CellStatus,
+    CellVerdict,
+    ChangeKind,
+    Coverage,
+    EarlierResult,
+    Finding,
+    Result,
+    Verdict,
+)
 
 T = TypeVar("T")
 
@@ -84,7 +92,7 @@ def where(result: Result) -> str:
     return "/".join(filter(None, (result.target, result.group, result.entry)))
 
 
-def cell_names(keys: Collection[tuple[str, str]], every: Sequence[Cell]) -> str:
+def cell_names(keys: Collection[tuple[str, str]], every: Sequence[CellVerdict]) -> str:
     """A whole column is named `target/*`, and a whole row `*/group`."""
     columns = _whole(Counter(target for target, _ in keys), Counter(cell.target for cell in every))
     rows = _whole(Counter(group for _, group in keys), Counter(cell.group for cell in every))
@@ -210,7 +218,7 @@ def _cells(verdict: Verdict, limits: Limits) -> list[Section]:
     noted.sort(key=lambda cell: _CELL_ORDER.index(cell.status))
     groups = grouped(noted, lambda cell: (cell.status, cell.reason, cell.detail))
 
-    def section(title: str, alike: Sequence[Sequence[Cell]]) -> Section:
+    def section(title: str, alike: Sequence[Sequence[CellVerdict]]) -> Section:
         items = [
             Item(
                 cells[0].status.value,
@@ -277,7 +285,7 @@ def _mention(result: Result, note: str = "") -> Mention:
     return Mention(result.test, where(result), note, attempt.log if attempt else None, story=story(result))
 
 
-_GAINS: dict[ChangeKind, Callable[[Result, Earlier], float]] = {
+_GAINS: dict[ChangeKind, Callable[[Result, EarlierResult], float]] = {
     ChangeKind.FIXED: lambda result, before: 0,
     ChangeKind.SLOWER: lambda result, before: result.duration - before.seconds,
     ChangeKind.HUNGRIER: lambda result, before: (result.peak_memory_mib or 0) - (before.peak_memory_mib or 0),
@@ -311,8 +319,8 @@ def _largest(kind: ChangeKind, changed: Sequence[Result], count: int) -> Section
     return Section(TITLES[kind], [Item(tests=named, more_tests=len(results) - len(named))] if named else [])
 
 
-def _absences(absences: Sequence[Absence], limits: Limits) -> Section:
-    def item(group: Sequence[Absence], named: Sequence[Absence]) -> Item:
+def _absences(absences: Sequence[AbsentTest], limits: Limits) -> Section:
+    def item(group: Sequence[AbsentTest], named: Sequence[AbsentTest]) -> Item:
         tests = [Mention(absence.test, absence.where) for absence in named]
         return Item(plural(len(group), "test"), Tone.WARNING, message=[one_line(group[0].reason)], tests=tests)
 

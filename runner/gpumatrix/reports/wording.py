@@ -9,9 +9,21 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from enum import Enum
 
-from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
-from gpumatrix.verdict.model import Cell, CellStatus, Result, RunStatus, Verdict
-from gpumatrix.verdict.past import OUTCOMES, Change, ChangeKind, Moment, Past, Shift, models
+from gpumatrix.events.types import NOT_RUN, RED, Outcome
+from gpumatrix.verdict.model import (
+    OUTCOMES,
+    CellStatus,
+    CellVerdict,
+    Change,
+    ChangeKind,
+    EnvironmentChange,
+    Past,
+    Result,
+    RunStamp,
+    RunStatus,
+    Verdict,
+    models,
+)
 
 _WORST_FIRST = sorted(Outcome, key=lambda outcome: (outcome not in RED, outcome is not Outcome.MISSING))
 
@@ -66,7 +78,7 @@ def listing(names: Iterable[str], limit: int = 8) -> str:
     return ", ".join(distinct[:limit]) + rest
 
 
-def gpu_names(cells: Iterable[Cell]) -> list[str]:
+def gpu_names(cells: Iterable[CellVerdict]) -> list[str]:
     return models(gpu.name for cell in cells for gpu in cell.gpus)
 
 
@@ -112,7 +124,7 @@ def verdict_sentence(verdict: Verdict) -> str:
     return f"{word.capitalize()}: {'; '.join(clauses)}."
 
 
-def has_red_test(cell: Cell) -> bool:
+def has_red_test(cell: CellVerdict) -> bool:
     return any(cell.counts.get(outcome) for outcome in RED)
 
 
@@ -130,14 +142,14 @@ def has_change(result: Result, kind: ChangeKind) -> bool:
     return result.change is not None and kind in result.change.kinds
 
 
-def moment_words(moment: Moment) -> str:
+def moment_words(moment: RunStamp) -> str:
     day = time.strftime("%Y-%m-%d", time.gmtime(moment.started)) if moment.started else ""
     if moment.commit:
         return f"commit {moment.commit[:10]}" + (f" of {day}" if day else "")
     return f"the run of {day}" if day else "the baseline"
 
 
-def shift_words(shift: Shift) -> str:
+def shift_words(shift: EnvironmentChange) -> str:
     if shift.before and shift.now:
         return f"{shift.what}: {_short_digest(shift.before)} -> {_short_digest(shift.now)}"
     return f"{shift.what}: {shift.now} added" if shift.now else f"{shift.what}: {shift.before} removed"

@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from gpumatrix.history.model import Cost
+from gpumatrix.history import Cost
 from gpumatrix.planning.estimates import estimate
 from gpumatrix.planning.tests import Test
 from gpumatrix.scheduling.ports import Job

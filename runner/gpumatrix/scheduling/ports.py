@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 from gpumatrix.agent.protocol import Message
 from gpumatrix.causes.classify import Causes
-from gpumatrix.events.outcome import Outcome
+from gpumatrix.events.types import Outcome
 from gpumatrix.hardware.model import Gpu, Usage
-from gpumatrix.history.model import Record
+from gpumatrix.history import SessionHistory
 from gpumatrix.matrix.model import Target
 from gpumatrix.planning.selection import CellKey, Choice, Narrowing
 from gpumatrix.planning.shards import Plan
@@ -27,7 +27,7 @@ class Job:
     # For each entry: the seconds that all shards split by; those that are best known here; and all that is known.
     durations: Sequence[Mapping[str, float]] = ()
     timings: Sequence[Mapping[str, float]] = ()
-    records: Sequence[Record] = ()
+    records: Sequence[SessionHistory] = ()
     today: int = 0
     seed: int = 0  # for plugins that shuffle: alike in all shards
     secrets: Mapping[str, str] = field(default_factory=dict)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpumatrix.agent.protocol import Message
-from gpumatrix.events.outcome import RED, Outcome
+from gpumatrix.events.types import RED, Outcome
 from gpumatrix.planning.tests import Test
 from gpumatrix.scheduling.container import Again, Station, Worker
 from gpumatrix.scheduling.ports import Job, World

@@ -9,8 +9,8 @@ from typing import TypeVar
 import msgspec
 
 from gpumatrix.events.log import Event
-from gpumatrix.events.shapes import Checkout, SourceFile
-from gpumatrix.verdict.runs import Part, Run
+from gpumatrix.events.types import Checkout, SourceFile
+from gpumatrix.verdict.runs import Run, RunPart
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ def about_source(runs: Sequence[Run]) -> str | None:
     return _first(in_turn, lambda run: run.name, lambda one, other: source_difference(one.header, other.header))
 
 
-def about_cell(planned: Sequence[Part]) -> str | None:
+def about_cell(planned: Sequence[RunPart]) -> str | None:
     if reason := about_source([part.run for part in planned]):
         return reason
     for parts, difference in (
@@ -101,7 +101,7 @@ def package_difference(one: Event, other: Event) -> str | None:
     return None
 
 
-def _image_difference(one: Part, other: Part) -> str | None:
+def _image_difference(one: RunPart, other: RunPart) -> str | None:
     if one.image["identity"] == other.image["identity"]:
         return None
     return f"images ({' and '.join(dict.fromkeys(part.image['reference'] for part in (one, other)))})"

@@ -7,11 +7,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 
-from gpumatrix.events.outcome import NOT_RUN, Outcome
+from gpumatrix.events.types import NOT_RUN, Outcome
 from gpumatrix.matrix.model import Waiver
-from gpumatrix.verdict.cells import Judged
-from gpumatrix.verdict.gpu_use import used_gpu
-from gpumatrix.verdict.merge import Slot
+from gpumatrix.verdict.cells import JudgedCell, used_gpu
+from gpumatrix.verdict.merge import MergedTest
 from gpumatrix.verdict.model import Finding, FindingKind, Result
 from gpumatrix.verdict.waivers import applies, covering, is_expired, names
 
@@ -20,7 +19,7 @@ _IDLE = frozenset({Outcome.SKIPPED, Outcome.UNFIT})
 
 
 def audit(
-    cells: Sequence[Judged], files: TestFiles, waivers: Sequence[Waiver], today: date, strict: bool
+    cells: Sequence[JudgedCell], files: TestFiles, waivers: Sequence[Waiver], today: date, strict: bool
 ) -> list[Finding]:
     """Each check marks as blocking what it is sure of; that stands only under `strict`, and without a waiver."""
     findings = []
@@ -39,8 +38,8 @@ def audit(
     return [replace(finding, blocking=False) if finding.blocking and not strict else finding for finding in findings]
 
 
-def _never_ran(cells: Sequence[Judged]) -> Iterator[Finding]:
-    idle: dict[str, list[tuple[Result, Slot]]] = defaultdict(list)
+def _never_ran(cells: Sequence[JudgedCell]) -> Iterator[Finding]:
+    idle: dict[str, list[tuple[Result, MergedTest]]] = defaultdict(list)
     for judged in cells:
         for result, slot in zip(judged.results, judged.merged.slots if judged.merged else (), strict=True):
             if result.outcome in _IDLE:
@@ -65,7 +64,7 @@ def _never_ran(cells: Sequence[Judged]) -> Iterator[Finding]:
         yield Finding(FindingKind.NEVER_RAN, test, detail, blocking=not absent, expected=bool(might))
 
 
-def _no_group(cells: Sequence[Judged], files: TestFiles) -> Iterator[Finding]:
+def _no_group(cells: Sequence[JudgedCell], files: TestFiles) -> Iterator[Finding]:
     plans = [part.plan for judged in cells if judged.merged for part in judged.merged.parts if part.plan]
     visited = {file for plan in plans for file in plan["visited"]}
     collected = {
@@ -93,7 +92,7 @@ def _no_group(cells: Sequence[Judged], files: TestFiles) -> Iterator[Finding]:
             )
 
 
-def _unused_gpus(cells: Sequence[Judged]) -> Iterator[Finding]:
+def _unused_gpus(cells: Sequence[JudgedCell]) -> Iterator[Finding]:
     for judged in cells:
         cell = judged.cell
         if not (cell.gpus and cell.counts.keys() - NOT_RUN and cell.whole and judged.merged):
@@ -102,7 +101,7 @@ def _unused_gpus(cells: Sequence[Judged]) -> Iterator[Finding]:
             yield Finding(FindingKind.NO_GPU_USE, None, "no test here touched the GPU", cell.target, cell.group, True)
 
 
-def _skips_and_leaks(judged: Judged) -> Iterator[Finding]:
+def _skips_and_leaks(judged: JudgedCell) -> Iterator[Finding]:
     if judged.merged is None:
         return
     where = judged.cell.target, judged.cell.group, True
@@ -123,7 +122,7 @@ def _skips_and_leaks(judged: Judged) -> Iterator[Finding]:
 
 
 def _stale_waivers(
-    cells: Sequence[Judged], files: TestFiles, waivers: Sequence[Waiver], today: date, excusing: set[Waiver]
+    cells: Sequence[JudgedCell], files: TestFiles, waivers: Sequence[Waiver], today: date, excusing: set[Waiver]
 ) -> list[Finding]:
     stale = []
     for waiver in waivers:
@@ -136,7 +135,7 @@ def _stale_waivers(
     return stale
 
 
-def _why_unused(waiver: Waiver, cells: Sequence[Judged], files: TestFiles) -> str | None:
+def _why_unused(waiver: Waiver, cells: Sequence[JudgedCell], files: TestFiles) -> str | None:
     """Only where every cell that it could bear on is known."""
     scope = [judged for judged in cells if applies(waiver, judged.cell.target, judged.cell.group)]
     matched = [result for judged in scope for result in judged.results if names(waiver.test, result.test)]

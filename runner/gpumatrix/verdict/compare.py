@@ -10,20 +10,23 @@ from dataclasses import replace
 
 import msgspec
 
-from gpumatrix.events.outcome import NOT_RUN, RED, Outcome
-from gpumatrix.verdict.model import Cell, CellStatus, Result, Verdict
-from gpumatrix.verdict.past import (
-    Absence,
+from gpumatrix.events.types import NOT_RUN, RED, Outcome
+from gpumatrix.verdict.model import (
+    AbsentTest,
     Baseline,
+    CellEnvironment,
+    CellStatus,
+    CellVerdict,
     Change,
     ChangeKind,
     Comparison,
-    Earlier,
-    Moment,
+    EarlierResult,
+    EnvironmentChange,
     Past,
-    Session,
-    Setting,
-    Shift,
+    Result,
+    RunStamp,
+    SessionKey,
+    Verdict,
     lasting_name,
     model_names,
     setting,
@@ -38,13 +41,13 @@ _NO_PAST = Past()
 _PASSED = Outcome.PASSED  # looking up a member takes long, for what is done once for each test
 _NEAR_THE_GPU = re.compile(r"torch|triton|jax|tensorflow|cupy|numba|cuda|nccl|flash|transformers|numpy")
 
-_Named = Mapping[Session, Mapping[str, Result]]
+_Named = Mapping[SessionKey, Mapping[str, Result]]
 
 
 def compare(verdict: Verdict, baseline: Baseline) -> Verdict:
     """Fills in the `past` and `change` of its results."""
-    now = Moment(verdict.commit, min((run.started for run in verdict.runs), default=baseline.moment.started))
-    named: defaultdict[Session, dict[str, Result]] = defaultdict(dict)
+    now = RunStamp(verdict.commit, min((run.started for run in verdict.runs), default=baseline.moment.started))
+    named: defaultdict[SessionKey, dict[str, Result]] = defaultdict(dict)
     for result in verdict.results:
         tests = named[result.target, result.group, result.entry]
         tests[lasting_name(result.test, tests)] = result
@@ -52,7 +55,7 @@ def compare(verdict: Verdict, baseline: Baseline) -> Verdict:
     absences, carried = _without_result(verdict, named, baseline, now)
     changed = [result for result in verdict.results if result.change]
     absences += [
-        Absence((r.target, r.group, r.entry), r.test, ": ".join(filter(None, (f"now {r.outcome.value}", r.message))))
+        AbsentTest((r.target, r.group, r.entry), r.test, ": ".join(filter(None, (f"now {r.outcome.value}", r.message))))
         for r in changed
         if r.outcome in NOT_RUN
     ]
@@ -71,7 +74,7 @@ def compare(verdict: Verdict, baseline: Baseline) -> Verdict:
     return replace(verdict, comparison=comparison)
 
 
-def _mark_results(verdict: Verdict, named: _Named, baseline: Baseline, now: Moment) -> None:
+def _mark_results(verdict: Verdict, named: _Named, baseline: Baseline, now: RunStamp) -> None:
     models = {gpu.uuid: gpu.name for cell in verdict.cells for gpu in cell.gpus}
     again = any(run.id in baseline.run_ids for run in verdict.runs)
 
@@ -98,12 +101,12 @@ def _mark_results(verdict: Verdict, named: _Named, baseline: Baseline, now: Mome
                 result.change = Change(kinds, before, gpu(result.gpus), elsewhere)
 
 
-def _where_it_ran(name: str, others: Mapping[str, Mapping[str, Earlier]]) -> str | None:
+def _where_it_ran(name: str, others: Mapping[str, Mapping[str, EarlierResult]]) -> str | None:
     ran = [target for target, tests in others.items() if name in tests and tests[name].outcome not in NOT_RUN]
     return min(ran, key=lambda target: others[target][name].outcome is not Outcome.PASSED, default=None)
 
 
-def _kinds(result: Result, before: Earlier | None) -> tuple[ChangeKind, ...]:
+def _kinds(result: Result, before: EarlierResult | None) -> tuple[ChangeKind, ...]:
     outcome = result.outcome
     if outcome in RED:
         return (ChangeKind.STILL_FAILING if before and before.past.last_ran in RED else ChangeKind.NEW_FAILURE,)
@@ -126,39 +129,41 @@ def _kinds(result: Result, before: Earlier | None) -> tuple[ChangeKind, ...]:
 
 
 def _without_result(
-    verdict: Verdict, named: _Named, baseline: Baseline, now: Moment
-) -> tuple[list[Absence], dict[Session, dict[str, Earlier]]]:
+    verdict: Verdict, named: _Named, baseline: Baseline, now: RunStamp
+) -> tuple[list[AbsentTest], dict[SessionKey, dict[str, EarlierResult]]]:
     """The baseline's tests that have no result now: those to tell of, and those to remember."""
     cells = {(cell.target, cell.group): cell for cell in verdict.cells}
-    absences: list[Absence] = []
+    absences: list[AbsentTest] = []
     carried = {}
     for session, known in baseline.tests.items():
         present, cell = named.get(session, {}), cells.get(session[:2])
         lacking = {name: before for name, before in known.items() if name not in present}
         ran = [name for name, before in lacking.items() if before.outcome not in NOT_RUN]
         if cell is None:
-            absences += [Absence(session, name, "its cell is no longer in the matrix") for name in ran]
+            absences += [AbsentTest(session, name, "its cell is no longer in the matrix") for name in ran]
         elif cell.whole:
             # A file that could not be imported was a result itself, and its tests have taken its place.
             files = {name.partition("::")[0] for name in present} if ran else set()
-            absences += [Absence(session, name, "no longer collected") for name in ran if name not in files]
+            absences += [AbsentTest(session, name, "no longer collected") for name in ran if name not in files]
         else:
             if not cell.counts and cell.status is not CellStatus.DESELECTED:
                 recent = (name for name in ran if lacking[name].carried_since is None)
-                absences += [Absence(session, name, f"its cell is {cell.status.value}") for name in recent]
+                absences += [AbsentTest(session, name, f"its cell is {cell.status.value}") for name in recent]
             if kept := dict(_carried(lacking, baseline.moment, now)):
                 carried[session] = kept
     return absences, carried
 
 
-def _carried(tests: Mapping[str, Earlier], baseline: Moment, now: Moment) -> Iterator[tuple[str, Earlier]]:
+def _carried(
+    tests: Mapping[str, EarlierResult], baseline: RunStamp, now: RunStamp
+) -> Iterator[tuple[str, EarlierResult]]:
     for name, before in tests.items():
         since = baseline.started if before.carried_since is None else before.carried_since
         if now.started - since < _CARRIED_SECONDS:
             yield name, msgspec.structs.replace(before, carried_since=since)
 
 
-def _shifts(cells: Sequence[Cell], changed: Sequence[Result], baseline: Baseline) -> list[Shift]:
+def _shifts(cells: Sequence[CellVerdict], changed: Sequence[Result], baseline: Baseline) -> list[EnvironmentChange]:
     # A cell that the baseline lacks is set beside the one in which its failing tests ran before.
     stand_ins = {(r.target, r.group): (r.change.elsewhere, r.group) for r in changed if r.change and r.change.elsewhere}
     found: defaultdict[tuple[str, str | None, str | None, bool], list[CellKey]] = defaultdict(list)
@@ -168,24 +173,24 @@ def _shifts(cells: Sequence[Cell], changed: Sequence[Result], baseline: Baseline
         if before is not None and cell.counts:
             for difference in _differences(before, _setting(cell)):
                 found[difference].append(key)
-    shifts = [Shift(*difference, tuple(keys)) for difference, keys in found.items()]
+    shifts = [EnvironmentChange(*difference, tuple(keys)) for difference, keys in found.items()]
     return sorted(shifts, key=_likeliest_first)
 
 
-def _likeliest_first(shift: Shift) -> tuple[bool, ...]:
+def _likeliest_first(shift: EnvironmentChange) -> tuple[bool, ...]:
     if not shift.is_package:
         return ()
     return not _NEAR_THE_GPU.search(shift.what), shift.what.startswith("nvidia"), not (shift.before and shift.now)
 
 
-def _setting(cell: Cell) -> Setting:
+def _setting(cell: CellVerdict) -> CellEnvironment:
     names = [gpu.name for gpu in cell.gpus]
     return setting(
         names, cell.driver, cell.cuda, cell.runtime, cell.image, cell.image_digest, cell.python, cell.packages
     )
 
 
-def _differences(before: Setting, now: Setting) -> Iterator[tuple[str, str | None, str | None, bool]]:
+def _differences(before: CellEnvironment, now: CellEnvironment) -> Iterator[tuple[str, str | None, str | None, bool]]:
     differing = [what for what, value in now.parts.items() if before.parts.get(what, value) != value]
     for what in differing:
         if not (what == "image digest" and "image" in differing):

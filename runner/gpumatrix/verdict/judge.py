@@ -14,12 +14,11 @@ from gpumatrix.matrix.model import Waiver
 from gpumatrix.verdict import waivers as waiver_rules
 from gpumatrix.verdict.agreement import about_source
 from gpumatrix.verdict.audit import audit
-from gpumatrix.verdict.cells import Judged, judge_covered, judge_uncovered
+from gpumatrix.verdict.cells import JudgedCell, judge_covered, judge_uncovered
 from gpumatrix.verdict.compare import compare
+from gpumatrix.verdict.last_failed import vanished
 from gpumatrix.verdict.merge import merge
-from gpumatrix.verdict.model import CellStatus, RunInfo, RunStatus, Verdict, WaiverUse
-from gpumatrix.verdict.past import Baseline
-from gpumatrix.verdict.remembered import vanished
+from gpumatrix.verdict.model import Baseline, CellStatus, RunInfo, RunStatus, Verdict, WaiverUse
 from gpumatrix.verdict.runs import CellKey, Run
 
 NO_MATCH = "the filter matches no test"
@@ -31,7 +30,7 @@ _EXIT_CODES = {
 
 
 @dataclass(frozen=True)
-class Terms:
+class Criteria:
     """What the runs are judged against."""
 
     merging: bool = False  # every shard is due, and an interrupted run is only an incomplete one
@@ -44,7 +43,7 @@ class Terms:
     baseline: Baseline | None = None  # it explains, and changes no status
 
 
-def judge(runs: Sequence[Run], terms: Terms) -> Verdict:
+def judge(runs: Sequence[Run], terms: Criteria) -> Verdict:
     runs = sorted(runs, key=lambda run: run.header["time"])
     latest, (waivers, today) = _latest(runs), _waivers(runs, terms)
     cells = judge_cells(runs, terms)
@@ -87,7 +86,7 @@ def judge(runs: Sequence[Run], terms: Terms) -> Verdict:
     return compare(verdict, terms.baseline) if terms.baseline else verdict
 
 
-def judge_cells(runs: Sequence[Run], terms: Terms) -> list[Judged]:
+def judge_cells(runs: Sequence[Run], terms: Criteria) -> list[JudgedCell]:
     """`runs` are in order of time."""
     waivers, today = _waivers(runs, terms)
     cells = []
@@ -105,20 +104,20 @@ def _latest(runs: Sequence[Run]) -> Event:
     return runs[-1].header if runs else {"time": 0, "waivers": [], "repeat": 1}
 
 
-def _waivers(runs: Sequence[Run], terms: Terms) -> tuple[Sequence[Waiver], date]:
+def _waivers(runs: Sequence[Run], terms: Criteria) -> tuple[Sequence[Waiver], date]:
     """With the day by which they expire."""
     latest = _latest(runs)
     waivers = terms.waivers if terms.waivers is not None else [waiver_rules.from_event(w) for w in latest["waivers"]]
     return waivers, datetime.fromtimestamp(latest["time"], timezone.utc).date()
 
 
-def _uses(waivers: Sequence[Waiver], cells: Sequence[Judged], today: date) -> tuple[WaiverUse, ...]:
+def _uses(waivers: Sequence[Waiver], cells: Sequence[JudgedCell], today: date) -> tuple[WaiverUse, ...]:
     waived = (result for judged in cells for result in judged.results if result.waiver is not None)
     counts = Counter(waiver_rules.covering(waivers, today, r.test, r.target, r.group) for r in waived)
     return tuple(WaiverUse(waiver, counts[waiver], waiver_rules.is_expired(waiver, today)) for waiver in waivers)
 
 
-def _listings(runs: Sequence[Run], terms: Terms) -> dict[CellKey, Event]:
+def _listings(runs: Sequence[Run], terms: Criteria) -> dict[CellKey, Event]:
     """What is asked of each cell, with the reason to give if no run covers it."""
     seen: dict[CellKey, Event] = {}
     for run in runs:
@@ -149,7 +148,7 @@ def _weight(listing: Event) -> tuple[int, bool, bool]:
     return state, listing.get("untouched", False), listing["required"]
 
 
-def _problems_of_runs(runs: Sequence[Run], cells: Sequence[Judged]) -> Iterator[str]:
+def _problems_of_runs(runs: Sequence[Run], cells: Sequence[JudgedCell]) -> Iterator[str]:
     for run in runs:
         if not run.resumed and not _was_run_again(run, runs):
             yield from run.problems
@@ -173,7 +172,7 @@ def _was_run_again(run: Run, runs: Sequence[Run]) -> bool:
     )
 
 
-def _unmet_wishes(runs: Sequence[Run], cells: Sequence[Judged], only: Sequence[str]) -> Iterator[str]:
+def _unmet_wishes(runs: Sequence[Run], cells: Sequence[JudgedCell], only: Sequence[str]) -> Iterator[str]:
     wanted = [judged for judged in cells if judged.merged or judged.cell.status is not CellStatus.DESELECTED]
     covered = [judged for judged in wanted if judged.merged]
     if wanted and not covered and all(judged.cell.status is CellStatus.UNAVAILABLE for judged in wanted):

@@ -9,31 +9,28 @@ from dataclasses import dataclass
 import msgspec
 
 from gpumatrix.agent.node_ids import is_within, match
-from gpumatrix.events.attempt import Attempt
-from gpumatrix.events.outcome import RED, Outcome
-from gpumatrix.events.shapes import Planned
+from gpumatrix.events.types import RED, Attempt, Outcome, PlannedTest, Scope
 from gpumatrix.verdict.agreement import about_cell
-from gpumatrix.verdict.runs import Part, Problem
-from gpumatrix.verdict.scope import EVERYTHING, cover
+from gpumatrix.verdict.runs import Problem, Run, RunPart
 
 _File = tuple[str | None, str]  # entry, path
 
 
-class Slot(msgspec.Struct, gc=False):
+class MergedTest(msgspec.Struct, gc=False):
     """One planned test, and all that any run saw of it."""
 
-    test: Planned
-    part: Part  # the last one that ran it, or else the first that planned it
+    test: PlannedTest
+    part: RunPart  # the last one that ran it, or else the first that planned it
     attempts: list[Attempt] = msgspec.field(default_factory=list)
     due: bool = False  # it is in a shard that one of the runs was to run
     gone: bool = False
 
 
 @dataclass(frozen=True)
-class Merged:
-    parts: Sequence[Part]
+class MergedCell:
+    parts: Sequence[RunPart]
     collected: list[str]  # the ids of all its tests, those of other jobs' shards too
-    slots: list[Slot]
+    slots: list[MergedTest]
     problems: list[Problem]
     whole: bool  # it holds every shard, so the cell as a whole can be judged
     planned: bool
@@ -42,11 +39,11 @@ class Merged:
     partial: bool  # filters left out some of the tests that the verdict is about
 
 
-def merge(parts: Sequence[Part], *, all_shards: bool, only: Sequence[str] = ()) -> Merged:
+def merge(parts: Sequence[RunPart], *, all_shards: bool, only: Sequence[str] = ()) -> MergedCell:
     """With `all_shards`, a shard that no run covers is absent; without, it is another job's business."""
     # The first shard's ids name the tests, since those of a set of objects differ from shard to shard.
     parts = sorted(parts, key=lambda part: (part.shard[0], part.run.header["time"]))
-    slots: list[Slot] = []
+    slots: list[MergedTest] = []
     tests, mine = None, slots
     for part in parts:
         if part.tests is not tests:
@@ -73,7 +70,7 @@ def merge(parts: Sequence[Part], *, all_shards: bool, only: Sequence[str] = ()) 
         slots = [slot for slot in slots if any(is_within(slot.test.id, name) for name in only)]
     is_narrowed = all(part.run.header["filtered"] for part in planned or parts)
     partial = is_narrowed and not cover(planned, only or [EVERYTHING])
-    return Merged(
+    return MergedCell(
         parts,
         [slot.test.id for slot in slots],
         slots if all_shards else [slot for slot in slots if slot.due],
@@ -86,27 +83,30 @@ def merge(parts: Sequence[Part], *, all_shards: bool, only: Sequence[str] = ()) 
     )
 
 
-def places_in(theirs: Sequence[Planned], mine: Sequence[Planned]) -> list[int | None]:
-    def names(tests: Sequence[Planned]) -> list[tuple[str, str, str]]:
+def places_in(theirs: Sequence[PlannedTest], mine: Sequence[PlannedTest]) -> list[int | None]:
+    def names(tests: Sequence[PlannedTest]) -> list[tuple[str, str, str]]:
         return [(f"{test.entry}\0{test.function}", test.case, f"{test.entry}\0{test.id}") for test in tests]
 
     return match(names(theirs), names(mine))
 
 
-def _slots_for(part: Part, slots: list[Slot]) -> list[Slot]:
+def _slots_for(part: RunPart, slots: list[MergedTest]) -> list[MergedTest]:
     known = [slot.test for slot in slots]
     if known == part.tests:
         return list(slots)
     if not known:
-        slots += [Slot(test, part) for test in part.tests]
+        slots += [MergedTest(test, part) for test in part.tests]
         return list(slots)
     places = places_in(part.tests, known)
-    mine = [Slot(test, part) if place is None else slots[place] for test, place in zip(part.tests, places, strict=True)]
+    mine = [
+        MergedTest(test, part) if place is None else slots[place]
+        for test, place in zip(part.tests, places, strict=True)
+    ]
     slots.extend(slot for slot, place in zip(mine, places, strict=True) if place is None)
     return mine
 
 
-def _imported_later(part: Part, planned: Sequence[Part]) -> dict[_File, float]:
+def _imported_later(part: RunPart, planned: Sequence[RunPart]) -> dict[_File, float]:
     """The files that this try could not collect and its shard's last try could, with that try's time."""
     last = next(other for other in reversed(planned) if other.shard == part.shard)
     if last is part or part.listing["commands"]:
@@ -119,7 +119,7 @@ def _imported_later(part: Part, planned: Sequence[Part]) -> dict[_File, float]:
     }
 
 
-def _outlasts(slot: Slot, mended: Mapping[_File, float]) -> bool:
+def _outlasts(slot: MergedTest, mended: Mapping[_File, float]) -> bool:
     """A file's tests take its place, but its failure is still shown, as flaky."""
     when = mended.get((slot.test.entry, slot.test.id))
     if when is None:
@@ -130,9 +130,9 @@ def _outlasts(slot: Slot, mended: Mapping[_File, float]) -> bool:
     return failed
 
 
-def _own_problems(parts: Sequence[Part]) -> list[Problem]:
+def _own_problems(parts: Sequence[RunPart]) -> list[Problem]:
     """For each shard and filter, those of its latest try that came to an end."""
-    tries: dict[tuple[tuple[int, int], str | None], list[Part]] = defaultdict(list)
+    tries: dict[tuple[tuple[int, int], str | None], list[RunPart]] = defaultdict(list)
     for part in parts:
         tries[part.shard, part.run.header["request"] if part.run.header["filtered"] else None].append(part)
     problems = []
@@ -145,11 +145,11 @@ def _own_problems(parts: Sequence[Part]) -> list[Problem]:
     return list(dict.fromkeys(problems))
 
 
-def _came_to_an_end(part: Part) -> bool:
+def _came_to_an_end(part: RunPart) -> bool:
     return part.finished and (part.run.ended or part.run.resumed)
 
 
-def _why_unfinished(part: Part) -> str:
+def _why_unfinished(part: RunPart) -> str:
     if part.run.interrupted:
         return "the run was interrupted"
     if part.run.ended and part.run.problems:
@@ -158,7 +158,7 @@ def _why_unfinished(part: Part) -> str:
     return f"{'the run' if count == 1 else f'shard {index}/{count}'} ends early: it was killed, or its log is cut off"
 
 
-def _disagreements(planned: Sequence[Part], standing: Sequence[Part]) -> list[Problem]:
+def _disagreements(planned: Sequence[RunPart], standing: Sequence[RunPart]) -> list[Problem]:
     """`standing` lacks the tries whose collection a retry has made good."""
     problems = [Problem("incomplete", reason)] if (reason := about_cell(planned)) else []
     sharded = [part for part in standing if part.shard[1] > 1]
@@ -169,7 +169,7 @@ def _disagreements(planned: Sequence[Part], standing: Sequence[Part]) -> list[Pr
     return problems
 
 
-def _difference(one: Part, other: Part) -> str | None:
+def _difference(one: RunPart, other: RunPart) -> str | None:
     assert one.plan is not None and other.plan is not None
     if one.shard[1] != other.shard[1]:
         return "split the tests into different numbers of shards"
@@ -181,7 +181,7 @@ def _difference(one: Part, other: Part) -> str | None:
     return None
 
 
-def _absent_shards(parts: Sequence[Part]) -> list[Problem]:
+def _absent_shards(parts: Sequence[RunPart]) -> list[Problem]:
     if any(part.shard[1] == 1 and not part.run.header["filtered"] for part in parts):
         return []
     count = max(part.shard[1] for part in parts)
@@ -191,3 +191,41 @@ def _absent_shards(parts: Sequence[Part]) -> list[Problem]:
         return []
     named = ", ".join(absent[:8]) + (f" and {len(absent) - 8} more" if len(absent) > 8 else "")
     return [Problem("incomplete", f"shard {named} is absent" if len(absent) == 1 else f"shards {named} are absent")]
+
+
+EVERYTHING = "."
+
+
+def scope_of(run: Run) -> Scope:
+    if "scope" in run.header:
+        return msgspec.convert(run.header["scope"], Scope)
+    return Scope([] if run.header["filtered"] else [EVERYTHING])
+
+
+def collects(scope: Scope, entry: str | None, name: str) -> bool:
+    """Whether all the tests within that name were collected, though pytest may then have deselected some."""
+    return not scope.one_case and _has_entry(scope, entry) and any(is_within(name, asked) for asked in scope.within)
+
+
+def cover(planned: Sequence[RunPart], names: Sequence[str]) -> bool:
+    """Whether every test within those names is in the plan of one of them."""
+    if any(not part.run.header["filtered"] or part.listing["commands"] for part in planned):
+        return True
+    scopes = [(part, scope_of(part.run)) for part in planned]
+    for entry in {entry for part in planned if part.plan for entry in part.plan["entries"]}:
+        seen = {test.id for part, scope in scopes if _has_entry(scope, entry) for test in part.tests}
+        for name in names:
+            is_one_test = name in seen and "::" in name
+            if not is_one_test and not any(_lacks_nothing(part, scope, entry, name, seen) for part, scope in scopes):
+                return False
+    return bool(planned)
+
+
+def _has_entry(scope: Scope, entry: str | None) -> bool:
+    return not scope.entries or entry in scope.entries
+
+
+def _lacks_nothing(part: RunPart, scope: Scope, entry: str | None, name: str, seen: set[str]) -> bool:
+    left_out = part.left_out if scope.deselects else ()
+    is_made_up_for = all(test in seen for test in left_out if is_within(test, name))
+    return not scope.failed and collects(scope, entry, name) and is_made_up_for

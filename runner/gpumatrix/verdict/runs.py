@@ -6,9 +6,8 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from gpumatrix.events.attempt import Attempt
 from gpumatrix.events.log import Event
-from gpumatrix.events.shapes import Planned
+from gpumatrix.events.types import Attempt, PlannedTest
 
 CellKey = tuple[str, str]
 
@@ -22,7 +21,7 @@ class Problem:
 
 
 @dataclass
-class Part:
+class RunPart:
     """What one run did in one cell."""
 
     run: Run
@@ -30,7 +29,7 @@ class Part:
     image: Event = field(default_factory=dict)
     installed: Event = field(default_factory=dict)
     plan: Event | None = None
-    tests: list[Planned] = field(default_factory=list)
+    tests: list[PlannedTest] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # the ids that pytest deselected under a filter
     gone: list[int] = field(default_factory=list)  # places of cases that the GPUs which they need do not have
     by_value: frozenset[str] = frozenset()  # the functions whose ids may go to other values next time
@@ -67,7 +66,7 @@ class Part:
 class Run:
     header: Event
     name: str  # of its folder, for messages
-    parts: dict[CellKey, Part] = field(default_factory=dict)
+    parts: dict[CellKey, RunPart] = field(default_factory=dict)
     runtime: str | None = None
     advice: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
@@ -79,14 +78,14 @@ class Run:
 
 def read_runs(events: Iterable[Event | Attempt], name: str = ".") -> list[Run]:
     runs: list[Run] = []
-    parts: list[Part] = []
+    parts: list[RunPart] = []
     for event in events:
         try:
             if isinstance(event, Attempt):
                 _add_attempt(parts[event.cell], event)
             elif event["event"] == "run":
                 run = Run(event, name)
-                parts = [Part(run, cell) for cell in event["cells"]]
+                parts = [RunPart(run, cell) for cell in event["cells"]]
                 run.parts = {(part.listing["target"], part.listing["group"]): part for part in parts}
                 for earlier in runs:
                     earlier.resumed = True
@@ -117,7 +116,7 @@ def _apply_to_run(run: Run, event: Event) -> None:
             run.ended, run.interrupted = True, event["interrupted"]
 
 
-def _apply_to_part(part: Part, event: Event) -> None:
+def _apply_to_part(part: RunPart, event: Event) -> None:
     part.last_heard = event["time"]
     match event["event"]:
         case "remark":
@@ -160,7 +159,7 @@ def _one_copy(gpus: tuple[str, ...]) -> tuple[str, ...]:
     return gpus
 
 
-def _add_attempt(part: Part, attempt: Attempt) -> None:
+def _add_attempt(part: RunPart, attempt: Attempt) -> None:
     if attempt.cell < 0 or not 0 <= attempt.test < len(part.tests):
         raise IndexError(attempt.test)
     attempt.gpus = _one_copy(attempt.gpus)

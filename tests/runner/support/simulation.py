@@ -12,7 +12,7 @@ import yaml
 from gpumatrix.agent.protocol import FINISH, PAUSE
 from gpumatrix.causes.classify import Causes
 from gpumatrix.hardware.model import Gpu, GpuProcess, Inventory, Usage
-from gpumatrix.history.model import Cost, Record
+from gpumatrix.history import Cost, SessionHistory
 from gpumatrix.matrix.load import load_matrix
 from gpumatrix.planning.selection import Selection, place_on, select
 from gpumatrix.scheduling.ports import Ended, ImageReady, Job, Said, Sampled, World
@@ -110,7 +110,7 @@ class Simulation:
         choices = place_on(Inventory(tuple(self._gpus)), select(load_matrix(folder / "matrix.yaml"), Selection()))
         jobs = []
         for choice in choices:
-            record = Record({case.id: case.cost for case in groups[choice.group.name] if known})
+            record = SessionHistory({case.id: case.cost for case in groups[choice.group.name] if known})
             timings = [{name: cost.seconds for name, cost in record.tests.items()}]
             jobs.append(Job(choice, durations=[{}], timings=timings, records=[record], repeat=repeat))
         self._scheduler = Scheduler(jobs, World(self, self, Causes(), lambda: self.now))

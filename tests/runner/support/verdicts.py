@@ -5,11 +5,10 @@ import shlex
 from collections import Counter
 
 from gpumatrix.errors import ExitCode
-from gpumatrix.events.attempt import Attempt
-from gpumatrix.events.outcome import RED, Outcome
+from gpumatrix.events.types import RED, Attempt, Outcome
 from gpumatrix.verdict.model import (
-    Cell,
     CellStatus,
+    CellVerdict,
     Finding,
     FindingKind,
     GpuInfo,
@@ -52,7 +51,7 @@ def passes(count, **fields):
 
 
 def cell(target, group, status, reason=None, **fields):
-    return Cell(target, group, CellStatus(status), reason, **fields)
+    return CellVerdict(target, group, CellStatus(status), reason, **fields)
 
 
 def verdict(results=(), cells=(), **fields):

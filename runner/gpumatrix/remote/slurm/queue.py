@@ -14,7 +14,7 @@ from pathlib import Path
 from gpumatrix.errors import ExitCode, GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.events.log import cannot_write
 from gpumatrix.execution.images import prepare_images
-from gpumatrix.history.files import load_history
+from gpumatrix.history import load_history
 from gpumatrix.images.conversion import STORE_VARIABLE, sif_store
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.matrix.runners import SlurmRunner, smallest

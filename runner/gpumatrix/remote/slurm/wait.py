@@ -18,10 +18,10 @@ from gpumatrix.checkout.source import read_source
 from gpumatrix.commands.report import report
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
 from gpumatrix.events.log import Event, EventLog
+from gpumatrix.events.secrets import masker_for
 from gpumatrix.execution.header import run_header
 from gpumatrix.execution.loop import stop_signals
 from gpumatrix.execution.rerun import runs_in
-from gpumatrix.execution.secrets import masker_for
 from gpumatrix.hardware.model import Inventory
 from gpumatrix.planning.selection import select
 from gpumatrix.remote.slurm import client
@@ -40,7 +40,7 @@ from gpumatrix.reports.progress import LineDisplay, Progress
 from gpumatrix.reports.stream import SafeStream
 from gpumatrix.reports.wording import count_phrases
 from gpumatrix.request import Request, matrix_for
-from gpumatrix.verdict.judge import Terms, judge
+from gpumatrix.verdict.judge import Criteria, judge
 
 _PAUSES = (0.25, 15.0)  # they grow from the one to the other, since all of a cluster's users share its controller
 _SILENT_POLLS = 20
@@ -175,7 +175,7 @@ def account_for(submission: Submission, job_id: str, status: Status | None) -> s
         if problem.reason.startswith(_MARK):
             return problem.reason
     if runs and runs[-1].ended and not runs[-1].interrupted:
-        cell = next(cell for cell in judge(runs, Terms()).cells if (cell.target, cell.group) == key)
+        cell = next(cell for cell in judge(runs, Criteria()).cells if (cell.target, cell.group) == key)
         return one_line("; ".join(filter(None, [", ".join(count_phrases(cell.counts)), cell.reason])) or "no tests")
     reason, detail = _explain(job_id, status, slurm_log(submission.out, job_id), began=bool(runs))
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,15 +1,68 @@
-"""What a reader relies on in each event. An event may hold more."""
+"""What can become of a test."""
 
 import sys
 from datetime import date
+from enum import Enum
 from typing import Annotated, Any, Literal, TypedDict
 
 import msgspec
 
-from gpumatrix.events.decoding import Count, Seconds, Time
+from gpumatrix.events.json_files import Count, Seconds, Time
 
 
-class Planned(msgspec.Struct, gc=False):
+class Outcome(str, Enum):
+    PASSED = "passed"
+    XFAILED = "xfailed"
+    SKIPPED = "skipped"
+    FLAKY = "flaky"
+    WAIVED = "waived"
+    UNFIT = "unfit"
+    FAILED = "failed"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+    MISSING = "missing"
+
+
+RED = frozenset({Outcome.FAILED, Outcome.CRASHED, Outcome.TIMEOUT})
+NOT_RUN = frozenset({Outcome.SKIPPED, Outcome.UNFIT, Outcome.MISSING})
+
+
+class Attempt(msgspec.Struct, gc=False):
+    outcome: Outcome  # never flaky or waived: those are judgements over all attempts
+    ended: Time = msgspec.field(name="time")
+    cell: int = -1
+    test: int = -1  # its place in the cell's plan
+    duration: Seconds = 0.0
+    setup_seconds: Seconds = msgspec.field(default=0.0, name="setup")  # of those, for fixtures that later tests share
+    cause: str | None = None
+    message: str | None = None
+    traceback: str | None = None
+    output: str | None = None  # head and tail, kept for red attempts only
+    remark: str | None = None  # such as that it passes alone
+    log: str | None = None  # the per-test log, relative to the report's folder
+    files: tuple[str, ...] = ()  # what the test wrote for keeping, likewise
+    properties: tuple[tuple[str, str], ...] = ()  # from pytest's record_property
+    worker: Count = 0
+    gpus: tuple[str, ...] = ()
+    shared: bool = False  # other tests ran on its GPU meanwhile
+    crowded: bool = False  # it ran out of memory or time while sharing, which is not held against it
+    peak_memory_mib: Count | None = None
+    inherited_peak: bool = False  # its worker's previous test had the same, and may have left it behind; not stored
+    peak_ram_mib: Count | None = None
+    warnings: Count = 0  # counted only under --max-warnings
+    used_gpu: bool = False
+    hidden_skip: bool = False  # a forked child skipped, and pytest saw a pass
+    ran_nothing: bool = False  # a command that ran pytest, which found no test
+    unchecked: bool = False  # it ran under a sanitizer, which checked no kernel of it
+    leaked: tuple[str, ...] = ()  # the commands of the processes that it left running
+    might: tuple[str, ...] = ()  # for an unfit test, the targets that it may fit
+
+    @property
+    def started(self) -> float:
+        return self.ended - self.duration
+
+
+class PlannedTest(msgspec.Struct, gc=False):
     entry: str | None
     id: str
     function: str
@@ -28,7 +81,7 @@ class Scope(msgspec.Struct, omit_defaults=True):
     of_shard: tuple[int, int] | None = None  # under --failed, the shard whose failures it ran
 
 
-class Remembered(msgspec.Struct, array_like=True, gc=False):
+class RememberedTest(msgspec.Struct, array_like=True, gc=False):
     """A test for `--failed`."""
 
     target: str
@@ -136,7 +189,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "end": {"interrupted": bool},
 }
 _IF_PRESENT: dict[str, dict[str, Any]] = {
-    "run": {"scope": Scope, "remembered": list[Remembered], "checkout": Checkout, "setting": _Setting},
+    "run": {"scope": Scope, "remembered": list[RememberedTest], "checkout": Checkout, "setting": _Setting},
     "image": {"identity": str},
     "plan": {"by_value": list[str], "max_warnings": list[_WarningLimit]},
 }
@@ -155,9 +208,11 @@ def check(event: dict[str, Any]) -> None:
         msgspec.convert(event[name], shape)
 
 
-def planned_tests(plan: dict[str, Any]) -> list[Planned]:
+def planned_tests(plan: dict[str, Any]) -> list[PlannedTest]:
     entries = plan["entries"]
     return [
-        Planned(entries[row.entry], row.id, sys.intern(row.function or row.id.partition("[")[0]), row.case, row.shard)
+        PlannedTest(
+            entries[row.entry], row.id, sys.intern(row.function or row.id.partition("[")[0]), row.case, row.shard
+        )
         for row in msgspec.convert(plan["tests"], list[_Row])
     ]

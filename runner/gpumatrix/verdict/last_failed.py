@@ -11,13 +11,10 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from gpumatrix.events.outcome import RED, Outcome
-from gpumatrix.events.shapes import Planned, Remembered
-from gpumatrix.verdict.cells import Judged
-from gpumatrix.verdict.gpu_use import gpu_problems
-from gpumatrix.verdict.merge import Merged
+from gpumatrix.events.types import RED, Outcome, PlannedTest, RememberedTest
+from gpumatrix.verdict.cells import JudgedCell, gpu_problems
+from gpumatrix.verdict.merge import EVERYTHING, MergedCell, collects, scope_of
 from gpumatrix.verdict.runs import CellKey, Run
-from gpumatrix.verdict.scope import EVERYTHING, collects, scope_of
 
 _MASK = "***"
 _BOUNDARY = re.compile(r"/|::|\[")
@@ -25,18 +22,18 @@ _PASSES = frozenset({Outcome.PASSED, Outcome.FLAKY})
 _Key = tuple[str | None, str, str]  # entry, function, case: unlike an id, alike from run to run
 
 
-def carried_by(run: Run) -> dict[CellKey, list[Remembered]]:
+def carried_by(run: Run) -> dict[CellKey, list[RememberedTest]]:
     by_cell = defaultdict(list)
-    for test in msgspec.convert(run.header.get("remembered", []), list[Remembered]):
+    for test in msgspec.convert(run.header.get("remembered", []), list[RememberedTest]):
         by_cell[test.target, test.group].append(test)
     return dict(by_cell)
 
 
-def key_of(test: Remembered | Planned) -> _Key:
+def key_of(test: RememberedTest | PlannedTest) -> _Key:
     return test.entry, test.function, test.case
 
 
-def home_of(test: Remembered) -> str:
+def home_of(test: RememberedTest) -> str:
     """Its function; or, if a secret was masked in that, the nearest name above."""
     if _MASK not in test.function:
         return test.function
@@ -48,7 +45,7 @@ def names_above(name: str) -> list[str]:
     return [EVERYTHING, *(name[: found.start()] for found in _BOUNDARY.finditer(name)), name]
 
 
-def remembered_after(first: Run, cells: Sequence[Judged]) -> dict[CellKey, list[Remembered]]:
+def remembered_after(first: Run, cells: Sequence[JudgedCell]) -> dict[CellKey, list[RememberedTest]]:
     """`cells` are those of one log, which begins with `first`."""
     remembered = carried_by(first)
     for judged in cells:
@@ -58,7 +55,7 @@ def remembered_after(first: Run, cells: Sequence[Judged]) -> dict[CellKey, list[
     return {cell: tests for cell, tests in remembered.items() if tests}
 
 
-def vanished(run: Run, cells: Sequence[Judged]) -> Iterator[str]:
+def vanished(run: Run, cells: Sequence[JudgedCell]) -> Iterator[str]:
     """The problems of a `--failed` run that did not find a test: it may be red under another name."""
     carried = carried_by(run) if scope_of(run).failed else {}
     for judged in cells:
@@ -76,7 +73,7 @@ def vanished(run: Run, cells: Sequence[Judged]) -> Iterator[str]:
 class _Evidence:
     """What one log says of one cell."""
 
-    def __init__(self, run: Run, judged: Judged, merged: Merged, before: Sequence[Remembered]) -> None:
+    def __init__(self, run: Run, judged: JudgedCell, merged: MergedCell, before: Sequence[RememberedTest]) -> None:
         self._judged, self._merged, self._before = judged, merged, before
         self._cell = judged.cell.target, judged.cell.group
         self._scope = scope_of(run)
@@ -87,15 +84,15 @@ class _Evidence:
         for key in {key_of(part.tests[place]) for part in merged.parts for place in part.gone} - self._outcomes.keys():
             self._planned.pop(key, None)
         self._ids = {test.id for test in self._planned.values()}
-        self._within: dict[str, list[Planned]] = {home_of(t): [] for t in before if key_of(t) not in self._planned}
+        self._within: dict[str, list[PlannedTest]] = {home_of(t): [] for t in before if key_of(t) not in self._planned}
         for test in self._planned.values() if self._within else ():
             for name in self._within.keys() & names_above(test.id):
                 self._within[name].append(test)
 
-    def what_stays(self) -> list[Remembered]:
+    def what_stays(self) -> list[RememberedTest]:
         if self._is_void():
             asked = [] if self._scope.failed else self._scope.within or [EVERYTHING]
-            older = [*self._before, *(Remembered(*self._cell, None, name, name, "", "asked") for name in asked)]
+            older = [*self._before, *(RememberedTest(*self._cell, None, name, name, "", "asked") for name in asked)]
         else:
             older = [successor for test in self._before for successor in self._successors(test)]
         staying = {key_of(test): test for test in older}
@@ -104,7 +101,7 @@ class _Evidence:
                 staying[key_of(test)] = test
         return list(staying.values())
 
-    def has_lost(self, test: Remembered) -> bool:
+    def has_lost(self, test: RememberedTest) -> bool:
         return self._is_gone(test) and not self._may_forget(test)
 
     def _is_void(self) -> bool:
@@ -114,7 +111,7 @@ class _Evidence:
         is_unexplained = any(problem.status == "failed" or not has_missing for problem in own)
         return not self._merged.planned or is_unexplained or bool(gpu_problems(self._merged))
 
-    def _red_or_missing(self) -> Iterator[Remembered]:
+    def _red_or_missing(self) -> Iterator[RememberedTest]:
         for slot, result in zip(self._merged.slots, self._judged.results, strict=True):
             if result.outcome in RED:
                 files = [file for each in result.attempts for file in (each.log, *(each.files or ())) if file]
@@ -122,12 +119,12 @@ class _Evidence:
             elif result.outcome is Outcome.MISSING:
                 yield self._missing(slot.test)
 
-    def _missing(self, test: Planned) -> Remembered:
+    def _missing(self, test: PlannedTest) -> RememberedTest:
         # Commands build on each other, so they start over.
         function, case = (EVERYTHING, test.id) if self._judged.listing["commands"] else (test.function, test.case)
-        return Remembered(*self._cell, test.entry, test.id, function, case, "missing")
+        return RememberedTest(*self._cell, test.entry, test.id, function, case, "missing")
 
-    def _successors(self, test: Remembered) -> list[Remembered]:
+    def _successors(self, test: RememberedTest) -> list[RememberedTest]:
         """Itself; or nothing; or, where it stood for several, those that another shard was to run."""
         if key_of(test) in self._planned:
             outcome = self._outcomes.get(key_of(test))
@@ -146,13 +143,13 @@ class _Evidence:
     def _was_asked_for(self, entry: str | None, name: str) -> bool:
         return not self._scope.deselects and collects(self._scope, entry, name)
 
-    def _is_gone(self, test: Remembered) -> bool:
+    def _is_gone(self, test: RememberedTest) -> bool:
         home = home_of(test)
         if key_of(test) in self._planned or self._within[home] or not self._was_asked_for(test.entry, home):
             return False
         return self._ids.isdisjoint(names_above(home))  # or else its file failed or skipped on import
 
-    def _may_forget(self, test: Remembered) -> bool:
+    def _may_forget(self, test: RememberedTest) -> bool:
         """Once its whole file has run, since it may have been renamed."""
         ran_file = self._was_asked_for(test.entry, home_of(test).partition("::")[0])
         return test.why == "asked" or (ran_file and (self._ran_whole or not self._scope.failed))

@@ -1,1 +1,0 @@
-"""What each test took and needed before, and how that is stored."""
