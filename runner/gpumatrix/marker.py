@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from gpumatrix.hardware.model import Inventory
+    from gpumatrix.hardware.gpus import Inventory
     from gpumatrix.matrix.need import Need
 
 SIGNATURE = "needs_gpu(count=1, memory=None, capability=None, exclusive=False)"
@@ -30,7 +30,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     marks = list(item.iter_markers("needs_gpu"))
     if not marks:
         return
-    from gpumatrix.hardware.matching import largest_set, matching, why_unavailable
+    from gpumatrix.hardware.gpus import largest_set, matching, why_unavailable
 
     need = _read(marks)
     inventory = _inventory(os.environ.get("CUDA_VISIBLE_DEVICES"))

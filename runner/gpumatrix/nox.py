@@ -16,7 +16,7 @@ from pathlib import Path
 import nox
 import nox.command
 
-from gpumatrix.checkout.source import read_source
+from gpumatrix.checkout.state import read_source
 from gpumatrix.cli.destination import read_leniently, state_folder_of
 from gpumatrix.cli.parser import flags_by_command
 from gpumatrix.errors import GpumatrixError

@@ -13,8 +13,7 @@ from gpumatrix.matrix.model import Group, ImageSpec, Matrix, RuntimeName, Worker
 from gpumatrix.matrix.suggest import did_you_mean
 from gpumatrix.planning.selection import Selection
 from gpumatrix.reports.stream import say_on_stderr
-from gpumatrix.runtimes.choose import choose_runtime
-from gpumatrix.runtimes.protocol import Runtime
+from gpumatrix.runtimes.interface import Runtime, choose_runtime
 
 
 @dataclass(frozen=True)
@@ -92,7 +91,7 @@ def selection_for(request: Request, matrix: Matrix) -> Selection:
     )
     left_out = request.selection.left_out
     if request.changed_since is not None:
-        from gpumatrix.checkout.changes import left_out_since
+        from gpumatrix.changed_since import left_out_since
 
         changes = left_out_since(matrix, request.changed_since, say_on_stderr)
         left_out = {**changes, **left_out}

@@ -5,8 +5,7 @@ import shutil
 import pytest
 import yaml
 
-from gpumatrix.checkout.changes import left_out_since
-from gpumatrix.checkout.triggers import Triggers
+from gpumatrix.changed_since import Triggers, left_out_since
 from gpumatrix.matrix.load import load_matrix
 from support.ci.site import commit_all, git
 

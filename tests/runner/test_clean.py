@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpumatrix.images.engine import CONTAINER_LABEL, connect
-from gpumatrix.runtimes.docker_request import OWNER_LABEL, PROJECT_LABEL
+from gpumatrix.images.engine import CONTAINER_LABEL, OWNER_LABEL, PROJECT_LABEL, connect
 from support.containers import write, write_wheel
 from support.engine import require_engine
 from support.project import Project, wait_for

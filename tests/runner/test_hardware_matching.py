@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumatrix.hardware.matching import largest_set, matching, pick, why_unavailable
-from gpumatrix.hardware.model import Gpu, Inventory
+from gpumatrix.hardware.gpus import Gpu, Inventory, largest_set, matching, pick, why_unavailable
 from gpumatrix.matrix.gpu_spec import GpuSpec, marker_spec
 
 L4 = Gpu("GPU-l4", "NVIDIA L4", (8, 9), 23034)

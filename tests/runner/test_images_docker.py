@@ -7,7 +7,7 @@ from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.engine import IMAGE_LABEL, connect
 from gpumatrix.matrix.model import ImageSpec
 from gpumatrix.runtimes.docker import DockerRuntime
-from gpumatrix.runtimes.protocol import Launch
+from gpumatrix.runtimes.interface import Launch
 from support.containers import ADA, CPU, HOPPER, ask, eventually, matrix_in, write, write_boot, write_wheel
 from support.engine import require_engine
 from support.services import local_registry

@@ -9,13 +9,12 @@ from pathlib import Path
 import pytest
 
 from gpumatrix.errors import InfrastructureError, UsageError
+from gpumatrix.images.build_apptainer import read_sif
 from gpumatrix.images.engine import connect
-from gpumatrix.images.sif import read_sif
 from gpumatrix.matrix.model import ImageSpec, Mount
 from gpumatrix.runtimes.apptainer import ApptainerRuntime
-from gpumatrix.runtimes.choose import choose_runtime
 from gpumatrix.runtimes.docker import DockerRuntime
-from gpumatrix.runtimes.protocol import Ending, Launch
+from gpumatrix.runtimes.interface import Ending, Launch, choose_runtime
 from support.containers import CPU, HOPPER, ask, matrix_in, read_all, tell, write, write_boot, write_wheel
 from support.engine import require_engine
 from support.project import Project, wait_for

@@ -15,14 +15,12 @@ import pytest
 
 from gpumatrix.agent import ownership
 from gpumatrix.errors import InfrastructureError
-from gpumatrix.hardware.model import Gpu
-from gpumatrix.images.engine import CONTAINER_LABEL, connect
+from gpumatrix.hardware.gpus import Gpu
+from gpumatrix.images.engine import CONTAINER_LABEL, OWNER_LABEL, connect
 from gpumatrix.matrix.model import ImageSpec, Mount
 from gpumatrix.runtimes.caller import Caller
-from gpumatrix.runtimes.choose import choose_runtime
 from gpumatrix.runtimes.docker import DockerRuntime
-from gpumatrix.runtimes.docker_request import OWNER_LABEL
-from gpumatrix.runtimes.protocol import Ending, Launch
+from gpumatrix.runtimes.interface import Ending, Launch, choose_runtime
 from support.containers import CPU, HOPPER, ask, eventually, matrix_in, read_all, tell, write, write_boot
 from support.engine import require_engine
 from support.fleet import Fleet

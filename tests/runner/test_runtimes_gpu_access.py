@@ -4,13 +4,12 @@ import pytest
 from docker.types import DeviceRequest, HostConfig
 from docker.types import Mount as ApiMount
 
-from gpumatrix.hardware.model import Gpu
+from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.images.engine import Engine
-from gpumatrix.images.model import Image
-from gpumatrix.runtimes.docker_request import Setting, container_request
-from gpumatrix.runtimes.docker_setting import Caller, make_setting
+from gpumatrix.images.image import Image
+from gpumatrix.runtimes.docker import Caller, Setting, container_request, make_setting
 from gpumatrix.runtimes.gpu_access import GpuAccess, device_nodes, ways_to_pass
-from gpumatrix.runtimes.protocol import Launch
+from gpumatrix.runtimes.interface import Launch
 from support.containers import matrix_in, write
 
 GPUS = (Gpu("GPU-a", "H100", (9, 0), 1, minor=2), Gpu("GPU-b", "H100", (9, 0), 1, minor=10))

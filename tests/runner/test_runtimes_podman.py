@@ -3,7 +3,7 @@ import pytest
 from gpumatrix.images.engine import connect
 from gpumatrix.matrix.model import ImageSpec
 from gpumatrix.runtimes.docker import DockerRuntime
-from gpumatrix.runtimes.protocol import Ending, Launch
+from gpumatrix.runtimes.interface import Ending, Launch
 from support.containers import CPU, ask, matrix_in, read_all, tell, write_boot
 from support.project import Project
 from support.services import use_podman

@@ -11,13 +11,12 @@ from pathlib import Path
 import pytest
 
 from gpumatrix.errors import InfrastructureError, UsageError
-from gpumatrix.hardware.model import Gpu
+from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.images import engine
-from gpumatrix.images.model import Image
+from gpumatrix.images.image import Image
 from gpumatrix.matrix.model import ImageSpec, Mount
-from gpumatrix.runtimes.choose import choose_runtime
+from gpumatrix.runtimes.interface import Ending, Launch, choose_runtime
 from gpumatrix.runtimes.process import ProcessRuntime
-from gpumatrix.runtimes.protocol import Ending, Launch
 from support.containers import (
     CPU,
     HOPPER,
@@ -62,7 +61,7 @@ def no_engine(monkeypatch, tmp_path):
 
 def test_auto_without_an_engine_takes_a_process_and_never_imports_the_sdk(no_engine, tmp_path):
     code = (
-        "import pathlib, sys; from gpumatrix.images import engine; from gpumatrix.runtimes.choose import *\n"
+        "import pathlib, sys; from gpumatrix.images import engine; from gpumatrix.runtimes.interface import *\n"
         f"engine.DEFAULT_SOCKET = pathlib.Path({str(engine.DEFAULT_SOCKET)!r})\n"
         "runtime = choose_runtime('auto', Matrix(pathlib.Path('matrix.yaml'), {}, {}), None, print)\n"
         "print(runtime.name, sorted({'docker', 'filelock', 'requests'} & sys.modules.keys()))"

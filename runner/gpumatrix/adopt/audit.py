@@ -11,7 +11,7 @@ from datetime import date
 from pathlib import Path
 
 from gpumatrix.checkout.files import beside_matrix
-from gpumatrix.checkout.settings import pytest_settings, settings_by_folder
+from gpumatrix.checkout.pytest_settings import pytest_settings, settings_by_folder
 from gpumatrix.errors import ExitCode, UsageError
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.survey import Survey

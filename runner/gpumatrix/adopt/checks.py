@@ -22,15 +22,13 @@ from gpumatrix.agent.protocol import Message, MessageReader, encode
 from gpumatrix.errors import ExitCode, GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.events.secrets import masker_for
 from gpumatrix.execution.machine import launch_for
-from gpumatrix.hardware.inventory import FIXES, GENERAL_FIX, read_inventory
+from gpumatrix.hardware.gpus import Gpu, Inventory, largest_set, pick
+from gpumatrix.hardware.inventory import FIXES, GENERAL_FIX, VARIABLE, read_inventory
 from gpumatrix.hardware.leases import Leases
-from gpumatrix.hardware.matching import largest_set, pick
-from gpumatrix.hardware.model import Gpu, Inventory
-from gpumatrix.hardware.visibility import VARIABLE
 from gpumatrix.images.architectures import cuda_version
-from gpumatrix.images.conversion import sif_store
+from gpumatrix.images.build_apptainer import sif_store
 from gpumatrix.images.engine import Engine, EngineUnavailable, connect
-from gpumatrix.images.files import user_cache
+from gpumatrix.images.image import user_cache
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, make_recipe
 from gpumatrix.images.requirements import gather_requirements
 from gpumatrix.matrix.model import Group, ImageSpec, Matrix
@@ -39,7 +37,7 @@ from gpumatrix.reports.escaping import plain
 from gpumatrix.reports.stream import SafeStream, say_on_stderr
 from gpumatrix.request import Request, matrix_if_any, runtime_for
 from gpumatrix.runtimes.gpu_access import device_nodes, ways_to_pass
-from gpumatrix.runtimes.protocol import Container, Runtime
+from gpumatrix.runtimes.interface import Container, Runtime
 from gpumatrix.scheduling.ports import Job
 from gpumatrix.scheduling.sessions import hello
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from gpumatrix.adopt.suites import TEST_FOLDERS, is_aside
-from gpumatrix.checkout.settings import section
+from gpumatrix.checkout.pytest_settings import section
 from gpumatrix.text import read_text
 
 _FOR_TESTS = ("test", "tests", "testing", "ci", "dev", "develop", "development")

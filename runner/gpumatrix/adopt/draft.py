@@ -12,7 +12,7 @@ from gpumatrix.adopt.cuda import newest_cuda, release
 from gpumatrix.adopt.dependencies import without_the_project
 from gpumatrix.adopt.matrix_text import comment, setting, without_blanks
 from gpumatrix.adopt.suites import Groups, is_aside
-from gpumatrix.hardware.model import Inventory
+from gpumatrix.hardware.gpus import Inventory
 from gpumatrix.images.architectures import DEFAULT_CUDA
 from gpumatrix.matrix.nvidia import FAMILIES, Capability, can_build, dotted
 from gpumatrix.text import read_text

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from gpumatrix.adopt.matrix_text import name_from, without_blanks
-from gpumatrix.checkout.settings import pytest_settings, settings_in
+from gpumatrix.checkout.pytest_settings import pytest_settings, settings_in
 from gpumatrix.planning.command_lines import read_arguments
 from gpumatrix.planning.survey import PYTEST_FILES, PytestSettings, is_test_file
 

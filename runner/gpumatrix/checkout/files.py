@@ -8,7 +8,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpumatrix.git import git, top_of_checkout, untracked_files
+from gpumatrix.checkout.git import git, top_of_checkout, untracked_files
+from gpumatrix.checkout.pytest_settings import configured_from
 from gpumatrix.matrix.model import Matrix
 
 _NEVER_THE_PROJECT = frozenset({"__pycache__", "node_modules", "site-packages"})
@@ -120,3 +121,21 @@ def _not_ignored(top: Path, names: list[str]) -> list[str]:
     except (OSError, ValueError):
         return names
     return [name for name in names if not rules.match_file(name)]
+
+
+def project_top(matrix: Matrix) -> Path:
+    return Path(os.path.commonpath([configured_from(matrix.root), *named_paths(matrix), *_installed(matrix)]))
+
+
+def named_paths(matrix: Matrix) -> set[Path]:
+    """The groups' tests and working folders that are on this machine."""
+    names = {group.workdir for group in matrix.groups.values()}
+    for entry in (entry for group in matrix.groups.values() for entry in group.entries):
+        names |= {entry.workdir, *(test.partition("::")[0].partition("*")[0] for test in entry.tests)}
+    paths = {Path(os.path.normpath(matrix.root / name)) for name in names if not os.path.isabs(name)}
+    return {path for path in paths if os.path.lexists(path)}
+
+
+def _installed(matrix: Matrix) -> set[Path]:
+    specs = (spec for group in matrix.groups.values() for spec in group.images.values())
+    return {spec.install.folder for spec in specs if spec.install}

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import urlencode
 
+from gpumatrix.checkout.git import git
 from gpumatrix.ci.document import Document, dump, given, script
 from gpumatrix.ci.download import TOKEN, NoReport, download_list
 from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Cell, Event, Jobs, System
 from gpumatrix.ci.plan import Plan
 from gpumatrix.errors import InfrastructureError, UsageError
-from gpumatrix.git import git
 from gpumatrix.matrix.runners import BuildkiteRunner
 from gpumatrix.output.folder import LOGS
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from urllib.parse import quote
 
-from gpumatrix.checkout.triggers import Triggers
+from gpumatrix.changed_since import Triggers
 from gpumatrix.ci.document import Document, OneLine, given
 from gpumatrix.ci.download import TOKEN, NoReport, download, download_list
 from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Build, Cell, Event, Jobs, System

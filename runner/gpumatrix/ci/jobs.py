@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
+from gpumatrix.checkout.git import git, top_of_checkout
 from gpumatrix.errors import UsageError
-from gpumatrix.git import git, top_of_checkout
 from gpumatrix.images.recipe import make_recipe
 from gpumatrix.matrix.model import Group, Matrix, Target
 from gpumatrix.matrix.runners import BySize, Runners, smallest

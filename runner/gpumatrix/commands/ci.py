@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from gpumatrix.checkout.changes import left_out_since
+from gpumatrix.changed_since import left_out_since
 from gpumatrix.ci import buildkite, github
 from gpumatrix.ci.document import dump
 from gpumatrix.ci.jobs import OPTIONAL, Event, Jobs

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from gpumatrix.errors import ExitCode
 from gpumatrix.images.engine import EngineUnavailable, connect, engine_errors, explain
-from gpumatrix.images.ledger import Ledger
+from gpumatrix.images.store import Ledger
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.reports.stream import say
 from gpumatrix.reports.wording import plural

@@ -8,8 +8,8 @@ import sys
 
 from gpumatrix.errors import ExitCode
 from gpumatrix.execution.header import describe_gpu
+from gpumatrix.hardware.gpus import matching
 from gpumatrix.hardware.inventory import read_inventory
-from gpumatrix.hardware.matching import matching
 from gpumatrix.reports.stream import SafeStream
 from gpumatrix.request import Request, matrix_if_any
 

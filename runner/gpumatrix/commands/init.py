@@ -11,7 +11,7 @@ from pathlib import Path
 from gpumatrix.adopt.audit import audit_files, project_files
 from gpumatrix.adopt.draft import EXTRA_REQUIREMENTS, make_draft
 from gpumatrix.adopt.suites import PACKAGE_FILES, TEST_FOLDERS, find_groups
-from gpumatrix.checkout.settings import pytest_settings
+from gpumatrix.checkout.pytest_settings import pytest_settings
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.matrix.load import FILE_NAME, load_matrix

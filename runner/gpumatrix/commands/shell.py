@@ -14,10 +14,9 @@ from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.execution.jobs import secrets_of
 from gpumatrix.execution.machine import launch_for
+from gpumatrix.hardware.gpus import Gpu, take_all_or_none, waiting_for
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.hardware.leases import Leases
-from gpumatrix.hardware.model import Gpu
-from gpumatrix.hardware.taking import take_all_or_none, waiting_for
 from gpumatrix.matrix.model import Group
 from gpumatrix.planning.selection import Choice, wanted_on
 from gpumatrix.reports.progress import Progress, open_progress

@@ -16,11 +16,11 @@ import msgspec
 
 from gpumatrix import __version__
 from gpumatrix.agent.node_ids import in_both
-from gpumatrix.checkout.source import Source
+from gpumatrix.checkout.state import Source
 from gpumatrix.events.log import Event
 from gpumatrix.events.secrets import Masker
 from gpumatrix.events.types import RememberedTest, Scope
-from gpumatrix.hardware.model import Gpu, Inventory
+from gpumatrix.hardware.gpus import Gpu, Inventory
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.command_lines import read_arguments
 from gpumatrix.planning.selection import Choice, Narrowing, Selection

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.events.secrets import masker_for
-from gpumatrix.images.model import Image
+from gpumatrix.images.image import Image
 from gpumatrix.planning.selection import Choice
-from gpumatrix.runtimes.protocol import Runtime
+from gpumatrix.runtimes.interface import Runtime
 
 
 def prepare_images(

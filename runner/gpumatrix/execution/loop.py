@@ -11,9 +11,9 @@ from queue import Empty
 
 from gpumatrix.causes.classify import Causes
 from gpumatrix.execution.machine import LocalMachine
-from gpumatrix.images.identity import identity
+from gpumatrix.images.image import identity
 from gpumatrix.reports.progress import Progress
-from gpumatrix.runtimes.protocol import Runtime
+from gpumatrix.runtimes.interface import Runtime
 from gpumatrix.scheduling.ports import ImageReady, Job, Journal, News, Said, World
 from gpumatrix.scheduling.scheduler import Scheduler
 

@@ -15,13 +15,13 @@ from gpumatrix.agent.processes import available_ram_mib, cgroup_files, read_proc
 from gpumatrix.agent.protocol import Message, MessageReader, encode
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.execution.images import prepare_images
+from gpumatrix.hardware.gpus import Gpu, Usage
 from gpumatrix.hardware.leases import Leases
-from gpumatrix.hardware.model import Gpu, Usage
 from gpumatrix.hardware.monitor import Monitor
-from gpumatrix.images.model import Image
+from gpumatrix.images.image import Image
 from gpumatrix.planning.selection import CellKey, Choice
-from gpumatrix.runtimes.keyed_caches import KeyedCaches
-from gpumatrix.runtimes.protocol import Container, Launch, Runtime
+from gpumatrix.runtimes.caches import KeyedCaches
+from gpumatrix.runtimes.interface import Container, Launch, Runtime
 from gpumatrix.scheduling.ports import Ended, ImageReady, News, Said, Sampled
 
 _SAMPLE_EVERY = 0.025

@@ -15,14 +15,14 @@ from gpumatrix.events.types import Outcome, PlannedTest, RememberedTest
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.execution.jobs import entry_names
 from gpumatrix.execution.journal import FileJournal
-from gpumatrix.images.identity import identity
+from gpumatrix.images.image import identity
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.folder import LOGS
 from gpumatrix.planning.selection import CellKey, Choice
 from gpumatrix.planning.shards import Plan
 from gpumatrix.planning.tests import Test
 from gpumatrix.request import Request
-from gpumatrix.runtimes.protocol import Runtime
+from gpumatrix.runtimes.interface import Runtime
 from gpumatrix.scheduling.ports import Job
 from gpumatrix.verdict.agreement import package_difference, request_difference, source_difference
 from gpumatrix.verdict.cells import decide

@@ -12,8 +12,8 @@ import threading
 from gpumatrix.causes.classify import Causes
 from gpumatrix.checkout.activity import at_work
 from gpumatrix.checkout.files import beside_matrix
-from gpumatrix.checkout.settings import survey
-from gpumatrix.checkout.source import read_source
+from gpumatrix.checkout.pytest_settings import survey
+from gpumatrix.checkout.state import read_source
 from gpumatrix.errors import ExitCode, InfrastructureError
 from gpumatrix.events.log import EventLog
 from gpumatrix.events.secrets import masker_for

@@ -6,7 +6,7 @@ import contextlib
 import threading
 
 from gpumatrix.agent.processes import available_ram_mib, read_proc
-from gpumatrix.hardware.model import GpuProcess, Usage
+from gpumatrix.hardware.gpus import GpuProcess, Usage
 
 Lineage = tuple[tuple[int, int], ...]
 

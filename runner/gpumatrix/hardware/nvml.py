@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import pynvml
 
-from gpumatrix.hardware.model import Gpu
+from gpumatrix.hardware.gpus import Gpu
 
 MIB = 2**20
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 DEFAULT_SOCKET = Path("/var/run/docker.sock")
 IMAGE_LABEL = "gpumatrix.image"
 CONTAINER_LABEL = "gpumatrix.container"
+OWNER_LABEL = "gpumatrix.owner"
+PROJECT_LABEL = "gpumatrix.project"
 
 TRANSFER_SECONDS = 3600  # a large layer is sent or unpacked without a word
 _GREETING_SECONDS = 10
@@ -137,3 +140,14 @@ def _chosen_context() -> str | None:
         except (OSError, ValueError, AttributeError):
             return None
     return None if name == "default" else name
+
+
+def owner_is_dead(owner: str) -> bool:
+    """Of a run on another machine nothing is known."""
+    host, _, pid = owner.rpartition(":")
+    if host == socket.gethostname() and pid.isdigit():
+        try:
+            os.kill(int(pid), 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+    return False

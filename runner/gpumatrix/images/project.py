@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumatrix.git import git, untracked_files
-from gpumatrix.images.files import Files, package_files
+from gpumatrix.checkout.git import git, untracked_files
+from gpumatrix.images.image import Files, package_files
 from gpumatrix.matrix.model import Install
 from gpumatrix.text import read_text
 

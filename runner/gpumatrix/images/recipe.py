@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
 from gpumatrix.errors import UsageError
 from gpumatrix.images.architectures import architecture_flags, base_image, cuda_version
-from gpumatrix.images.context import context_files
-from gpumatrix.images.dockerfile import read_needs
-from gpumatrix.images.files import Files, content_address
-from gpumatrix.images.project import ORDER, SCRIPT, SOURCES, project_files
-from gpumatrix.images.requirements import gather_requirements
+from gpumatrix.images.dockerfile import context_files, ignore_rules, read_needs
+from gpumatrix.images.image import Files, content_address
+from gpumatrix.images.project import ORDER, SCRIPT, SOURCES, project_files, rebuild_rules
+from gpumatrix.images.requirements import Gatherer, gather_requirements
 from gpumatrix.matrix.model import ImageSpec, Target
 from gpumatrix.text import read_text
 
@@ -140,3 +140,37 @@ def _own_recipe(target: Target, spec: ImageSpec, dockerfile: Path, context: Path
     args = {**{name: value for name, value in offered.items() if name in needs.arguments}, **spec.args}
     env = {name: value for name, value in flags.items() if name not in spec.args}
     return Recipe(text, files, args, needs.buildkit, env=env)
+
+
+def input_rules(target: Target, spec: ImageSpec, root: Path) -> Iterator[tuple[str, ...]]:
+    """Lists of gitignore patterns, anchored at `root`. A file is an input if any one list takes it."""
+    gatherer = Gatherer(root.resolve())
+    for path in spec.requirements:
+        gatherer.include(path, "image.requirements", ())
+    named = [*spec.requirements, *gatherer.names]
+    if spec.name and spec.name.endswith(".sif"):
+        named.append(Path(spec.name))
+    if spec.install:
+        yield tuple(rebuild_rules(spec.install, literal(spec.install.folder, root)))
+    if spec.dockerfile:
+        context = spec.context or root
+        named += [spec.dockerfile, Path(f"{spec.dockerfile}.dockerignore"), context / ".dockerignore"]
+        yield _copied(target, spec, spec.dockerfile, context, root)
+    yield tuple(literal(path, root) or "/**" for path in named)
+
+
+def literal(path: Path, root: Path) -> str:
+    """The pattern for just this file or folder; empty for `root` itself."""
+    relative = os.path.relpath(path, root)
+    return "" if relative == "." else "/" + re.sub(r"[\\*?\[\]]| $", r"\\\g<0>", relative)
+
+
+def _copied(target: Target, spec: ImageSpec, dockerfile: Path, context: Path, root: Path) -> tuple[str, ...]:
+    given = {**offered_arguments(target, spec), **spec.args}
+    sources = read_needs(read_text(dockerfile, "image.dockerfile"), given).sources
+    start = literal(context, root)
+    rules = [f"{start}/{'**' if source == '.' else source}" for source in sources]
+    for rule in ignore_rules(context, dockerfile) if rules else ():
+        pattern = os.path.normpath(rule.removeprefix("!").strip()).lstrip("/")
+        rules.append(f"{'' if rule.startswith('!') else '!'}{start}/{pattern}")
+    return tuple(rules)

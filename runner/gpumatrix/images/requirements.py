@@ -9,7 +9,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from gpumatrix.errors import UsageError
-from gpumatrix.images.files import Files, package_files
+from gpumatrix.images.image import Files, package_files
 from gpumatrix.text import read_text
 
 # pip runs in the gathered folder: on the first file, and then on the second if pytest is still missing.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from gpumatrix.checkout.files import walk
-from gpumatrix.git import git, top_of_checkout
+from gpumatrix.checkout.git import git, top_of_checkout
 from gpumatrix.output.folder import COVERAGE
 from gpumatrix.reports.escaping import plain
 from gpumatrix.reports.stream import SafeStream
@@ -32,8 +32,8 @@ def with_coverage(
     parts = _measured(verdict, runs)
     if not parts:
         return verdict
-    from gpumatrix.coverage.flow import Site, cover, put_off
-    from gpumatrix.coverage.sources import Sources
+    from gpumatrix.coverage.combine import Sources
+    from gpumatrix.coverage.reports import Site, cover, put_off
 
     if later or verdict.interrupted:
         return put_off(verdict, parts)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.selection import CellKey
-from gpumatrix.runtimes.protocol import Runtime
+from gpumatrix.runtimes.interface import Runtime
 
 
 def junit_files(

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gpumatrix.hardware.matching import largest_set, matching
-from gpumatrix.hardware.model import Gpu
+from gpumatrix.hardware.gpus import Gpu, largest_set, matching
 from gpumatrix.matrix.gpu_spec import GpuSpec
 from gpumatrix.matrix.model import Target
 from gpumatrix.matrix.need import Need

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from gpumatrix.errors import UsageError
-from gpumatrix.hardware.matching import largest_set, matching, why_unavailable
-from gpumatrix.hardware.model import Gpu, Inventory
+from gpumatrix.hardware.gpus import Gpu, Inventory, largest_set, matching, why_unavailable
 from gpumatrix.matrix.model import Group, Matrix, Target, target_names
 from gpumatrix.matrix.suggest import did_you_mean
 

@@ -14,20 +14,17 @@ from functools import cache
 from pathlib import Path
 
 from gpumatrix.errors import InfrastructureError, UsageError
-from gpumatrix.images.conversion import prepare_sif
-from gpumatrix.images.model import Image
+from gpumatrix.images.build_apptainer import prepare_sif, read_sif
+from gpumatrix.images.image import Image
 from gpumatrix.images.progress import Cancellation, Progress
-from gpumatrix.images.sif import read_sif
 from gpumatrix.matrix.model import ImageSpec, Matrix, Mount, Target
+from gpumatrix.runtimes.agent_process import BOOT_SCRIPT, python_command, run_on_terminal, start_owning
 from gpumatrix.runtimes.caches import CACHE_FOLDER
 from gpumatrix.runtimes.caller import ROOT, Caller, variables_without_secrets
 from gpumatrix.runtimes.gpu_access import NO_GPUS, by_device_nodes, container_env
+from gpumatrix.runtimes.interface import Container, Launch
 from gpumatrix.runtimes.mounts import AGENT_FOLDER, HOME_FOLDER, container_folders
-from gpumatrix.runtimes.process_container import start_owning
-from gpumatrix.runtimes.protocol import Container, Launch
 from gpumatrix.runtimes.scratch import Scratch
-from gpumatrix.runtimes.streams import BOOT_SCRIPT, python_command
-from gpumatrix.runtimes.terminal import run_on_terminal
 
 # By default a container gets the caller's variables, home and /tmp, and a shell evaluates what is passed to it.
 _EXEC = ("apptainer", "--silent", "exec", "--cleanenv", "--no-eval", "--no-mount", "home,cwd,tmp,hostfs")

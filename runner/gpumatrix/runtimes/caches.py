@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import fcntl
+import functools
+import hashlib
+import itertools
 import os
+import re
 import tempfile
-from collections.abc import Container, Iterator
-from contextlib import contextmanager
+import threading
+import time
+from collections.abc import Callable, Container, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from gpumatrix.agent.caches import KEYED
+from gpumatrix.agent.caches import KEYED, KeyedCache
+from gpumatrix.checkout.code_files import CodeFiles, UnknownCode, importable_folders, read_code_files
+from gpumatrix.checkout.files import project_top
+from gpumatrix.checkout.git import top_of_checkout
 from gpumatrix.errors import InfrastructureError
-from gpumatrix.images.files import user_cache
-from gpumatrix.matrix.model import Matrix, Mount
-from gpumatrix.runtimes.scratch import Scratch
+from gpumatrix.images.image import Image, user_cache
+from gpumatrix.matrix.model import Group, Matrix, Mount
+from gpumatrix.runtimes.caller import variables_without_secrets
+from gpumatrix.runtimes.interface import Runtime
+from gpumatrix.runtimes.scratch import Scratch, remove_tree
 
 CACHE_FOLDER = "/gpumatrix/cache"
 
@@ -90,3 +103,131 @@ def _usable(folder: Path) -> Path | None:
     except OSError:
         return None
     return folder.resolve() if os.access(folder, os.W_OK) else None
+
+
+_VERSION = 1
+_FORGOTTEN_AFTER = 14 * 24 * 3600
+# These tell one terminal or job from the next, and nothing about the code.
+_OF_THE_SESSION = re.compile(
+    r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|DOCKER_CONFIG"
+    r"|(TERM|TMUX|SSH_|XDG_SESSION|DBUS_|VSCODE_|CI_|GITHUB_|RUNNER_|GITLAB_|BUILDKITE|SLURM).*"
+)
+
+_Reader = Callable[[Path, tuple[Path, ...]], CodeFiles]
+
+
+@dataclass(frozen=True)
+class _Loan:
+    place: Path  # holds the keys, which tests do not see
+    group: Group
+    image: Image
+    since: float
+
+    @property
+    def folder(self) -> Path:
+        return self.place / "caches"
+
+
+class KeyedCaches:
+    def __init__(self, runtime: Runtime) -> None:
+        self._matrix: Matrix = runtime.matrix
+        self._on_this_machine = runtime.name == "process"
+        self._loans: dict[str, _Loan] = {}
+        self._held = ExitStack()
+        self._lending = threading.Lock()
+
+    def folder_for(self, cell: str, group: Group, image: Image) -> Path:
+        """Ask as the cell starts, since the code may have changed while it waited."""
+        with self._lending:
+            if cell not in self._loans:
+                try:
+                    self._loans[cell] = self._lend(self._take_place(cell), group, image)
+                except OSError:  # a folder that cannot be written or locked
+                    place = self._held.enter_context(throwaway_caches(self._matrix))
+                    self._loans[cell] = self._lend(place, group, image)
+            return self._loans[cell].folder
+
+    def close(self) -> None:
+        read = functools.cache(read_code_files)
+        with self._lending, self._held:
+            for loan in self._loans.values():
+                for cache in KEYED:
+                    with suppress(OSError):
+                        if _has_files(loan.folder / cache.folder) and (key := self._key(loan, cache, read)):
+                            (loan.place / f"{cache.folder}.key").write_text(key)
+
+    def _take_place(self, cell: str) -> Path:
+        """Runs of one cell at the same time get one each."""
+        store = cache_store(self._matrix) / "keyed"
+        store.mkdir(exist_ok=True)
+        if not self._loans:
+            _remove_forgotten(store)
+        name = _digest([str(self._matrix.path), cell, self._on_this_machine])
+        places = (store / f"{name}-{number}" for number in itertools.count())
+        return next(place for place in places if _lock(place, self._held))
+
+    def _lend(self, place: Path, group: Group, image: Image) -> _Loan:
+        loan, read = _Loan(place, group, image, time.time()), functools.cache(read_code_files)
+        for cache in KEYED:
+            folder, key = loan.folder / cache.folder, place / f"{cache.folder}.key"
+            is_fresh = key.exists() and key.read_text(errors="replace") == self._key(loan, cache, read)
+            key.unlink(missing_ok=True)
+            if not is_fresh and folder.exists() and any(folder.iterdir()):
+                # Moved first, since another user's files cannot be removed.
+                remove_tree(folder.rename(place / f"stale-{os.urandom(4).hex()}"))
+            folder.mkdir(parents=True, exist_ok=True)
+        return loan
+
+    def _key(self, loan: _Loan, cache: KeyedCache, read: _Reader) -> str | None:
+        group, image = loan.group, loan.image
+        if group.setup or group.commands:  # which may install anything
+            return None
+        top = project_top(self._matrix)
+        try:
+            code = read(top_of_checkout(top) or top, self._code_elsewhere(loan))
+        except UnknownCode:
+            return None
+        if code.last_change > loan.since:
+            return None
+        files = sorted(item for item in code.stamps.items() if cache.follows_python or not item[0].endswith(".py"))
+        inherited = variables_without_secrets(self._matrix) if self._on_this_machine else {}
+        variables = sorted(item for item in inherited.items() if not _OF_THE_SESSION.fullmatch(item[0]))
+        settings = [image.reference, image.digest, image.env, group.env, group.entries, group.user, variables]
+        return f"{_VERSION} {_digest([settings, files])}\n"
+
+    def _code_elsewhere(self, loan: _Loan) -> tuple[Path, ...]:
+        """What the image's digest does not cover."""
+        if not self._on_this_machine:
+            return tuple(mount.source for mount in self._matrix.mounts)
+        named = (
+            self._matrix.root / entry.workdir / folder
+            for entry in loan.group.entries
+            for folder in entry.env.get("PYTHONPATH", "").split(os.pathsep)
+        )
+        return (*importable_folders(loan.image.reference), *named)
+
+
+def _lock(place: Path, held: ExitStack) -> bool:
+    place.mkdir(exist_ok=True)
+    with ExitStack() as stack, suppress(BlockingIOError):
+        fcntl.flock(stack.enter_context((place / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        os.utime(place)
+        held.push(stack.pop_all())
+        return True
+    return False
+
+
+def _remove_forgotten(store: Path) -> None:
+    """Such as those of a checkout that is gone."""
+    for place in store.iterdir():
+        with suppress(OSError), ExitStack() as held:
+            if time.time() - place.stat().st_mtime > _FORGOTTEN_AFTER and _lock(place, held):
+                remove_tree(place.rename(store / f"stale-{os.urandom(4).hex()}"))
+
+
+def _has_files(folder: Path) -> bool:
+    return any(files for _, _, files in os.walk(folder))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]

@@ -2,32 +2,52 @@
 
 from __future__ import annotations
 
+import io
+import json
 import os
+import socket
+import struct
+import tarfile
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from docker import APIClient
 from docker.errors import APIError
 
 from gpumatrix.errors import InfrastructureError
-from gpumatrix.images.builder import prepare_image
-from gpumatrix.images.engine import Engine, engine_errors, explain, inspect_image
-from gpumatrix.images.model import Image
+from gpumatrix.images.build_docker import prepare_image
+from gpumatrix.images.engine import (
+    CONTAINER_LABEL,
+    OWNER_LABEL,
+    PROJECT_LABEL,
+    Engine,
+    engine_errors,
+    explain,
+    inspect_image,
+    owner_is_dead,
+)
+from gpumatrix.images.image import Image
 from gpumatrix.images.progress import Cancellation, Progress
-from gpumatrix.matrix.model import ImageSpec, Matrix, Target
-from gpumatrix.runtimes.caller import Caller
-from gpumatrix.runtimes.docker_container import DockerContainer
-from gpumatrix.runtimes.docker_request import OWNER_LABEL, Setting, container_request, owner_is_dead
-from gpumatrix.runtimes.docker_setting import make_setting, private_folders
-from gpumatrix.runtimes.gpu_access import NO_GPUS, ways_to_pass
-from gpumatrix.runtimes.mounts import AGENT_FOLDER
-from gpumatrix.runtimes.protocol import Container, Launch
-from gpumatrix.runtimes.streams import BOOT_SCRIPT, python_command
-from gpumatrix.runtimes.terminal import run_on_terminal
+from gpumatrix.matrix.model import ImageSpec, Matrix, Mount, Target
+from gpumatrix.runtimes.agent_process import (
+    BOOT_SCRIPT,
+    SocketContainer,
+    python_command,
+    receive,
+    run_on_terminal,
+    shut,
+)
+from gpumatrix.runtimes.caches import CACHE_FOLDER
+from gpumatrix.runtimes.caller import ROOT, Caller
+from gpumatrix.runtimes.gpu_access import NO_GPUS, GpuAccess, container_env, ways_to_pass
+from gpumatrix.runtimes.interface import Container, Ending, Launch
+from gpumatrix.runtimes.mounts import AGENT_FOLDER, HOME_FOLDER, container_folders
 
 _HAND_BACK_SECONDS = 60.0
 _LACKS_THAT_WAY = ("could not select device driver", "unresolvable CDI devices")
@@ -152,3 +172,237 @@ def _remove_abandoned(api: APIClient) -> None:
     for container in api.containers(all=True, filters={"label": OWNER_LABEL, "status": "created"}):
         if owner_is_dead(container["Labels"][OWNER_LABEL]):
             _remove(api, container["Id"])
+
+
+HAND_BACK_VARIABLE = "GPUMATRIX_HAND_BACK"  # read by agent/ownership.py
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and as whom a container runs, all worked out."""
+
+    user: str
+    mounts: tuple[Mount, ...]
+    env: Mapping[str, str]
+    workdir: str = ""  # empty for the image's own
+    groups: tuple[int, ...] = ()
+    hand_back: Mapping[str, object] | None = None
+    image_env: Mapping[str, str] = field(default_factory=dict)
+    shm_bytes: int = 2**30
+    remapped: bool = False  # the engine shifts user ids, under which the caller could not write the checkout
+    labelled: bool = False  # the engine uses SELinux, which would keep the container from the checkout and the GPUs
+    project: str = ""
+
+
+def container_request(launch: Launch, setting: Setting, gpus: GpuAccess, command: Sequence[str]) -> dict[str, Any]:
+    env = container_env(launch.image, setting.image_env, setting.env, gpus)
+    if setting.hand_back:
+        env[HAND_BACK_VARIABLE] = json.dumps(setting.hand_back)
+    host: dict[str, Any] = {
+        "AutoRemove": True,
+        "Init": True,
+        "ShmSize": setting.shm_bytes,
+        "NetworkMode": launch.image.network or "default",
+        "LogConfig": {"Type": "none"},  # the stream carries tests' output, secrets and all
+        "GroupAdd": [str(group) for group in setting.groups],
+        "Mounts": [
+            {"Type": "bind", "Source": str(mount.source), "Target": mount.destination, "ReadOnly": mount.read_only}
+            for mount in (*setting.mounts, *gpus.mounts)
+        ],
+        "Devices": [{"PathOnHost": node, "PathInContainer": node, "CgroupPermissions": "rw"} for node in gpus.devices],
+        "DeviceRequests": list(gpus.requests),
+    }
+    if launch.memory_limit is not None:
+        host["Memory"] = host["MemorySwap"] = launch.memory_limit
+    if setting.remapped:
+        host["UsernsMode"] = "host"
+    if setting.labelled:
+        host["SecurityOpt"] = ["label=disable"]
+    return {
+        "Image": launch.image.digest or launch.image.reference,
+        "Entrypoint": list(command[:1]),
+        "Cmd": list(command[1:]),
+        "User": setting.user,
+        "WorkingDir": setting.workdir,
+        "Env": [f"{name}={value}" for name, value in env.items()],
+        "Labels": {
+            CONTAINER_LABEL: launch.label,
+            OWNER_LABEL: f"{socket.gethostname()}:{os.getpid()}",
+            PROJECT_LABEL: setting.project,
+        },
+        "Healthcheck": {"Test": ["NONE"]},
+        # When the host dies its connection closes, then stdin; the agent exits, and the engine removes the container.
+        "OpenStdin": True,
+        "StdinOnce": True,
+        "AttachStdin": True,
+        "AttachStdout": True,
+        "AttachStderr": True,
+        "Tty": False,
+        "HostConfig": host,
+    }
+
+
+_CLOCK_SLACK = 2  # file times are coarser than the clock
+
+
+def make_setting(
+    matrix: Matrix,
+    engine: Engine,
+    caller: Caller,
+    user: str | None,
+    image_env: Mapping[str, str],
+    agent: Path,
+    keyed: Path | None = None,
+) -> Setting:
+    rootless = engine.has_security_option("rootless")
+    # A rootless engine's root is the caller, and the caller's own id would be a stranger there.
+    own = "0:0" if rootless else f"{caller.uid}:{caller.gid}"
+    who = (user or own).partition(":")[0]
+    is_root = who in ROOT
+    is_caller = who == own.partition(":")[0]
+    home = image_env.get("HOME", "/root") if is_root else HOME_FOLDER
+    name = "root" if is_root else caller.name if is_caller else who
+
+    folders = container_folders(matrix, agent, home, image_env, None if is_root or is_caller else who, keyed=keyed)
+    return Setting(
+        user=user or own,
+        mounts=folders.mounts,
+        env={**folders.env, "HOME": home, "USER": name, "LOGNAME": name},
+        workdir=folders.workdir,
+        groups=caller.groups if is_caller and not rootless else (),
+        hand_back=_hand_back(folders.mounts, caller) if is_root and caller.uid != 0 and not rootless else None,
+        image_env=image_env,
+        shm_bytes=max(2**30, int(engine.info.get("MemTotal", 0)) // 2),
+        remapped=engine.has_security_option("userns"),
+        labelled=engine.has_security_option("selinux"),
+        project=str(matrix.root),
+    )
+
+
+def private_folders(setting: Setting) -> bytes | None:
+    """A tar file of HOME and the folders above the caches, which the engine would make for root alone."""
+    uid = setting.user.partition(":")[0]
+    if uid in ROOT:
+        return None
+    places = [PurePosixPath(mount.destination) for mount in setting.mounts]
+    above = {parent for place in places for parent in place.parents} | {PurePosixPath(HOME_FOLDER)}
+    stream = io.BytesIO()
+    with tarfile.open(fileobj=stream, mode="w") as archive:
+        for folder in sorted(above):
+            ours = folder.is_relative_to(HOME_FOLDER) or folder.is_relative_to(CACHE_FOLDER)
+            if ours and not any(folder.is_relative_to(place) for place in places):
+                entry = tarfile.TarInfo(str(folder.relative_to("/")))
+                entry.type, entry.mtime = tarfile.DIRTYPE, int(time.time())
+                entry.uid, entry.mode = (int(uid), 0o755) if uid.isdigit() else (0, 0o777)
+                archive.addfile(entry)
+    return stream.getvalue()
+
+
+def _hand_back(mounts: Sequence[Mount], caller: Caller) -> dict[str, object]:
+    folders = [m.destination for m in mounts if not m.read_only and m.source.stat().st_uid == caller.uid]
+    return {
+        "uid": caller.uid,
+        "gid": caller.gid,
+        "since": time.time() - _CLOCK_SLACK,
+        "folders": folders,
+        "skip": [mount.destination for mount in mounts],
+    }
+
+
+_HEADER = struct.Struct(">BxxxI")  # each frame of an attached stream starts with its source and its length
+_STDOUT = 1
+_REMOVAL_SECONDS = 30
+
+
+class DockerContainer(SocketContainer):
+    """Starts a container that was created. The engine removes it as it exits, so its fate is read from events."""
+
+    def __init__(self, api: APIClient, container_id: str, after_kill: Callable[[], None]) -> None:
+        super().__init__()
+        self._api = api
+        self._id = container_id
+        self._after_kill = after_kill
+        self._exit_code: int | None = None
+        self._out_of_memory = False
+        self._ended = threading.Event()
+        with ExitStack() as stack:
+            self._events = api.events(filters={"type": "container", "container": container_id}, decode=True)
+            stack.callback(self._hang_up_events)
+            attached: Any = api.attach_socket(container_id, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
+            stack.callback(attached.close)
+            stack.callback(attached._response.close)
+            self._socket = getattr(attached, "_sock", attached)
+            self._stdin = self._socket
+            self._socket.settimeout(None)
+            api.start(container_id)
+            self._connections = stack.pop_all()
+        self.host_pid: int | None = None
+        with suppress(*engine_errors()):
+            self.host_pid = api.inspect_container(container_id)["State"]["Pid"] or None
+        # Stdout passes through a socket of our own, so that a slow reader holds the agent back.
+        self._stdout, self._relay = socket.socketpair()
+        self._watcher = threading.Thread(target=self._watch, daemon=True)
+        self._splitter = threading.Thread(target=self._split, daemon=True)
+        self._watcher.start()
+        self._splitter.start()
+
+    def _end(self, grace: float) -> Ending:
+        trouble = ""
+        self._ended.wait(grace)
+        if self._exit_code is not None:
+            self._splitter.join(1.0)
+        # Drop what nobody reads: the engine neither kills nor removes a container until its output is taken.
+        shut(self._relay, socket.SHUT_WR)
+        if self._exit_code is None:
+            self._api.timeout = _REMOVAL_SECONDS
+            try:
+                self._api.kill(self._id)
+            except engine_errors() as error:
+                trouble = explain(error)
+        self._watcher.join(_REMOVAL_SECONDS)
+        self._splitter.join(1.0)
+        shut(self._socket, socket.SHUT_RDWR)
+        self._splitter.join()
+        with suppress(*engine_errors()):
+            self._connections.close()
+        if self._exit_code != 0:
+            self._after_kill()
+        self._api.close()
+        detail = self._errors.text()
+        if self._exit_code is None:
+            detail = f"{detail}\nthe Docker engine lost the container: {trouble or 'it never reported its end'}".strip()
+        return Ending(self._exit_code, self._out_of_memory, detail)
+
+    def _watch(self) -> None:
+        with suppress(*engine_errors()):
+            for event in self._events:
+                action = event.get("Action")
+                if action == "oom":
+                    self._out_of_memory = True
+                elif action == "die":
+                    self._exit_code = int(event["Actor"]["Attributes"]["exitCode"])
+                    self._ended.set()
+                elif action in ("destroy", "remove"):  # the second is Podman's word
+                    break
+        self._ended.set()
+
+    def _split(self) -> None:
+        with self._relay:
+            while len(header := self._exactly(_HEADER.size)) == _HEADER.size:
+                source, size = _HEADER.unpack(header)
+                data = self._exactly(size)
+                if source == _STDOUT:
+                    with suppress(OSError):
+                        self._relay.sendall(data)
+                else:
+                    self._errors.add(data)
+
+    def _exactly(self, size: int) -> bytes:
+        data = b""
+        while len(data) < size and (more := receive(self._socket, size - len(data))):
+            data += more
+        return data
+
+    def _hang_up_events(self) -> None:
+        with suppress(AttributeError, *engine_errors()):
+            self._events.close()

@@ -12,11 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpumatrix.agent.processes import everyone, read_proc
-from gpumatrix.images.conversion import STORED_NAME, sif_store
-from gpumatrix.images.engine import CONTAINER_LABEL, IMAGE_LABEL
-from gpumatrix.images.locking import is_held
+from gpumatrix.images.build_apptainer import STORED_NAME, sif_store
+from gpumatrix.images.engine import CONTAINER_LABEL, IMAGE_LABEL, OWNER_LABEL, PROJECT_LABEL, owner_is_dead
+from gpumatrix.images.store import is_held
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.runtimes.docker_request import OWNER_LABEL, PROJECT_LABEL, owner_is_dead
 from gpumatrix.runtimes.scratch import abandoned_in, remove_tree
 
 if TYPE_CHECKING:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+import posixpath
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from gpumatrix.checkout.files import named_paths, project_top
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.matrix.model import Matrix, Mount
 from gpumatrix.runtimes.caches import cache_mounts
-from gpumatrix.runtimes.checkout import checkout_mounts
 
 AGENT_FOLDER = "/gpumatrix/agent"
 HOME_FOLDER = "/gpumatrix/home"
@@ -65,3 +66,60 @@ def _make_mount_points(mounts: Sequence[Mount]) -> None:
             point.mkdir(exist_ok=True)
         else:
             point.touch()
+
+
+PROJECT_FOLDER = "/workspace"
+
+
+def checkout_mounts(matrix: Matrix) -> tuple[str, list[Mount]]:
+    """Where the matrix's folder is in the container (empty if it is not mounted), and the mounts."""
+    if matrix.mount is False:
+        return "", []
+    top = project_top(matrix)
+    if matrix.mount is True:
+        project = Mount(top, PROJECT_FOLDER)
+    elif top == matrix.root or any(mount.source == top for mount in matrix.mounts):
+        project = Mount(matrix.root, str(matrix.mount))
+    else:
+        raise InfrastructureError(
+            f"the tests or pytest's settings are in {top}, and `mount` shows only {matrix.root}.\n"
+            "Remove `mount`, or add that folder to `mounts`."
+        )
+    tested = {path for path in named_paths(matrix) if path != matrix.root or _tests_everything(matrix)}
+    return place_inside(project, matrix.root), [project, *link_targets(tested, project)]
+
+
+def _tests_everything(matrix: Matrix) -> bool:
+    entries = [entry for group in matrix.groups.values() for entry in group.entries]
+    return any(not entry.tests or "." in entry.tests for entry in entries)
+
+
+_THE_IMAGES_OWN = ("/bin", "/dev", "/etc", "/lib", "/proc", "/sbin", "/sys", "/usr")
+
+
+def place_inside(project: Mount, path: Path) -> str:
+    return posixpath.normpath(posixpath.join(project.destination, os.path.relpath(path, project.source)))
+
+
+def link_targets(tested: Iterable[Path], project: Mount) -> Iterator[Mount]:
+    """For the links under these paths that leave the project."""
+    for link in sorted({link for path in tested for link in _links_under(path)}):
+        source = link.resolve()
+        place = posixpath.normpath(posixpath.join(place_inside(project, link.parent), os.readlink(link)))
+        is_shown = source.is_relative_to(project.source.resolve()) and Path(place).is_relative_to(project.destination)
+        is_the_images = any(Path(place).is_relative_to(own) for own in _THE_IMAGES_OWN)
+        if source.exists() and not (is_shown or is_the_images or Path(project.destination).is_relative_to(place)):
+            yield Mount(source, place)
+
+
+def _links_under(path: Path) -> Iterator[Path]:
+    """Only those that pytest would collect: Python files, and folders that hold some."""
+    candidates = [path]
+    for folder, folders, files in os.walk(path):
+        folders[:] = [name for name in folders if not name.startswith(".") and "pyvenv.cfg" not in files]
+        candidates += [Path(folder, name) for name in (*folders, *files) if name in folders or name.endswith(".py")]
+    return (link for link in candidates if link.is_symlink() and (link.is_file() or _has_python(link)))
+
+
+def _has_python(folder: Path) -> bool:
+    return any(folder.glob("*.py")) or any(folder.glob("*/*.py"))

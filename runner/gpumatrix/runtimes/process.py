@@ -16,18 +16,15 @@ from pathlib import Path
 from gpumatrix.agent.caches import KEYED
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.architectures import architecture_flags
-from gpumatrix.images.environment import check_version, prepare_environment
-from gpumatrix.images.model import Image
+from gpumatrix.images.build_venv import check_version, make_overlay, prepare_environment, with_project
+from gpumatrix.images.image import Image
 from gpumatrix.images.progress import Cancellation, Progress
 from gpumatrix.matrix.model import ImageSpec, Matrix, Target
+from gpumatrix.runtimes.agent_process import BOOT_SCRIPT, run_on_terminal, start_owning
 from gpumatrix.runtimes.caches import cache_store
 from gpumatrix.runtimes.caller import ROOT, variables_without_secrets
-from gpumatrix.runtimes.installed import with_project
-from gpumatrix.runtimes.overlay import Overlay
-from gpumatrix.runtimes.process_container import start_owning
-from gpumatrix.runtimes.protocol import Container, Launch
-from gpumatrix.runtimes.streams import BOOT_SCRIPT
-from gpumatrix.runtimes.terminal import run_on_terminal
+from gpumatrix.runtimes.interface import Container, Launch
+from gpumatrix.runtimes.scratch import Scratch
 
 _CONTAINER_KEYS = ("name", "dockerfile", "context", "base", "apt", "run", "args", "network")
 _PROBE = """
@@ -115,9 +112,10 @@ class ProcessRuntime:
             self._say_once("the process runtime runs `user: root` as you: pip can install, but apt cannot")
         if is_caller and not launch.disposable:
             return launch.image.reference
-        overlay = Overlay(launch.image.reference, self.matrix.state_dir / "overlays")
+        overlay = Scratch(self.matrix.state_dir / "overlays")
         stack.callback(overlay.remove)
-        return overlay.python
+        make_overlay(launch.image.reference, overlay.path)
+        return str(overlay.path / "bin" / "python")
 
     @cached_property
     def _own_names(self) -> set[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gpumatrix.agent.protocol import Message
-from gpumatrix.hardware.model import Gpu
+from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.planning.fit import Fit
 from gpumatrix.planning.selection import Choice
 from gpumatrix.scheduling import sessions

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gpumatrix.hardware.model import Gpu, Usage
+from gpumatrix.hardware.gpus import Gpu, Usage
 from gpumatrix.planning.fit import Fit
 from gpumatrix.scheduling.queue import Lane
 

@@ -6,9 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from gpumatrix.hardware.matching import largest_set
-from gpumatrix.hardware.model import Gpu
-from gpumatrix.hardware.taking import take_all_or_none, waiting_for
+from gpumatrix.hardware.gpus import Gpu, largest_set, take_all_or_none, waiting_for
 from gpumatrix.planning.fit import Fit
 from gpumatrix.scheduling.container import Station
 from gpumatrix.scheduling.ports import Job, World

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from gpumatrix.agent.protocol import Message
 from gpumatrix.causes.classify import Causes
 from gpumatrix.events.types import Outcome
-from gpumatrix.hardware.model import Gpu, Usage
+from gpumatrix.hardware.gpus import Gpu, Usage
 from gpumatrix.history import SessionHistory
 from gpumatrix.matrix.model import Target
 from gpumatrix.planning.selection import CellKey, Choice, Narrowing

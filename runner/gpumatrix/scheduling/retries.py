@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from gpumatrix.agent.protocol import Message
 from gpumatrix.causes.capability import needed_capability
 from gpumatrix.causes.classify import Causes
-from gpumatrix.hardware.model import Gpu
+from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.matrix.model import Group
 
 FIRST_PAUSE = 1.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from gpumatrix.hardware.model import Gpu
+from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.planning.fit import Fit
 from gpumatrix.scheduling.cell import Cell
 from gpumatrix.scheduling.container import Phase, Station

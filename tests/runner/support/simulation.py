@@ -11,7 +11,7 @@ import yaml
 
 from gpumatrix.agent.protocol import FINISH, PAUSE
 from gpumatrix.causes.classify import Causes
-from gpumatrix.hardware.model import Gpu, GpuProcess, Inventory, Usage
+from gpumatrix.hardware.gpus import Gpu, GpuProcess, Inventory, Usage
 from gpumatrix.history import Cost, SessionHistory
 from gpumatrix.matrix.load import load_matrix
 from gpumatrix.planning.selection import Selection, place_on, select

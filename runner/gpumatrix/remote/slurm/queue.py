@@ -15,7 +15,7 @@ from gpumatrix.errors import ExitCode, GpumatrixError, InfrastructureError, Usag
 from gpumatrix.events.log import cannot_write
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.history import load_history
-from gpumatrix.images.conversion import STORE_VARIABLE, sif_store
+from gpumatrix.images.build_apptainer import STORE_VARIABLE, sif_store
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.matrix.runners import SlurmRunner, smallest
 from gpumatrix.output import folder
@@ -31,8 +31,7 @@ from gpumatrix.reports.escaping import plain
 from gpumatrix.reports.progress import Progress
 from gpumatrix.reports.wording import plural
 from gpumatrix.request import Request, matrix_for, runtime_for, selection_for
-from gpumatrix.runtimes.choose import has_apptainer
-from gpumatrix.runtimes.protocol import Runtime
+from gpumatrix.runtimes.interface import Runtime, has_apptainer
 
 
 @dataclass(frozen=True)

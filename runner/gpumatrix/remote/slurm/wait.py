@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
-from gpumatrix.checkout.source import read_source
+from gpumatrix.checkout.state import read_source
 from gpumatrix.commands.report import report
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
 from gpumatrix.events.log import Event, EventLog
@@ -22,7 +22,7 @@ from gpumatrix.events.secrets import masker_for
 from gpumatrix.execution.header import run_header
 from gpumatrix.execution.loop import stop_signals
 from gpumatrix.execution.rerun import runs_in
-from gpumatrix.hardware.model import Inventory
+from gpumatrix.hardware.gpus import Inventory
 from gpumatrix.planning.selection import select
 from gpumatrix.remote.slurm import client
 from gpumatrix.remote.slurm.client import Status

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
+from gpumatrix.checkout.git import git
 from gpumatrix.events.log import FILE_NAME
-from gpumatrix.git import git
 
 # Tests write files too, so of those that git does not track only these count.
 _SOURCE = (".py", ".pyx", ".so", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".inl", ".ptx", ".cubin", ".pth")

@@ -84,3 +84,23 @@ def _words(value: object, file: Path, key: str) -> tuple[str, ...]:
         return tuple(map(str, value) if isinstance(value, list) else shlex.split(str(value), comments=True))
     except ValueError:
         raise UsageError(f"Cannot read {key} in {file}. Close the quote.") from None
+
+
+def configured_from(root: Path) -> Path:
+    """The nearest folder with pytest's settings, within the repository and below the home folder."""
+    for folder in (root, *root.parents):
+        if folder != root and (folder == Path.home() or len(folder.parts) < 3):
+            break
+        if any(_configures_pytest(folder / name) for name in PYTEST_FILES):
+            return folder
+        if (folder / ".git").exists():
+            return folder if (folder / "conftest.py").exists() else root
+    return root
+
+
+def _configures_pytest(file: Path) -> bool:
+    try:
+        text = file.read_bytes()
+    except OSError:
+        return False
+    return file.name in PYTESTS_OWN or any(f"[{section}]".encode() in text for section in PYTEST_FILES[file.name])

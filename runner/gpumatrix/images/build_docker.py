@@ -17,7 +17,7 @@ from docker.utils import parse_repository_tag
 
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.architectures import architecture_flags
-from gpumatrix.images.context import DOCKERFILE, pack
+from gpumatrix.images.dockerfile import DOCKERFILE, pack
 from gpumatrix.images.engine import (
     IMAGE_LABEL,
     TRANSFER_SECONDS,
@@ -27,11 +27,10 @@ from gpumatrix.images.engine import (
     inspect_image,
     is_podman,
 )
-from gpumatrix.images.identity import address_of
-from gpumatrix.images.ledger import Ledger
-from gpumatrix.images.model import Image, Origin
+from gpumatrix.images.image import Image, Origin, address_of
 from gpumatrix.images.progress import Progress
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, Recipe, make_recipe, repository
+from gpumatrix.images.store import Ledger
 from gpumatrix.matrix.model import ImageSpec, Matrix, Target
 
 

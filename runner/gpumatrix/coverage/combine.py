@@ -1,22 +1,121 @@
-"""Pours the pieces of every run into one coverage data file, and notes what is lacking."""
+"""What the measured pytest sessions asked of coverage, as one wish."""
 
 from __future__ import annotations
 
 import ast
+import functools
+import itertools
+import operator
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePath
 from typing import Any
 
+import msgspec
 from coverage import CoverageData
 from coverage.files import GlobMatcher, prep_patterns
 
+from gpumatrix.agent.coverage_data import REPORT_OPTIONS, digest_of
 from gpumatrix.coverage.pieces import Piece, unpack
-from gpumatrix.coverage.settings import Settings, sessions_of
-from gpumatrix.coverage.sources import Sources
 from gpumatrix.verdict.runs import RunPart
+
+
+@dataclass(frozen=True)
+class Settings:
+    workdir: str
+    options: dict[str, Any]
+    python: tuple[int, ...]  # the newest that ran
+    branch: bool
+    is_mixed: bool  # some measured branches, and others did not
+    fail_under: float
+    reports: tuple[str, ...]
+    places: tuple[tuple[str, str], ...]  # where the user wants each kind of file, as the tests see it
+    append: bool
+    not_on_fail: bool
+
+
+class Session(msgspec.Struct):
+    """As the agent tells it, for each entry that measured."""
+
+    workdir: str
+    python: tuple[int, int]
+    branch: bool
+    fail_under: float
+    reports: list[str]
+    places: dict[str, str]
+    append: bool
+    not_on_fail: bool
+    options: dict[str, list[str] | str | int | bool | None]
+
+
+def sessions_of(part: RunPart) -> list[Session]:
+    return msgspec.convert((part.plan or {}).get("coverage", []), list[Session])
+
+
+def joined(parts: Sequence[RunPart]) -> Settings:
+    """The first session says how to report. Every report that any asks for is written, and the strictest judges."""
+    sessions = [session for part in parts for session in sessions_of(part)]
+    first = sessions[0]
+    options: dict[str, Any] = {name: first.options[name] for name in REPORT_OPTIONS}
+    sources: list[Any] = [each.options["run:source"] or () for each in sessions if each.workdir == first.workdir]
+    options["run:source"] = sorted({source for listed in sources for source in listed})
+    return Settings(
+        first.workdir,
+        options,
+        max(session.python for session in sessions),
+        all(session.branch for session in sessions),
+        any(session.branch != first.branch for session in sessions),
+        max(session.fail_under for session in sessions),
+        tuple(dict.fromkeys(kind for session in sessions for kind in session.reports)),
+        tuple(dict.fromkeys(place for session in sessions for place in session.places.items())),
+        any(session.append for session in sessions),
+        all(session.not_on_fail for session in sessions),
+    )
+
+
+_INSTALLED = "-packages/"
+
+
+class Sources:
+    def __init__(self, root: Path, checkout: Callable[[], Iterable[Path]]) -> None:
+        self._root, self._checkout = root, checkout
+        self._found: dict[tuple[str, str], str] = {}
+        self._digest_of = functools.cache(digest_of)
+
+    def find(self, name: str, digest: str) -> str | None:
+        """An installed copy counts as its original, and the copies in several environments as one file."""
+        key = name.rpartition(_INSTALLED)[2], digest
+        if key not in self._found:
+            same = next((path for path in self._candidates(name) if self._digest_of(str(path)) == digest), None)
+            if same is None:
+                return None
+            self._found[key] = os.path.realpath(same)
+        return self._found[key]
+
+    def _candidates(self, name: str) -> Iterator[Path]:
+        if os.path.isabs(name) or _INSTALLED in name:
+            theirs = PurePath(name.rpartition(_INSTALLED)[2]).parts
+            shared = {path: _common_end(path.parts, theirs) for path in self._by_name.get(PurePath(name).name, ())}
+            least = 2 if name.endswith("/__init__.py") else 1  # these are often alike
+            alike = [path for path, count in shared.items() if count >= least]
+            yield from sorted(alike, key=lambda path: (-shared[path], len(path.parts), path))
+        yield self._root / name
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, list[Path]]:
+        found = defaultdict(list)
+        for path in self._checkout():
+            found[path.name].append(path)
+        return found
+
+
+def _common_end(one: tuple[str, ...], other: tuple[str, ...]) -> int:
+    return len(list(itertools.takewhile(bool, map(operator.eq, reversed(one), reversed(other)))))
+
 
 _NOT_HERE = (
     "is not in this checkout as it was measured: report from a checkout of the same code, "

@@ -1,11 +1,54 @@
-"""Which GPUs suit a target or a test, and why none does."""
+"""What this machine has, as plain records."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from gpumatrix.hardware.model import Gpu, Inventory
 from gpumatrix.matrix.gpu_spec import GpuSpec
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A card, or one MIG slice of a card."""
+
+    uuid: str
+    name: str
+    capability: tuple[int, int]
+    memory_mib: int
+    minor: int | None = None  # the N of /dev/nvidiaN
+    parent: str | None = None  # the card's UUID, for a MIG slice
+    one_process: bool = False  # its compute mode is EXCLUSIVE_PROCESS, so a second process gets no context
+
+    @property
+    def capability_text(self) -> str:
+        return "{}.{}".format(*self.capability)
+
+
+@dataclass(frozen=True)
+class Inventory:
+    gpus: tuple[Gpu, ...] = ()
+    driver: str | None = None
+    cuda: str | None = None  # the newest CUDA that the driver supports
+    broken: str | None = None  # what is wrong with a driver that is there but does not work
+    notes: tuple[str, ...] = ()  # why a card is left out: hidden, lost, closed, or in MIG mode with no slice
+
+
+@dataclass(frozen=True)
+class GpuProcess:
+    pid: int  # as the host numbers it
+    memory_mib: int
+    # (host pid, pid in its innermost namespace) of the process and then of each ancestor; empty where it cannot be seen
+    lineage: tuple[tuple[int, int], ...] = ()
+
+
+@dataclass(frozen=True)
+class Usage:
+    """One look at a GPU."""
+
+    lost: str | None = None  # why the GPU no longer answers
+    free_mib: int | None = None  # None where it is not known
+    processes: tuple[GpuProcess, ...] = ()
 
 
 def matching(spec: GpuSpec, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:
@@ -64,3 +107,22 @@ def _describe(gpu: Gpu, spec: GpuSpec) -> str:
     # Rounded down, so that a card that falls just short does not read as enough.
     memory = f", {gpu.memory_mib * 2**20 // 10**8 / 10:g} GB" if spec.memory_bounds else ""
     return f"{gpu.capability_text} ({gpu.name}{memory})"
+
+
+def take_all_or_none(
+    gpus: Sequence[Gpu], count: int, lease: Callable[[str], bool], release: Callable[[str], None]
+) -> tuple[tuple[Gpu, ...] | None, list[Gpu]]:
+    """The set, and the GPUs that others hold. No part is kept, or two runs might each hold what the other awaits."""
+    held_by_others: list[Gpu] = []
+    while chosen := pick([gpu for gpu in gpus if gpu not in held_by_others], count):
+        got = [gpu for gpu in chosen if lease(gpu.uuid)]
+        if len(got) == count:
+            return chosen, held_by_others
+        for gpu in got:
+            release(gpu.uuid)
+        held_by_others += [gpu for gpu in chosen if gpu not in got]
+    return None, held_by_others
+
+
+def waiting_for(gpu: Gpu, holder: str) -> str:
+    return f"waiting for {gpu.name} ({gpu.uuid}), which is held by {holder}"

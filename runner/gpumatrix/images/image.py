@@ -1,4 +1,4 @@
-"""The files that go into a build, and their content address."""
+"""An image that is ready to run."""
 
 from __future__ import annotations
 
@@ -8,10 +8,38 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any, Literal
 
 from gpumatrix.errors import UsageError
+
+Origin = Literal["built", "pulled", "present"]
+
+
+@dataclass(frozen=True)
+class Image:
+    reference: str  # a tag, a .sif file, or an interpreter's path in the process runtime
+    digest: str | None  # the engine's id, the file's, or a virtual environment's content address
+    origin: Origin
+    address: str | None = None  # the content address of its recipe or else its layers, the same on every machine
+    network: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)  # the architecture flags, where no layer holds them
+
+
+def identity(image: Image, runtime: str) -> str:
+    if runtime == "process":
+        installed = Path(image.reference).parent.parent.glob("lib/python*/*-packages/*.dist-info")
+        return content_address(sorted(path.name for path in installed), {})
+    return image.address or image.digest or image.reference
+
+
+def address_of(inspected: Mapping[str, Any]) -> str:
+    """For an image that has no recipe. Its id will not do, since that depends on the engine's kind of store."""
+    env = (inspected.get("Config") or {}).get("Env") or ()
+    return content_address([inspected["RootFS"].get("Layers"), sorted(env)], {})
+
 
 Files = Mapping[str, bytes | Path]  # by their name in the build: the content, or where it lies
 

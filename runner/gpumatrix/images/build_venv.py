@@ -13,11 +13,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpumatrix.errors import InfrastructureError
-from gpumatrix.images.files import Files, content_address, write_files
-from gpumatrix.images.locking import exclusively
-from gpumatrix.images.model import Image
+from gpumatrix.images.architectures import architecture_flags
+from gpumatrix.images.image import Files, Image, content_address, write_files
 from gpumatrix.images.progress import Progress
+from gpumatrix.images.project import ORDER, SCRIPT, SOURCES, project_files
 from gpumatrix.images.requirements import ALL_REQUIREMENTS, PYTEST_REQUIREMENT, gather_requirements
+from gpumatrix.images.store import exclusively
+from gpumatrix.matrix.model import ImageSpec, Matrix, Target
 
 VIRTUALENV = (sys.executable, "-m", "virtualenv", "--quiet", "--no-periodic-update")
 
@@ -93,3 +95,42 @@ def _install(folder: Path, files: Files, progress: Progress, version: str | None
         progress.run([*pip, ALL_REQUIREMENTS], "pip could not install the requirements", Path(scratch), env)
         if subprocess.run([python, "-I", "-c", "import pytest"], capture_output=True).returncode:
             progress.run([*pip, PYTEST_REQUIREMENT], "pip could not install pytest", Path(scratch), env)
+
+
+def with_project(base: Image, target: Target, spec: ImageSpec, matrix: Matrix, progress: Progress) -> Image:
+    if spec.install is None:
+        return base
+    files = project_files(spec.install, matrix.root, spec.args, at_root=True)
+    flags = architecture_flags(target, spec.cuda)
+    compiler = shutil.which("nvcc")
+    # Targets share a project that has nothing to compile.
+    for_target = [flags, compiler and os.path.realpath(compiler)] if files.is_compiled else None
+    digest = content_address([base.reference, os.path.realpath(base.reference), for_target], files.addressed)
+
+    def install(folder: Path) -> None:
+        progress.say(f"installing the project in {folder}")
+        make_overlay(base.reference, folder)
+        python = folder / "bin" / "python"
+        # Outside the checkout, which a build tool would otherwise find above it.
+        with tempfile.TemporaryDirectory(prefix="gpumatrix-build-") as scratch:
+            copy = Path(scratch)
+            write_files({**files.others, **files.addressed}, copy)
+            env = installer_env(python, Path(base.reference)) | flags
+            progress.run([python, copy / SCRIPT, copy / ORDER], "the project did not install", copy / SOURCES, env)
+
+    return replace(stored_environment(matrix.state_dir / "environments" / digest, install, progress), address=digest)
+
+
+_MAKER = Path(__file__).with_name("inside") / "make_overlay.py"
+
+
+def make_overlay(base: str, folder: Path) -> None:
+    if _run(base, "-c", _MAKER.read_text(encoding="utf-8"), str(folder)).endswith("no pip"):
+        _run(*VIRTUALENV, "--python", base, str(folder))
+
+
+def _run(*command: str) -> str:
+    done = subprocess.run(command, cwd="/", stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        raise InfrastructureError(f"cannot make a throwaway environment with {command[0]}\n{done.stderr.strip()}")
+    return done.stdout.strip()

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+import json
 import os
 import platform
 import re
 import shutil
+import struct
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.images.architectures import architecture_flags
 from gpumatrix.images.engine import TRANSFER_SECONDS, Engine, EngineUnavailable, connect, engine_errors, inspect_image
-from gpumatrix.images.files import content_address, user_cache
-from gpumatrix.images.identity import address_of
-from gpumatrix.images.ledger import Ledger
-from gpumatrix.images.locking import exclusively
-from gpumatrix.images.model import Image, Origin
+from gpumatrix.images.image import Image, Origin, address_of, content_address, user_cache
 from gpumatrix.images.progress import Progress
 from gpumatrix.images.recipe import Recipe, make_recipe, repository
-from gpumatrix.images.sif import read_sif
+from gpumatrix.images.store import Ledger, exclusively
 from gpumatrix.matrix.model import ImageSpec, Matrix, Target
 
 STORE_VARIABLE = "GPUMATRIX_SIF_DIR"
@@ -74,7 +73,7 @@ class _Converter:
                     ) from error
                 fix = "Run `gpumatrix build --push` where there is Docker, or `apptainer registry login` here."
                 return self._pull(f"{repository(self._spec.registry)}:{tag}", folder, fix)
-            from gpumatrix.images.builder import prepare_image
+            from gpumatrix.images.build_docker import prepare_image
 
             image = prepare_image(engine, self._target, self._spec, self._matrix, self._progress, push=False)
             return self._export(engine, image.reference, folder)
@@ -143,3 +142,40 @@ def _on_engine(name: str) -> tuple[Engine, str, str] | None:
             inspected = inspect_image(api, name)
             return engine, inspected["Id"], address_of(inspected)
     return None
+
+
+# The Singularity Image Format: magic, id, the number and place of the descriptors, the place and size of the data.
+_HEADER = struct.Struct("<32x10s6x16s24xqq8xqq")
+_DESCRIPTOR = struct.Struct("<4x?12xqq40x128s384x")  # used, place, size, name
+_MAGIC = b"SIF_MAGIC\0"
+_MOST_DESCRIPTORS = 1024
+_MOST_CONFIG_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Sif:
+    digest: str  # the id that it got when it was made
+    workdir: str  # the WORKDIR of the Docker image that it was made from, which Apptainer itself ignores
+
+
+def read_sif(path: Path) -> Sif:
+    try:
+        with path.open("rb") as file:
+            magic, identity, count, table, start, size = _HEADER.unpack(file.read(_HEADER.size).ljust(_HEADER.size))
+            if magic != _MAGIC or table < 0:
+                raise InfrastructureError(f"{path} is not an Apptainer image. Make one with `apptainer build`.")
+            if path.stat().st_size < start + size:
+                raise InfrastructureError(f"{path} is cut off. Copy it again.")
+            workdir = "/"
+            file.seek(table)
+            with suppress(ValueError, AttributeError, struct.error):
+                rows = file.read(min(count, _MOST_DESCRIPTORS) * _DESCRIPTOR.size)
+                for used, place, length, name in _DESCRIPTOR.iter_unpack(rows):
+                    if used and name.rstrip(b"\0") == b"oci-config.json":
+                        file.seek(place)
+                        workdir = json.loads(file.read(min(length, _MOST_CONFIG_BYTES))).get("WorkingDir") or "/"
+    except OSError as error:
+        raise InfrastructureError(
+            f"cannot read the image {path}: {error.strerror}. Correct its path, or copy it there."
+        ) from error
+    return Sif(f"sif:{uuid.UUID(bytes=identity)}", workdir)
