@@ -16,7 +16,7 @@ from pathlib import Path
 import nox
 import nox.command
 
-from gpumatrix.checkout.state import read_source
+from gpumatrix.checkout.state import read_state, state_folder
 from gpumatrix.cli.destination import read_leniently, state_folder_of
 from gpumatrix.cli.parser import flags_by_command
 from gpumatrix.errors import GpumatrixError
@@ -26,7 +26,7 @@ from gpumatrix.execution.header import describe_checkout
 from gpumatrix.execution.rerun import runs_in
 from gpumatrix.matrix.load import find_matrix, load_matrix
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.output.folder import state_folder
+from gpumatrix.output.ownership import is_report
 from gpumatrix.output.stale import withdraw
 from gpumatrix.verdict.agreement import source_difference
 from gpumatrix.verdict.judge import NO_MATCH, Criteria, judge
@@ -138,7 +138,7 @@ def session_folder(matrix: Matrix, target: str, group: str, out: str | None) -> 
 
 def current_folders(matrix: Matrix) -> list[Path]:
     """Those whose run was of the source as it is now."""
-    source = read_source(matrix)
+    source = read_state(matrix, is_report)
     now = {"commit": source.commit, "source": source.digest, "checkout": describe_checkout(source, masker_for(matrix))}
     folders = sorted(state_folder(matrix, "sessions").glob("*"))
     return [folder for folder in folders if any(not source_difference(run.header, now) for run in runs_in(folder))]

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from datetime import date
 from pathlib import Path
 
-from gpumatrix.checkout.files import beside_matrix
+from gpumatrix.checkout.files import list_checkout
 from gpumatrix.checkout.pytest_settings import pytest_settings, settings_by_folder
 from gpumatrix.errors import ExitCode, UsageError
 from gpumatrix.matrix.model import Matrix
@@ -58,7 +58,7 @@ def audit_files(matrix: Matrix, files: Sequence[str]) -> Audit:
 
 
 def project_files(matrix: Matrix) -> list[str]:
-    return [file for file in beside_matrix(matrix) if (matrix.root / file).exists()]
+    return [file for file in list_checkout(matrix).beside_matrix if (matrix.root / file).exists()]
 
 
 def audit(matrix: Matrix, listing: Path | None, *, as_json: bool, strict: bool) -> ExitCode:

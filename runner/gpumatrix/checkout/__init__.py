@@ -1,1 +1,1 @@
-"""What the checkout says: its files and commit, its settings for pytest, and what a change concerns."""
+"""Reads the user's checkout, without running any of its code. Start at files.py, which lists it."""

@@ -1,4 +1,4 @@
-"""The files that a cell's tests may run, each with a stamp that changes when it does."""
+"""Stamps each file that a cell's tests may run, so that a cache can tell when the code has changed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
-from gpumatrix.checkout.git import git
+from gpumatrix.checkout.git import tracked_files
 from gpumatrix.events.log import FILE_NAME
 
 # Tests write files too, so of those that git does not track only these count.
@@ -38,7 +38,7 @@ class CodeFiles:
 def read_code_files(checkout: Path, elsewhere: Sequence[Path]) -> CodeFiles:
     """The checkout's go by content, so that a fresh clone is no change. The others are too many to read."""
     visited: set[str] = set()
-    tracked = git(checkout, "ls-files", "-z", "--recurse-submodules") or []
+    tracked = tracked_files(checkout)
     own = {str(checkout / name) for name in tracked if not name.endswith(_LEFT_OUT)} | {*_code_in([checkout], visited)}
     stamps, last_change = {}, 0.0
     for path in (*own, *_code_in(elsewhere, visited)):

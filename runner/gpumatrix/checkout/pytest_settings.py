@@ -1,22 +1,43 @@
-"""Reads a project's configuration files, without running any of its code."""
+"""Reads pytest's settings, and other sections of a project's configuration files."""
 
 from __future__ import annotations
 
 import posixpath
 import shlex
 import sys
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import fields, replace
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.planning.survey import PYTEST_FILES, PYTESTS_OWN, USUAL_PATTERNS, PytestSettings, Survey
 from gpumatrix.text import read_text
 
+USUAL_PATTERNS = ("test_*.py", "*_test.py")
+# In pytest's order, each with the sections that it may use.
+PYTEST_FILES = {
+    "pytest.toml": ["pytest"],
+    ".pytest.toml": ["pytest"],
+    "pytest.ini": ["pytest"],
+    ".pytest.ini": ["pytest"],
+    "pyproject.toml": ["tool.pytest.ini_options", "tool.pytest"],
+    "tox.ini": ["pytest"],
+    "setup.cfg": ["tool:pytest"],
+}
+_PYTESTS_OWN = [name for name in PYTEST_FILES if "pytest." in name]  # these count even when empty
 _INNER = ("tests", "test", "python")
 _NOT_ENTERED = ("*.egg", ".*", "_darcs", "build", "CVS", "dist", "node_modules", "venv", "{arch}")  # pytest's default
+
+
+@dataclass(frozen=True)
+class PytestSettings:
+    """What a project's configuration adds to each pytest command line."""
+
+    python_files: tuple[str, ...] = USUAL_PATTERNS
+    testpaths: tuple[str, ...] = ()
+    addopts: tuple[str, ...] = ()
+    norecursedirs: tuple[str, ...] = ()
 
 
 def section(file: Path, name: str) -> Mapping[str, Any] | None:
@@ -49,14 +70,14 @@ def settings_by_folder(matrix: Matrix) -> dict[str, PytestSettings]:
     return {**settings, ".": pytest_settings(matrix.root)}
 
 
-def survey(matrix: Matrix, files: Iterable[str], patterns: Collection[str]) -> dict[str, list[str]]:
-    """For a run: the groups that name each test file. `patterns` are what its pytest sessions call such a file."""
+def settings_of_run(matrix: Matrix, patterns: Collection[str]) -> dict[str, PytestSettings]:
+    """As `settings_by_folder`, after a run whose pytest sessions took the files that match `patterns` for tests."""
     try:
         settings = settings_by_folder(matrix)
     except UsageError:  # pytest has said so, if it needs that file
         settings = {".": PytestSettings()}
     settings["."] = replace(settings["."], python_files=tuple(patterns) or settings["."].python_files)
-    return Survey(matrix, files, settings).groups_by_file()
+    return settings
 
 
 def pytest_settings(folder: Path) -> PytestSettings:
@@ -71,7 +92,7 @@ def settings_in(folder: Path) -> PytestSettings | None:
     """None if pytest would find no configuration in this folder."""
     for name, sections in PYTEST_FILES.items():
         found = next((keys for title in sections if (keys := section(folder / name, title)) is not None), None)
-        if found is None and not (name in PYTESTS_OWN and (folder / name).is_file()):
+        if found is None and not (name in _PYTESTS_OWN and (folder / name).is_file()):
             continue
         keys = {"norecursedirs": list(_NOT_ENTERED), **(found or {})}
         wanted = [field.name for field in fields(PytestSettings) if keys.get(field.name)]
@@ -103,4 +124,4 @@ def _configures_pytest(file: Path) -> bool:
         text = file.read_bytes()
     except OSError:
         return False
-    return file.name in PYTESTS_OWN or any(f"[{section}]".encode() in text for section in PYTEST_FILES[file.name])
+    return file.name in _PYTESTS_OWN or any(f"[{section}]".encode() in text for section in PYTEST_FILES[file.name])

@@ -1,71 +1,95 @@
-"""The state of the whole checkout, to tell whether two runs are of the same code and data."""
+"""The state of the whole checkout, to tell whether two runs are of the same code and data.
+
+Files that tests wrote must not count. So each command keeps a small file under .gpumatrix/activity fresh while it runs,
+and a file that changed meanwhile is taken for a test's. All times are the file system's own.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import os
 import stat
-from collections.abc import Iterable
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumatrix.checkout import activity
 from gpumatrix.checkout.files import Listing, list_checkout
-from gpumatrix.events.log import FILE_NAME
 from gpumatrix.events.types import Checkout, SourceFile
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.output.ownership import is_ours
-from gpumatrix.reports.files import REPORT_FILES
 
 _CODE = (".py", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".sh", ".toml", ".ini", ".cfg")
-_REPORTS = {Path(name).suffix: name for name in (*REPORT_FILES, FILE_NAME)}
 # A GPU waits meanwhile, so data is read only within limits.
 _READ_WHOLE = 16 << 20
 _READ_IN_ALL = 512 << 20
 _SAMPLES, _SAMPLE_BYTES = 64, 16 << 10
 
+_ACTIVITY = "activity"
+_VERSION = 1
+_BEAT_SECONDS = 0.25
+_AFTER_LAST_BEAT = 2 * 10**9  # nanoseconds; a killed command's tests outlive it a little
+_ACTIVITY_KEPT = 3600 * 10**9
+
 
 @dataclass(frozen=True)
-class Source:
+class CheckoutState:
     commit: str | None
     digest: str  # of the code alone
     checkout: Checkout
+    beside_matrix: list[str]  # as in the `Listing`
 
 
-def read_source(matrix: Matrix, *, untracked: bool = True) -> Source:
+def state_folder(matrix: Matrix, name: str) -> Path:
+    """A place in .gpumatrix, which this makes and hides from git."""
+    with contextlib.suppress(OSError):
+        matrix.state_dir.mkdir(exist_ok=True)
+        ignore = matrix.state_dir / ".gitignore"
+        if not ignore.exists():
+            ignore.write_text("*\n")
+    return matrix.state_dir / name
+
+
+def read_state(matrix: Matrix, is_report: Callable[[Path], bool], *, untracked: bool = True) -> CheckoutState:
+    """gpumatrix's own reports, which `is_report` tells, are no part of it."""
     listing = list_checkout(matrix)
     if not untracked and listing.commit:
         listing.untracked.clear()
-    reader = _Reader(listing.top)
-    files = {name: reader.describe(name) for name in listing.edited}
-    files |= _untracked(matrix, listing, reader)
+    digester = _FileDigester(listing.top)
+    files = {name: digester.describe(name) for name in listing.edited}
+    files |= _untracked(matrix, listing, digester, is_report)
     files |= {name: SourceFile(digest=commit) for name, commit in listing.repositories.items()}
     code = [*listing.edited, *(name for name in listing.untracked if name.endswith(_CODE))]
     root = matrix.root.resolve()
     names = [matrix.path.name, *(os.path.relpath(listing.top / name, root) for name in code)]
-    return Source(
-        listing.commit, _digest(root, names, listing.commit or ""), Checkout(activity.checkout_id(matrix), files)
-    )
+    digest = _digest(root, names, listing.commit or "")
+    return CheckoutState(listing.commit, digest, Checkout(_checkout_id(matrix), files), listing.beside_matrix)
 
 
-def _untracked(matrix: Matrix, listing: Listing, reader: _Reader) -> dict[str, SourceFile]:
-    spells, found, telling = activity.spells_in(matrix), {}, set()
+def _untracked(
+    matrix: Matrix, listing: Listing, digester: _FileDigester, is_report: Callable[[Path], bool]
+) -> dict[str, SourceFile]:
+    activities, found, needed = _read_activities(matrix), {}, set()
     for name in sorted(listing.untracked):
         path, is_code = listing.top / name, name.endswith(_CODE)
         try:
             status = path.stat()
         except OSError:
             continue
-        if not stat.S_ISREG(status.st_mode) or is_ours(path, _REPORTS.get(path.suffix)):
+        if not stat.S_ISREG(status.st_mode) or is_report(path):
             continue
-        during = next((spell for spell in spells if spell.holds(status.st_ctime_ns, surely=is_code)), None)
-        telling.add(during)
+        during = next((each for each in activities if each.covers(status.st_ctime_ns, surely=is_code)), None)
+        needed.add(during)
         if is_code or (status.st_size and not during):  # an empty file is a lock, or the like
-            found[name] = reader.describe(name)
+            found[name] = digester.describe(name)
         if during:
             found.setdefault(name, SourceFile()).written = True
-    activity.forget(set(spells) - telling)
+    for activity in set(activities) - needed:
+        if activity.last_beat < time.time_ns() - _ACTIVITY_KEPT:
+            with contextlib.suppress(OSError):
+                activity.file.unlink()
     # Code that appears beside other code is more likely somebody's work, saved while the tests ran.
     code = [name for name in (*listing.tracked, *found) if name.endswith(_CODE)]
     sources = {"", *(os.path.dirname(name) for name in code if name not in found or not found[name].written)}
@@ -75,7 +99,7 @@ def _untracked(matrix: Matrix, listing: Listing, reader: _Reader) -> dict[str, S
     return found
 
 
-class _Reader:
+class _FileDigester:
     def __init__(self, top: Path) -> None:
         self._top, self._left = top, _READ_IN_ALL
 
@@ -116,3 +140,63 @@ def _digest(root: Path, files: Iterable[str], commit: str) -> str:
                     while block := opened.read(1 << 20):
                         digest.update(block)
     return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class _Activity:
+    """The time for which one command ran."""
+
+    file: Path
+    start: int
+    last_beat: int
+    ended: bool
+
+    def covers(self, moment: int, *, surely: bool) -> bool:
+        return self.start < moment <= self.last_beat + (0 if surely or self.ended else _AFTER_LAST_BEAT)
+
+
+@contextlib.contextmanager
+def record_activity(matrix: Matrix) -> Iterator[None]:
+    """Records that a command is running. A checkout that cannot be written does without."""
+    file, over = state_folder(matrix, _ACTIVITY) / f"{os.urandom(6).hex()}.json", threading.Event()
+    start = 0
+
+    def note(*, ended: bool) -> None:
+        with contextlib.suppress(OSError), file.open("r+") as opened:  # in place, so that no digester finds it empty
+            opened.write(json.dumps({"version": _VERSION, "start": start, "ended": int(ended)}))
+
+    def beat() -> None:
+        while not over.wait(_BEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                os.utime(file)
+
+    with contextlib.suppress(OSError):
+        file.parent.mkdir(exist_ok=True)
+        file.touch()
+        start = file.stat().st_mtime_ns
+    note(ended=False)
+    threading.Thread(target=beat, daemon=True).start()
+    try:
+        yield
+    finally:
+        over.set()
+        note(ended=True)
+
+
+def _read_activities(matrix: Matrix) -> list[_Activity]:
+    activities = []
+    for file in (matrix.state_dir / _ACTIVITY).glob("*.json"):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            stored = json.loads(file.read_bytes())
+            if stored["version"] == _VERSION:
+                activities.append(_Activity(file, int(stored["start"]), file.stat().st_mtime_ns, bool(stored["ended"])))
+    return activities
+
+
+def _checkout_id(matrix: Matrix) -> str | None:
+    """From a file that is made once. A path will not do, since all of a pipeline's machines use the same."""
+    try:
+        status = state_folder(matrix, ".gitignore").stat()
+    except OSError:
+        return None
+    return f"{status.st_ino:x}-{status.st_ctime_ns:x}"

@@ -10,10 +10,10 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from gpumatrix.checkout.pytest_settings import USUAL_PATTERNS
 from gpumatrix.errors import UsageError
 from gpumatrix.planning.command_lines import TAKES_A_VALUE, TAKES_NOTHING
 from gpumatrix.planning.selection import Narrowing, Selection
-from gpumatrix.planning.survey import USUAL_PATTERNS
 from gpumatrix.request import Request
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 
 from gpumatrix.errors import ExitCode
 from gpumatrix.images.engine import EngineUnavailable, connect, engine_errors, explain
-from gpumatrix.images.store import Ledger
+from gpumatrix.images.store import ProjectImages
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.reports.stream import say
 from gpumatrix.reports.wording import plural
@@ -40,7 +40,7 @@ def clean(request: Request, *, every_project: bool, dry_run: bool) -> ExitCode:
             removed[found.kind] += not reason
     if matrix and not dry_run:
         for entry in filter(None, gone - kept):
-            Ledger(matrix).forget(entry)
+            ProjectImages(matrix).forget(entry)
     counts = ", ".join(plural(count, kind) for kind, count in (+removed).items())
     say(f"{verb.capitalize()} {counts or 'nothing'}.")
     return code
@@ -48,7 +48,7 @@ def clean(request: Request, *, every_project: bool, dry_run: bool) -> ExitCode:
 
 def _find(matrix: Matrix | None, every_project: bool, stack: ExitStack) -> Iterator[Leftover]:
     """Containers first, since they hold their images."""
-    root, only = (None, None) if matrix is None or every_project else (matrix.root, Ledger(matrix).names())
+    root, only = (None, None) if matrix is None or every_project else (matrix.root, ProjectImages(matrix).names())
     try:
         engine = connect()
     except EngineUnavailable as error:

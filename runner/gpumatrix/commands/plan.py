@@ -11,7 +11,7 @@ from dataclasses import replace
 from typing import Any
 
 from gpumatrix.causes.classify import Causes
-from gpumatrix.checkout.activity import at_work
+from gpumatrix.checkout.state import record_activity
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.secrets import Masker, masker_for
 from gpumatrix.events.types import Outcome
@@ -69,7 +69,7 @@ def plan(request: Request, *, as_json: bool) -> ExitCode:
     matrix = matrix_for(request)
     selection = selection_for(request, matrix)
     choices = wanted_on(read_inventory(os.environ), matrix, selection)
-    with open_progress(sys.stderr, os.environ) as progress, stop_signals() as stop, at_work(matrix):
+    with open_progress(sys.stderr, os.environ) as progress, stop_signals() as stop, record_activity(matrix):
         history = history_for(request, matrix, progress.say)
         jobs = [
             replace(job, plan_only=True, shard=request.shard or (1, job.choice.group.shards))

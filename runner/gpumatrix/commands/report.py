@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gpumatrix.checkout.activity import at_work
+from gpumatrix.checkout.state import record_activity, state_folder
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.secrets import Masker, masker_for
 from gpumatrix.execution.header import listings
@@ -28,13 +28,13 @@ from gpumatrix.verdict.judge import Criteria, judge
 def report(request: Request, folders: Sequence[Path]) -> ExitCode:
     # The logs describe their own cells, so the matrix is needed only to select from.
     matrix = matrix_if_any(request)
-    out = request.out or (folder.state_folder(matrix, "report") if matrix else Path(".gpumatrix", "report"))
+    out = request.out or (state_folder(matrix, "report") if matrix else Path(".gpumatrix", "report"))
     baseline, history = load_baseline(request.baseline), given_history(request)
     runs, problems = gather(folders)
     terms = Criteria(merging=True, strict=request.strict, problems=problems, baseline=baseline)
     if matrix is not None:
         terms = _as_selected(terms, matrix, selection_for(request, matrix))
-    with folder.claim(out, say_on_stderr), at_work(matrix) if matrix else contextlib.nullcontext():
+    with folder.claim(out, say_on_stderr), record_activity(matrix) if matrix else contextlib.nullcontext():
         folder.discard_reports(out)
         bring_files(runs, out)
         verdict = with_history(judge(runs, terms), history)

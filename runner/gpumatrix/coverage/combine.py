@@ -80,7 +80,7 @@ def joined(parts: Sequence[RunPart]) -> Settings:
 _INSTALLED = "-packages/"
 
 
-class Sources:
+class SourceFinder:
     def __init__(self, root: Path, checkout: Callable[[], Iterable[Path]]) -> None:
         self._root, self._checkout = root, checkout
         self._found: dict[tuple[str, str], str] = {}
@@ -128,7 +128,7 @@ _TOO_NEW = "is not Python that this interpreter reads: run gpumatrix on the test
 class Combining:
     """The current folder must be the tests' own, since coverage's patterns start there."""
 
-    def __init__(self, path: Path, settings: Settings, root: Path, sources: Sources) -> None:
+    def __init__(self, path: Path, settings: Settings, root: Path, sources: SourceFinder) -> None:
         self._settings, self._root, self._sources = settings, root, sources
         self._data = CoverageData(str(path))
         self._add({})  # says which kind of data it is

@@ -16,7 +16,7 @@ from pathlib import Path
 import coverage
 from coverage import CoverageException
 
-from gpumatrix.coverage.combine import Combining, Settings, Sources, joined
+from gpumatrix.coverage.combine import Combining, Settings, SourceFinder, joined
 from gpumatrix.coverage.threshold import charged, judge_total, why_partial
 from gpumatrix.events.json_files import WRONG_SHAPE
 from gpumatrix.verdict.model import Coverage, CoverageStatus, RunStatus, Verdict
@@ -26,21 +26,23 @@ _NOTHING = "no file was measured: check that --cov names a folder, or a package 
 
 
 @dataclass(frozen=True)
-class Site:
+class CoveragePlaces:
     root: Path  # the matrix's folder
     folder: Path  # among the reports
-    sources: Sources
+    sources: SourceFinder
     locate: Callable[[str], Path | None]  # where on this machine to write what the tests would have written there
     mask: Callable[[str], str]
 
 
-def cover(verdict: Verdict, runs: Sequence[Run], parts: Sequence[RunPart], site: Site) -> tuple[Verdict, str]:
+def report_coverage(
+    verdict: Verdict, runs: Sequence[Run], parts: Sequence[RunPart], places: CoveragePlaces
+) -> tuple[Verdict, str]:
     """The verdict with its coverage, and the table for the terminal."""
     try:
         settings = joined(parts)
         if settings.not_on_fail and verdict.status is RunStatus.FAILED:
             settings = replace(settings, reports=())
-        coverage, table = _combine(parts, settings, site, why_partial(verdict, runs))
+        coverage, table = _combine(parts, settings, places, why_partial(verdict, runs))
     # The tests' results must be reported whatever the settings in a log hold, and whatever the disk does.
     except Exception as error:
         why = f"its settings in the event log are damaged: {error}" if isinstance(error, WRONG_SHAPE) else error
@@ -48,37 +50,39 @@ def cover(verdict: Verdict, runs: Sequence[Run], parts: Sequence[RunPart], site:
     return charged(verdict, coverage), table
 
 
-def put_off(verdict: Verdict, parts: Sequence[RunPart]) -> Verdict:
+def defer_coverage(verdict: Verdict, parts: Sequence[RunPart]) -> Verdict:
     summary = "coverage is in the event log, for `gpumatrix report` to combine and judge"
     return charged(verdict, Coverage(CoverageStatus.DEFERRED, summary, fail_under=joined(parts).fail_under or None))
 
 
-def _combine(parts: Sequence[RunPart], settings: Settings, site: Site, partial: str | None) -> tuple[Coverage, str]:
-    site.folder.mkdir(exist_ok=True)
-    workdir = site.root / settings.workdir
-    with _working_in(workdir if workdir.is_dir() else site.root):
-        combining = Combining(site.folder / NAMES["data"], settings, site.root, site.sources)
+def _combine(
+    parts: Sequence[RunPart], settings: Settings, places: CoveragePlaces, partial: str | None
+) -> tuple[Coverage, str]:
+    places.folder.mkdir(exist_ok=True)
+    workdir = places.root / settings.workdir
+    with _working_in(workdir if workdir.is_dir() else places.root):
+        combining = Combining(places.folder / NAMES["data"], settings, places.root, places.sources)
         combining.pour(parts)
         gaps = list(combining.gaps())
-        cov = open_data(site.folder, settings)
-        written = write_reports(cov, combining.reportable, settings.reports, site.folder)
-    mask_sources(site.folder, site.mask)
+        cov = open_data(places.folder, settings)
+        written = write_reports(cov, combining.reportable, settings.reports, places.folder)
+    mask_sources(places.folder, places.mask)
     total = judge_total(
         written.percent or 0.0, settings.options["report:precision"], settings.fail_under, partial, gaps
     )
-    notes = (gaps or [_NOTHING]) if written.percent is None else [*gaps, *_deliver(written.kinds, settings, site)]
-    files = {kind: f"{site.folder.name}/{NAMES[kind]}" for kind in written.kinds}
+    notes = (gaps or [_NOTHING]) if written.percent is None else [*gaps, *_deliver(written.kinds, settings, places)]
+    files = {kind: f"{places.folder.name}/{NAMES[kind]}" for kind in written.kinds}
     return replace(total, notes=tuple(notes), files=files), written.table
 
 
-def _deliver(kinds: Sequence[str], settings: Settings, site: Site) -> Iterator[str]:
+def _deliver(kinds: Sequence[str], settings: Settings, places: CoveragePlaces) -> Iterator[str]:
     """Yields what could not be copied."""
     for kind, asked in settings.places:
         if kind in kinds:
-            instead = f"use {site.folder.name}/{NAMES[kind]} among the reports"
+            instead = f"use {places.folder.name}/{NAMES[kind]} among the reports"
             try:
-                if place := site.locate(asked):
-                    deliver(kind, site.folder, place, settings.append)
+                if place := places.locate(asked):
+                    deliver(kind, places.folder, place, settings.append)
                 else:
                     yield f"{asked} was not written, as it is outside the project or tracked by git: {instead}"
             except (CoverageException, OSError) as error:

@@ -16,7 +16,7 @@ import msgspec
 
 from gpumatrix import __version__
 from gpumatrix.agent.node_ids import in_both
-from gpumatrix.checkout.state import Source
+from gpumatrix.checkout.state import CheckoutState
 from gpumatrix.events.log import Event
 from gpumatrix.events.secrets import Masker
 from gpumatrix.events.types import RememberedTest, Scope
@@ -42,7 +42,7 @@ def run_header(
     selection: Selection,
     choices: Sequence[Choice],
     inventory: Inventory,
-    source: Source,
+    source: CheckoutState,
     masker: Masker,
     remembered: Iterable[RememberedTest] = (),
 ) -> Event:
@@ -79,7 +79,7 @@ def run_header(
     }
 
 
-def describe_checkout(source: Source, masker: Masker) -> Event:
+def describe_checkout(source: CheckoutState, masker: Masker) -> Event:
     files = {masker.text(name): msgspec.to_builtins(file) for name, file in source.checkout.files.items()}
     return {"id": source.checkout.id, "files": files}
 

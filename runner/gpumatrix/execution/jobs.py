@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 
-from gpumatrix.checkout.files import commit_of
+from gpumatrix.checkout.git import commit_of
 from gpumatrix.history import History
 from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.output.history import today

@@ -10,10 +10,8 @@ import sys
 import threading
 
 from gpumatrix.causes.classify import Causes
-from gpumatrix.checkout.activity import at_work
-from gpumatrix.checkout.files import beside_matrix
-from gpumatrix.checkout.pytest_settings import survey
-from gpumatrix.checkout.state import read_source
+from gpumatrix.checkout.pytest_settings import settings_of_run
+from gpumatrix.checkout.state import read_state, record_activity, state_folder
 from gpumatrix.errors import ExitCode, InfrastructureError
 from gpumatrix.events.log import EventLog
 from gpumatrix.events.secrets import masker_for
@@ -26,8 +24,10 @@ from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.output import folder
 from gpumatrix.output.coverage import with_coverage
 from gpumatrix.output.history import history_for, keep_locally, with_history
+from gpumatrix.output.ownership import is_report
 from gpumatrix.output.pytest_files import junit_files, on_this_machine
 from gpumatrix.planning.selection import place_on, select
+from gpumatrix.planning.survey import Survey
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.progress import open_progress
 from gpumatrix.request import Request, matrix_for, runtime_for, selection_for
@@ -43,10 +43,10 @@ def run(request: Request) -> ExitCode:
         with progress:
             # What is to run, and where.
             matrix = matrix_for(request)
-            out = request.out or folder.state_folder(matrix, "run")
+            out = request.out or state_folder(matrix, "run")
             baseline, history = load_baseline(request.baseline), history_for(request, matrix, progress.say)
             stack.enter_context(folder.claim(out, progress.say))
-            stack.enter_context(at_work(matrix))
+            stack.enter_context(record_activity(matrix))
             runs = rerun.earlier_runs(out, request)
             resumed, memory = (runs, {}) if request.resume else ([], rerun.memory_of(runs, matrix))
             if request.failed:
@@ -63,8 +63,7 @@ def run(request: Request) -> ExitCode:
                 jobs = [rerun.with_only_case(job, request.case) for job in jobs]
             masker = masker_for(matrix)
             # A pipeline's checkout is fresh, so all that git does not track is the job's own making.
-            source = read_source(matrix, untracked=not request.in_pipeline)
-            files = beside_matrix(matrix)
+            source = read_state(matrix, is_report, untracked=not request.in_pipeline)
             remembered = [test for tests in memory.values() for test in tests]
             header = run_header(request, matrix, selection, choices, inventory, source, masker, remembered)
 
@@ -101,7 +100,8 @@ def run(request: Request) -> ExitCode:
             if trouble is not None:
                 log.add("problem", {"reason": str(trouble)})
             junit = junit_files(journal.junit, matrix, runtime, progress.say)
-            log.add("survey", {"files": survey(matrix, files, journal.patterns)})
+            survey = Survey(matrix, source.beside_matrix, settings_of_run(matrix, journal.patterns))
+            log.add("survey", {"files": survey.groups_by_file()})
             log.add("end", {"interrupted": stop.is_set()})
             log.flush()
 

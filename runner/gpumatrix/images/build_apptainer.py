@@ -20,7 +20,7 @@ from gpumatrix.images.engine import TRANSFER_SECONDS, Engine, EngineUnavailable,
 from gpumatrix.images.image import Image, Origin, address_of, content_address, user_cache
 from gpumatrix.images.progress import Progress
 from gpumatrix.images.recipe import Recipe, make_recipe, repository
-from gpumatrix.images.store import Ledger, exclusively
+from gpumatrix.images.store import ProjectImages, exclusively
 from gpumatrix.matrix.model import ImageSpec, Matrix, Target
 
 STORE_VARIABLE = "GPUMATRIX_SIF_DIR"
@@ -109,7 +109,7 @@ class _Converter:
                         (folder / "image.sif").replace(file)
                     finally:
                         shutil.rmtree(folder, ignore_errors=True)
-                    Ledger(self._matrix).add(file.name)
+                    ProjectImages(self._matrix).add(file.name)
         return _image(file, origin)
 
     def _export(self, engine: Engine, reference: str, folder: Path) -> Origin:

@@ -30,7 +30,7 @@ from gpumatrix.images.engine import (
 from gpumatrix.images.image import Image, Origin, address_of
 from gpumatrix.images.progress import Progress
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, Recipe, make_recipe, repository
-from gpumatrix.images.store import Ledger
+from gpumatrix.images.store import ProjectImages
 from gpumatrix.matrix.model import ImageSpec, Matrix, Target
 
 
@@ -45,7 +45,7 @@ def prepare_image(
         raise UsageError(f"Docker cannot run {spec.name}, which is an Apptainer image. Use `--runtime apptainer`.")
     progress.cancellation.check()
     with engine.trying("prepare the image"), engine.client(TRANSFER_SECONDS) as api:
-        builder = _Builder(engine, api, progress, _network(api, spec.network, progress), Ledger(matrix))
+        builder = _Builder(engine, api, progress, _network(api, spec.network, progress), ProjectImages(matrix))
         if spec.name is None:
             return builder.from_recipe(make_recipe(target, spec, matrix.root), spec.registry, push)
         if push:
@@ -68,7 +68,9 @@ def _network(api: APIClient, wanted: str | None, progress: Progress) -> str | No
 
 
 class _Builder:
-    def __init__(self, engine: Engine, api: APIClient, progress: Progress, network: str | None, ledger: Ledger) -> None:
+    def __init__(
+        self, engine: Engine, api: APIClient, progress: Progress, network: str | None, ledger: ProjectImages
+    ) -> None:
         self._engine = engine
         self._api = api
         self._progress = progress

@@ -7,9 +7,8 @@ import json
 import os
 import shutil
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, Literal
 
@@ -43,8 +42,6 @@ def address_of(inspected: Mapping[str, Any]) -> str:
 
 Files = Mapping[str, bytes | Path]  # by their name in the build: the content, or where it lies
 
-_LITTER = (".git", ".gpumatrix", ".nox", ".tox", ".*_cache", "__pycache__", "*.egg-info")
-
 
 def user_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
@@ -64,19 +61,6 @@ def write_files(files: Files, folder: Path) -> None:
             path.write_bytes(source)
         else:
             shutil.copy(source, path, follow_symlinks=False)
-
-
-def package_files(package: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(package):
-        here = Path(parent)
-        folders[:] = [
-            name
-            for name in folders
-            if not any(fnmatch(name, pattern) for pattern in _LITTER)
-            and not (here / name / "pyvenv.cfg").exists()
-            and not (here == package and name in ("build", "dist"))
-        ]
-        yield from (here / name for name in names if name != ".git" and (here / name).is_file())
 
 
 def _describe(source: bytes | Path) -> str:

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumatrix.checkout.git import git, untracked_files
-from gpumatrix.images.image import Files, package_files
+from gpumatrix.checkout.files import files_for_build, package_files
+from gpumatrix.images.image import Files
 from gpumatrix.matrix.model import Install
 from gpumatrix.text import read_text
 
@@ -41,7 +41,6 @@ _SOURCE = (*_NATIVE, ".py", ".toml", ".cfg", ".in", ".cmake", ".build", ".sh", "
 _TEMPLATES = (".j2", ".jinja", ".jinja2", ".tmpl", ".tpl", ".template", ".pxi", ".proto", ".fbs")
 _BUILD_FILES = ("setup.py", "setup.cfg", "pyproject.toml", "MANIFEST.in", "CMakeLists.txt", "meson.build")
 _REPORTS = (".xml", ".html", ".json", ".lcov", ".log")  # which pytest's settings name in the same files
-_BUILT = (".so", ".o", ".pyc")
 _LARGEST_STRAY = 1 << 20
 _NEVER_READ = ("*.md", "*.rst", "test_*.py", "*_test.py", "conftest.py")
 _NEVER_READ_AT_TOP = (".*", "noxfile.py", "matrix.y*ml", "test/", "tests/", "doc/", "docs/", "examples/", "benchmarks/")
@@ -65,7 +64,7 @@ def project_files(install: Install, root: Path, env: Mapping[str, str], *, at_ro
     mentioned = _words_of_the_build(install.folder)
     addressed: dict[str, bytes | Path] = {}
     others: dict[str, bytes | Path] = {}
-    for path, is_tracked in (_listing(top, install.folder) | dict.fromkeys(named, True)).items():
+    for path, is_tracked in (files_for_build(top, install.folder) | dict.fromkeys(named, True)).items():
         inside = os.path.relpath(path, install.folder)
         counts = inside.endswith(_NATIVE) if inside.startswith("../") else rules.match_file(inside)
         name = f"{SOURCES}/{path.relative_to(top)}"
@@ -128,14 +127,3 @@ def _matches(folder: Path, pattern: str) -> Iterator[Path]:
     for name in glob(pattern, root_dir=folder, recursive=True):
         path = Path(os.path.normpath(folder / name))
         yield from package_files(path) if path.is_dir() else [path]
-
-
-def _listing(top: Path, folder: Path) -> dict[Path, bool]:
-    """Each file that git does not ignore, and whether git tracks it."""
-    tracked = [top / name for name in git(top, "ls-files", "-z", "--cached", "--recurse-submodules") or ()]
-    untracked = [top / name for name in untracked_files(top) if not name.startswith("build/")]
-    if {folder / "pyproject.toml", folder / "setup.py"}.isdisjoint(tracked):
-        untracked = list(package_files(top))
-    found = {path: False for path in untracked if not path.name.endswith(_BUILT) and ".egg-info/" not in str(path)}
-    found |= dict.fromkeys(tracked, True)
-    return {path: is_tracked for path, is_tracked in found.items() if path.is_symlink() or path.is_file()}

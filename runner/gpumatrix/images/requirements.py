@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
+from gpumatrix.checkout.files import package_files
 from gpumatrix.errors import UsageError
-from gpumatrix.images.image import Files, package_files
+from gpumatrix.images.image import Files
 from gpumatrix.text import read_text
 
 # pip runs in the gathered folder: on the first file, and then on the second if pytest is still missing.

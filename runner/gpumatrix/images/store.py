@@ -10,7 +10,7 @@ from gpumatrix.images.progress import Progress
 from gpumatrix.matrix.model import Matrix
 
 
-class Ledger:
+class ProjectImages:
     """A folder of empty files, each named after a tag or a .sif file."""
 
     def __init__(self, matrix: Matrix) -> None:

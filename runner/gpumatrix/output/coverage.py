@@ -32,11 +32,11 @@ def with_coverage(
     parts = _measured(verdict, runs)
     if not parts:
         return verdict
-    from gpumatrix.coverage.combine import Sources
-    from gpumatrix.coverage.reports import Site, cover, put_off
+    from gpumatrix.coverage.combine import SourceFinder
+    from gpumatrix.coverage.reports import CoveragePlaces, defer_coverage, report_coverage
 
     if later or verdict.interrupted:
-        return put_off(verdict, parts)
+        return defer_coverage(verdict, parts)
     stream = SafeStream(sys.stdout)
     stream.write("combining coverage\n")
     root = root.resolve()
@@ -52,8 +52,10 @@ def with_coverage(
             return None
         return None if git(root, "ls-files", "-z", "--", f":(literal){place}") else place
 
-    site = Site(root, out.resolve() / COVERAGE, Sources(root, checkout), locate or within_project, mask)
-    verdict, table = cover(verdict, runs, parts, site)
+    places = CoveragePlaces(
+        root, out.resolve() / COVERAGE, SourceFinder(root, checkout), locate or within_project, mask
+    )
+    verdict, table = report_coverage(verdict, runs, parts, places)
     if table:
         stream.write(plain(f"\n{table}"))
     return verdict

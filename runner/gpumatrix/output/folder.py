@@ -10,7 +10,6 @@ from pathlib import Path
 
 from gpumatrix.errors import UsageError
 from gpumatrix.events.log import FILE_NAME, cannot_write
-from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.ownership import is_ours, refuse_foreign, remove_matching
 from gpumatrix.reports.files import REPORT_FILES
 
@@ -20,15 +19,6 @@ JOBS_FOLDER = "gpumatrix-jobs"
 # What gpumatrix writes within those folders.
 LOG_FILES = r"(merged/[0-9a-z]*/)?[^/]+/[\w-]*-[0-9a-f]{8}(\.log|-\d+/[^/]+)"
 _COVERAGE_FILES = r"coverage\.(sqlite(-\w+)?|xml|json|lcov|md)|(html|annotated)/[^/]+"
-
-
-def state_folder(matrix: Matrix, name: str) -> Path:
-    with contextlib.suppress(OSError):
-        matrix.state_dir.mkdir(exist_ok=True)
-        ignore = matrix.state_dir / ".gitignore"
-        if not ignore.exists():
-            ignore.write_text("*\n")
-    return matrix.state_dir / name
 
 
 @contextlib.contextmanager

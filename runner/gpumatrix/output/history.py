@@ -11,12 +11,12 @@ from dataclasses import replace
 
 import msgspec
 
+from gpumatrix.checkout.state import state_folder
 from gpumatrix.errors import UsageError
 from gpumatrix.events.json_files import VERSION
 from gpumatrix.events.types import NOT_RUN, RED, Outcome
 from gpumatrix.history import Cost, History, SessionHistory, covered_seconds, learn, load_history, stored, without_old
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.output import folder
 from gpumatrix.reports.files import write_atomically
 from gpumatrix.request import Request
 from gpumatrix.verdict.model import CellVerdict, Result, Verdict
@@ -43,7 +43,7 @@ def keep_locally(matrix: Matrix, verdict: Verdict) -> None:
     """Only a convenience, so a checkout that cannot be written does without."""
     text = json.dumps({"version": VERSION, "history": verdict.history}, separators=(",", ":"))
     with contextlib.suppress(OSError):
-        write_atomically(folder.state_folder(matrix, _LOCAL_FILE), [text])
+        write_atomically(state_folder(matrix, _LOCAL_FILE), [text])
 
 
 _DAY = 86400

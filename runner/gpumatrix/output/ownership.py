@@ -19,6 +19,7 @@ _BEGINNINGS = {
     JUNIT: rb'<\?xml [^>]*>\s*<testsuites name="gpumatrix" ',
     "plan.json": rb'\{\s*"version": \d+,\s*"groups": \[',
 }
+_BY_SUFFIX = {Path(name).suffix: name for name in (JSON, PAGE, MARKDOWN, JUNIT, log.FILE_NAME)}
 
 
 def is_ours(path: Path, kind: str | None = None) -> bool:
@@ -33,6 +34,11 @@ def is_ours(path: Path, kind: str | None = None) -> bool:
             return re.match(_BEGINNINGS[kind], file.read(1000), re.DOTALL) is not None
     except OSError:
         return False
+
+
+def is_report(path: Path) -> bool:
+    """One of our reports or event logs, under any name."""
+    return is_ours(path, _BY_SUFFIX.get(path.suffix))
 
 
 def is_foreign(path: Path, kind: str | None = None) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from gpumatrix.checkout.pytest_settings import PytestSettings
 from gpumatrix.matrix.model import Entry, Group, Matrix
 from gpumatrix.planning.command_lines import calls_in, pytest_arguments, read_arguments
 
@@ -85,33 +86,10 @@ def _matches_any_depth(path: str, glob: str) -> bool:
     return fnmatchcase(path, glob) or fnmatchcase(path, glob.replace("**/", ""))
 
 
-USUAL_PATTERNS = ("test_*.py", "*_test.py")
-# In pytest's order, each with the sections that it may use.
-PYTEST_FILES = {
-    "pytest.toml": ["pytest"],
-    ".pytest.toml": ["pytest"],
-    "pytest.ini": ["pytest"],
-    ".pytest.ini": ["pytest"],
-    "pyproject.toml": ["tool.pytest.ini_options", "tool.pytest"],
-    "tox.ini": ["pytest"],
-    "setup.cfg": ["tool:pytest"],
-}
-PYTESTS_OWN = [name for name in PYTEST_FILES if "pytest." in name]  # these count even when empty
-
 _USUAL_MOUNT = "/workspace"
 _SEARCHERS = ("find", "unittest")  # like pytest, they take all the files in a folder
 _SHELLS = ("bash", "sh")
 _SCRIPTS = (".py", ".sh")
-
-
-@dataclass(frozen=True)
-class PytestSettings:
-    """What a project's configuration adds to each pytest command line."""
-
-    python_files: tuple[str, ...] = USUAL_PATTERNS
-    testpaths: tuple[str, ...] = ()
-    addopts: tuple[str, ...] = ()
-    norecursedirs: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from gpumatrix.checkout.files import named_paths, project_top
+from gpumatrix.checkout.files import paths_in_groups, project_top
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.matrix.model import Matrix, Mount
 from gpumatrix.runtimes.caches import cache_mounts
@@ -85,7 +85,7 @@ def checkout_mounts(matrix: Matrix) -> tuple[str, list[Mount]]:
             f"the tests or pytest's settings are in {top}, and `mount` shows only {matrix.root}.\n"
             "Remove `mount`, or add that folder to `mounts`."
         )
-    tested = {path for path in named_paths(matrix) if path != matrix.root or _tests_everything(matrix)}
+    tested = {path for path in paths_in_groups(matrix) if path != matrix.root or _tests_everything(matrix)}
     return place_inside(project, matrix.root), [project, *link_targets(tested, project)]
 
 

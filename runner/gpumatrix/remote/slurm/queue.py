@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gpumatrix.checkout.state import state_folder
 from gpumatrix.errors import ExitCode, GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.events.log import cannot_write
 from gpumatrix.execution.images import prepare_images
@@ -62,7 +63,7 @@ def submit(request: Request, for_pytest: Sequence[str], manner: Manner) -> ExitC
         print(plain("\n".join(batch.as_shell() for batch in (*batches, report) if batches)), end="")
         return ExitCode.GREEN
 
-    folder.state_folder(matrix, "submit")
+    state_folder(matrix, "submit")
     submission = Submission(out, matrix.path, selection, request.strict)
     with cancel_signals() as stop:
         with folder.claim(out, progress.say):

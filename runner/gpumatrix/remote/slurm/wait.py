@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TextIO
 
-from gpumatrix.checkout.state import read_source
+from gpumatrix.checkout.state import read_state
 from gpumatrix.commands.report import report
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
 from gpumatrix.events.log import Event, EventLog
@@ -23,6 +23,7 @@ from gpumatrix.execution.header import run_header
 from gpumatrix.execution.loop import stop_signals
 from gpumatrix.execution.rerun import runs_in
 from gpumatrix.hardware.gpus import Inventory
+from gpumatrix.output.ownership import is_report
 from gpumatrix.planning.selection import select
 from gpumatrix.remote.slurm import client
 from gpumatrix.remote.slurm.client import Status
@@ -225,4 +226,6 @@ def _stand_in(submission: Submission, job: Job) -> Event:
     request = Request(submission.matrix, selection, shard=job.shard)
     matrix = matrix_for(request)
     choices = select(matrix, selection)
-    return run_header(request, matrix, selection, choices, Inventory(), read_source(matrix), masker_for(matrix))
+    return run_header(
+        request, matrix, selection, choices, Inventory(), read_state(matrix, is_report), masker_for(matrix)
+    )
