@@ -10,7 +10,7 @@ import pytest
 from gpumatrix.hardware.gpus import Gpu, Inventory
 from gpumatrix.matrix.load import load_matrix
 from gpumatrix.planning.selection import Selection, place_on, select
-from gpumatrix.runtimes.agent_process import BOOT_SCRIPT
+from gpumatrix.runtimes.container import BOOT_SCRIPT
 from gpumatrix.scheduling.ports import Job
 from gpumatrix.scheduling.sessions import hello
 from support.fleet import PRESETS

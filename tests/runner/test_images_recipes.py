@@ -5,7 +5,7 @@ import pytest
 
 from gpumatrix.errors import UsageError
 from gpumatrix.images.architectures import architecture_flags, base_image
-from gpumatrix.images.progress import Cancellation, Progress
+from gpumatrix.images.progress import BuildProgress, Cancellation
 from gpumatrix.images.recipe import make_recipe, repository
 from gpumatrix.images.requirements import gather_requirements
 from gpumatrix.matrix.gpu_spec import parse_capability
@@ -201,6 +201,6 @@ def test_targets_share_an_own_dockerfile_unless_it_asks_for_their_flags(tmp_path
     ],
 )
 def test_the_reason_comes_from_the_output_of_the_step_that_failed(output, reason):
-    progress = Progress(print, Cancellation())
+    progress = BuildProgress(print, Cancellation())
     progress.feed(output)
     assert str(progress.failure("failed", "exit code 1")).splitlines()[0] == f"failed: {reason}"

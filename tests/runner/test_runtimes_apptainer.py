@@ -13,8 +13,9 @@ from gpumatrix.images.build_apptainer import read_sif
 from gpumatrix.images.engine import connect
 from gpumatrix.matrix.model import ImageSpec, Mount
 from gpumatrix.runtimes.apptainer import ApptainerRuntime
+from gpumatrix.runtimes.container import ContainerExit
 from gpumatrix.runtimes.docker import DockerRuntime
-from gpumatrix.runtimes.interface import Ending, Launch, choose_runtime
+from gpumatrix.runtimes.interface import Launch, choose_runtime
 from support.containers import CPU, HOPPER, ask, matrix_in, read_all, tell, write, write_boot, write_wheel
 from support.engine import require_engine
 from support.project import Project, wait_for
@@ -92,13 +93,13 @@ def test_the_container(bench, monkeypatch):
     assert ask(container, 'echo "[$LEAK][${CUDA_VISIBLE_DEVICES-unset}]"; cat /proc/1/comm') == "[][]\nappinit"
     ask(container, "touch ~/new /tmp/new $PIP_CACHE_DIR/new $TRITON_CACHE_DIR/kept ~/.cache/mine/kept")
     assert ask(container, "head -c 3000000 /dev/zero | tr '\\0' x") == "x" * 3_000_000
-    assert container.stop(30) == container.stop(0) == Ending(0)
+    assert container.stop(30) == container.stop(0) == ContainerExit(0)
 
     container = runtime.start(bench.launch(network="none"))
     ask(container, "ls $TRITON_CACHE_DIR/kept ~/.cache/mine/kept && ! ls ~/new && ! ls /tmp/new")
     assert ask(container, "tail -n +3 /proc/net/dev | cut -d: -f1") == "lo"
     tell(container, "print('last'); sys.exit('went wrong')")
-    assert (read_all(container), container.stop(30)) == (b"last\n", Ending(1, detail="went wrong"))
+    assert (read_all(container), container.stop(30)) == (b"last\n", ContainerExit(1, detail="went wrong"))
 
 
 def test_a_shell_gets_variables_as_they_are(bench):

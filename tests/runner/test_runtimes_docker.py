@@ -19,8 +19,9 @@ from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.images.engine import CONTAINER_LABEL, OWNER_LABEL, connect
 from gpumatrix.matrix.model import ImageSpec, Mount
 from gpumatrix.runtimes.caller import Caller
+from gpumatrix.runtimes.container import ContainerExit
 from gpumatrix.runtimes.docker import DockerRuntime
-from gpumatrix.runtimes.interface import Ending, Launch, choose_runtime
+from gpumatrix.runtimes.interface import Launch, choose_runtime
 from support.containers import CPU, HOPPER, ask, eventually, matrix_in, read_all, tell, write, write_boot
 from support.engine import require_engine
 from support.fleet import Fleet
@@ -99,7 +100,7 @@ def test_the_container(bench):
     assert "init" in Path(f"/proc/{container.host_pid}/comm").read_text()
     assert ask(container, "head -c 3000000 /dev/zero | tr '\\0' x #" + "y" * 100_000) == "x" * 3_000_000
     assert len(bench.containers()) == 1
-    assert container.stop(30) == container.stop(0) == Ending(0)
+    assert container.stop(30) == container.stop(0) == ContainerExit(0)
     container.write(b"to the dead\n")
     assert container.read() == b""
 
@@ -116,15 +117,15 @@ def test_without_a_mount_the_images_folder_is_used_and_its_entrypoint_is_not(ben
 def test_endings(bench):
     container = bench.runtime().start(bench.launch())
     tell(container, "print('last'); sys.exit('went wrong')")
-    assert (read_all(container), container.stop(30)) == (b"last\n", Ending(1, detail="went wrong"))
+    assert (read_all(container), container.stop(30)) == (b"last\n", ContainerExit(1, detail="went wrong"))
 
     container = bench.runtime().start(bench.launch(memory_limit=64 * 2**20))
     tell(container, "hoard = b'x' * 2**29")
-    assert (read_all(container), container.stop(30)) == (b"", Ending(137, out_of_memory=True))
+    assert (read_all(container), container.stop(30)) == (b"", ContainerExit(137, out_of_memory=True))
 
     container = bench.runtime().start(bench.launch())
     bench.api.remove_container(bench.containers()[0], force=True)
-    assert (read_all(container), container.stop(30)) == (b"", Ending(137))
+    assert (read_all(container), container.stop(30)) == (b"", ContainerExit(137))
 
 
 def test_stop_removes_an_agent_that_floods_and_never_reads(bench):
@@ -244,4 +245,4 @@ def test_an_empty_image_runs_on_the_hosts_own_files(bench):
     runtime = bench.runtime(SOMEBODY, mounts=(Mount(Path("/usr"), "/usr", read_only=True),))
     container = runtime.start(bench.launch(ImageSpec(name="gpumatrix-test-empty")))
     assert ask(container, "touch ~/x; command -v python3") == "/usr/bin/python3"
-    assert container.stop(30) == Ending(0)
+    assert container.stop(30) == ContainerExit(0)

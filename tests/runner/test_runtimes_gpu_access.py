@@ -7,7 +7,8 @@ from docker.types import Mount as ApiMount
 from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.images.engine import Engine
 from gpumatrix.images.image import Image
-from gpumatrix.runtimes.docker import Caller, Setting, container_request, make_setting
+from gpumatrix.runtimes.caller import Caller
+from gpumatrix.runtimes.docker import DockerSetup, container_request, docker_setup
 from gpumatrix.runtimes.gpu_access import GpuAccess, device_nodes, ways_to_pass
 from gpumatrix.runtimes.interface import Launch
 from support.containers import matrix_in, write
@@ -30,9 +31,9 @@ def driver(monkeypatch, tmp_path):
 
 
 def request(gpus, info, access=None):
-    setting = Setting("1:1", (), {}, image_env={"LD_LIBRARY_PATH": "/usr/local/cuda/lib64"})
+    setup = DockerSetup("1:1", (), {}, image_env={"LD_LIBRARY_PATH": "/usr/local/cuda/lib64"})
     launch = Launch(Image("x", None, "present"), gpus, "cell")
-    body = container_request(launch, setting, access or next(ways_to_pass(gpus, info, ())), ["true"])
+    body = container_request(launch, setup, access or next(ways_to_pass(gpus, info, ())), ["true"])
     return body["HostConfig"], dict(line.split("=", 1) for line in body["Env"])
 
 
@@ -103,12 +104,12 @@ def test_the_node_that_cuda_makes_at_its_first_use_is_made_beforehand(tmp_path):
 @pytest.mark.parametrize(("option", "expected"), [("name=selinux", ["label=disable"]), ("name=apparmor", None)])
 def test_selinux_does_not_keep_a_container_from_the_checkout(tmp_path, option, expected):
     engine = Engine("", {"SecurityOptions": [option]}, {})
-    setting = make_setting(matrix_in(tmp_path), engine, Caller(1000, 1000, "me"), None, {}, tmp_path)
-    body = container_request(Launch(Image("x", None, "present"), (), "cell"), setting, GpuAccess({}), ["true"])
+    setup = docker_setup(matrix_in(tmp_path), engine, Caller(1000, 1000, "me"), None, {}, tmp_path)
+    body = container_request(Launch(Image("x", None, "present"), (), "cell"), setup, GpuAccess({}), ["true"])
     assert body["HostConfig"].get("SecurityOpt") == expected
 
 
 def test_on_a_rootless_engine_the_caller_is_root(tmp_path):
     engine = Engine("", {"SecurityOptions": ["name=seccomp,profile=builtin", "name=rootless"]}, {})
-    setting = make_setting(matrix_in(tmp_path), engine, Caller(1000, 1000, "me", (27,)), None, {}, tmp_path)
-    assert (setting.user, setting.groups, setting.hand_back) == ("0:0", (), None)
+    setup = docker_setup(matrix_in(tmp_path), engine, Caller(1000, 1000, "me", (27,)), None, {}, tmp_path)
+    assert (setup.user, setup.groups, setup.hand_back) == ("0:0", (), None)

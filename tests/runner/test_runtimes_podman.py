@@ -2,8 +2,9 @@ import pytest
 
 from gpumatrix.images.engine import connect
 from gpumatrix.matrix.model import ImageSpec
+from gpumatrix.runtimes.container import ContainerExit
 from gpumatrix.runtimes.docker import DockerRuntime
-from gpumatrix.runtimes.interface import Ending, Launch
+from gpumatrix.runtimes.interface import Launch
 from support.containers import CPU, ask, matrix_in, read_all, tell, write_boot
 from support.project import Project
 from support.services import use_podman
@@ -34,7 +35,7 @@ def test_users_endings_and_the_shell(in_podman, tmp_path, monkeypatch):
     container = runtime.start(Launch(image, (), "label", user="4321"))
     assert ask(container, "touch ~/new $TORCH_HOME/new; id -u") == "4321"
     tell(container, "print('last'); sys.exit('went wrong')")
-    assert (read_all(container), container.stop(30)) == (b"last\n", Ending(1, detail="went wrong"))
+    assert (read_all(container), container.stop(30)) == (b"last\n", ContainerExit(1, detail="went wrong"))
 
     container = runtime.start(Launch(image, (), "label"))
     tell(container, "import time; time.sleep(600)")

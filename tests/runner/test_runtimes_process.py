@@ -15,7 +15,8 @@ from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.images import engine
 from gpumatrix.images.image import Image
 from gpumatrix.matrix.model import ImageSpec, Mount
-from gpumatrix.runtimes.interface import Ending, Launch, choose_runtime
+from gpumatrix.runtimes.container import ContainerExit
+from gpumatrix.runtimes.interface import Launch, choose_runtime
 from gpumatrix.runtimes.process import ProcessRuntime
 from support.containers import (
     CPU,
@@ -123,7 +124,7 @@ def test_the_agent_starts_in_the_project_with_its_gpus(runtime, root, uuids):
     seen = ask(container, 'pwd; echo "${CUDA_VISIBLE_DEVICES-unset}"; echo $CUDAARCHS ${PATH%%:*}').splitlines()
     assert seen == [str(root), ",".join(uuids), f"90 {os.path.dirname(sys.executable)}"]
     assert os.getsid(container.host_pid) == container.host_pid
-    assert container.stop(30) == container.stop(0) == Ending(0)
+    assert container.stop(30) == container.stop(0) == ContainerExit(0)
     assert container.read() == b""
 
 
@@ -133,7 +134,7 @@ def test_stop_ends_a_hung_agent_and_wakes_its_writer(runtime):
     container.read()
     writer = threading.Thread(target=container.write, args=(b"x" * 10_000_000,))
     writer.start()
-    assert container.stop(0.1) == Ending(137, detail="stuck")
+    assert container.stop(0.1) == ContainerExit(137, detail="stuck")
     writer.join()
 
 
@@ -223,7 +224,7 @@ def test_an_overlay_brings_pip_to_a_base_without_it(runtime, root, tmp_path):
 
 def test_a_killed_host_leaves_no_agent_and_its_overlay_is_swept(runtime, root, tmp_path):
     code = (
-        "import os; from gpumatrix.runtimes.process import *\n"
+        "import os, sys; from gpumatrix.runtimes.process import *\n"
         f"matrix = Matrix(Path({str(root)!r}, 'matrix.yaml'), {{}}, {{}})\n"
         f"runtime = ProcessRuntime(matrix, None, print, Path({str(write_boot(tmp_path))!r}))\n"
         "launch = Launch(Image(sys.executable, None, 'present'), (), 'x', disposable=True)\n"
@@ -234,7 +235,7 @@ def test_a_killed_host_leaves_no_agent_and_its_overlay_is_swept(runtime, root, t
     eventually(lambda: not is_running(int(host.stdout)))
     first, second = (runtime.start(Launch(OWN, (), "x", disposable=True)) for _ in range(2))
     assert len(list((root / ".gpumatrix/overlays").iterdir())) == 2
-    assert (first.stop(30), second.stop(30)) == (Ending(0), Ending(0))
+    assert (first.stop(30), second.stop(30)) == (ContainerExit(0), ContainerExit(0))
 
 
 def test_shell(runtime, root):

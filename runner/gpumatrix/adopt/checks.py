@@ -26,18 +26,18 @@ from gpumatrix.hardware.gpus import Gpu, Inventory, largest_set, pick
 from gpumatrix.hardware.inventory import FIXES, GENERAL_FIX, VARIABLE, read_inventory
 from gpumatrix.hardware.leases import Leases
 from gpumatrix.images.architectures import cuda_version
-from gpumatrix.images.build_apptainer import sif_store
 from gpumatrix.images.engine import Engine, EngineUnavailable, connect
-from gpumatrix.images.image import user_cache
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, make_recipe
 from gpumatrix.images.requirements import gather_requirements
+from gpumatrix.images.store import sif_store, user_cache
 from gpumatrix.matrix.model import Group, ImageSpec, Matrix
 from gpumatrix.planning.selection import Choice, wanted_on
 from gpumatrix.reports.escaping import plain
 from gpumatrix.reports.stream import SafeStream, say_on_stderr
 from gpumatrix.request import Request, matrix_if_any, runtime_for
+from gpumatrix.runtimes.container import RunningContainer
 from gpumatrix.runtimes.gpu_access import device_nodes, ways_to_pass
-from gpumatrix.runtimes.interface import Container, Runtime
+from gpumatrix.runtimes.interface import Runtime
 from gpumatrix.scheduling.ports import Job
 from gpumatrix.scheduling.sessions import hello
 
@@ -284,7 +284,7 @@ def _check_cuda(choice: Choice, cuda: str, driver_cuda: str) -> Check:
 
 _PATIENCE_SECONDS = 240.0  # longer than the agent gives its own proof
 _FIXES = {
-    "docker": "Install the NVIDIA Container Toolkit, run `nvidia-ctk runtime configure`, and restart Docker.",
+    "docker": "Install the NVIDIA RunningContainer Toolkit, run `nvidia-ctk runtime configure`, and restart Docker.",
     "apptainer": "See that `apptainer exec --nv IMAGE nvidia-smi` works.",
     "process": "See that `nvidia-smi` works, and that no other libcuda.so.1 comes first on LD_LIBRARY_PATH.",
 }
@@ -331,7 +331,7 @@ def _is_at_hand(matrix: Matrix, choice: Choice, spec: ImageSpec, engine: Engine 
         return bool(api.images(wanted))
 
 
-def _greet(container: Container, greeting: Message) -> Message | None:
+def _greet(container: RunningContainer, greeting: Message) -> Message | None:
     """None if the proof holds."""
     alarm = threading.Timer(_PATIENCE_SECONDS, container.stop, [0])
     alarm.start()

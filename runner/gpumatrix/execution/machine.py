@@ -21,7 +21,8 @@ from gpumatrix.hardware.monitor import Monitor
 from gpumatrix.images.image import Image
 from gpumatrix.planning.selection import CellKey, Choice
 from gpumatrix.runtimes.caches import KeyedCaches
-from gpumatrix.runtimes.interface import Container, Launch, Runtime
+from gpumatrix.runtimes.container import RunningContainer
+from gpumatrix.runtimes.interface import Launch, Runtime
 from gpumatrix.scheduling.ports import Ended, ImageReady, News, Said, Sampled
 
 _SAMPLE_EVERY = 0.025
@@ -41,7 +42,7 @@ def launch_for(choice: Choice, image: Image, gpus: Sequence[Gpu], caches: Path |
 class _Link:
     outbox: SimpleQueue[bytes | None] = field(default_factory=SimpleQueue)
     stopping: threading.Event = field(default_factory=threading.Event)
-    container: Container | None = None
+    container: RunningContainer | None = None
 
 
 class LocalMachine:
@@ -153,7 +154,7 @@ class LocalMachine:
         what = "the agent" if self._runtime.name == "process" else "the container"
         self.inbox.put(Ended(station, f"{what} {how}", ending.detail, ending.out_of_memory))
 
-    def _listen(self, station: int, link: _Link, container: Container) -> None:
+    def _listen(self, station: int, link: _Link, container: RunningContainer) -> None:
         lines = MessageReader[Message]()
         try:
             while data := container.read():
@@ -165,7 +166,7 @@ class LocalMachine:
             link.stopping.set()
 
 
-def _speak(link: _Link, container: Container) -> None:
+def _speak(link: _Link, container: RunningContainer) -> None:
     while (data := link.outbox.get()) is not None:
         container.write(data)
 

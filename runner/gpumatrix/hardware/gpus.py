@@ -1,4 +1,4 @@
-"""What this machine has, as plain records."""
+"""GPUs as plain records: which of them suit a target or a test, which to take, and why none will do."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Find out which GPUs this process may use."""
+"""Finds the GPUs that this process may use: those that the driver lists and CUDA_VISIBLE_DEVICES leaves visible."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -16,6 +17,12 @@ from typing import TYPE_CHECKING
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.hardware.gpus import Inventory
 
+if TYPE_CHECKING:
+    from gpumatrix.hardware.nvml import Card
+
+VARIABLE = "CUDA_VISIBLE_DEVICES"
+CUDA_SCRIPT = Path(__file__).parents[1] / "agent" / "cuda.py"
+CUDA_TIMEOUT = 60
 NVML_LIBRARY = "libnvidia-ml.so.1"
 CONTROL_DEVICE = "/dev/nvidiactl"
 
@@ -77,28 +84,18 @@ def _read_open_driver(environ: Mapping[str, str]) -> Inventory:
         fix = FIXES.get(cards[0].status or 0, GENERAL_FIX)
         return Inventory(driver=driver, cuda=cuda, broken=f"{'; '.join(notes)}. {fix}")
     try:
-        visible = visible_uuids(cards, environ)
+        visible = _visible_uuids(cards, environ)
     except InfrastructureError as error:
         return Inventory(driver=driver, cuda=cuda, broken=str(error), notes=notes)
 
     present = [gpu for card in cards for gpu in card.gpus]
-    if hidden := [gpu.name for gpu in present if gpu.uuid not in visible]:
-        names = [
-            name if hidden.count(name) == 1 else f"{hidden.count(name)} x {name}" for name in dict.fromkeys(hidden)
-        ]
+    if hidden := Counter(gpu.name for gpu in present if gpu.uuid not in visible):
+        names = (name if count == 1 else f"{count} x {name}" for name, count in hidden.items())
         notes += (f"{VARIABLE} hides {', '.join(names)}",)
     return Inventory(tuple(gpu for gpu in present if gpu.uuid in visible), driver, cuda, notes=notes)
 
 
-if TYPE_CHECKING:
-    from gpumatrix.hardware.nvml import Card
-
-VARIABLE = "CUDA_VISIBLE_DEVICES"
-CUDA_SCRIPT = Path(__file__).parents[1] / "agent" / "cuda.py"
-CUDA_TIMEOUT = 60
-
-
-def visible_uuids(cards: Sequence[Card], environ: Mapping[str, str]) -> set[str]:
+def _visible_uuids(cards: Sequence[Card], environ: Mapping[str, str]) -> set[str]:
     everything = {gpu.uuid for card in cards for gpu in card.gpus}
     if VARIABLE not in environ:
         return everything

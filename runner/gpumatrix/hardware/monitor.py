@@ -1,4 +1,4 @@
-"""Watch GPUs while tests run: whether each still answers, its free memory, and who uses it."""
+"""Watches GPUs while tests run: whether each still answers, its free memory, and who uses it."""
 
 from __future__ import annotations
 

@@ -1,11 +1,10 @@
-"""Turns the image that Docker would run into an Apptainer image, once."""
+"""Builds for Apptainer: turns the image that Docker would run into a .sif file, once, and reads such a file."""
 
 from __future__ import annotations
 
 import json
 import os
 import platform
-import re
 import shutil
 import struct
 import uuid
@@ -17,24 +16,24 @@ from pathlib import Path
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.images.architectures import architecture_flags
 from gpumatrix.images.engine import TRANSFER_SECONDS, Engine, EngineUnavailable, connect, engine_errors, inspect_image
-from gpumatrix.images.image import Image, Origin, address_of, content_address, user_cache
-from gpumatrix.images.progress import Progress
+from gpumatrix.images.image import Image, Origin, address_of, content_address
+from gpumatrix.images.progress import BuildProgress
 from gpumatrix.images.recipe import Recipe, make_recipe, repository
-from gpumatrix.images.store import ProjectImages, exclusively
+from gpumatrix.images.store import STORE_VARIABLE, ProjectImages, exclusively, sif_store
 from gpumatrix.matrix.model import ImageSpec, Matrix, Target
-
-STORE_VARIABLE = "GPUMATRIX_SIF_DIR"
-STORED_NAME = re.compile(r"[0-9a-f]{24}(-\w+)?\.sif")
 
 # gzip is the one kind that every kernel mounts. Its default level is several times slower, for a file little smaller.
 _QUICK_COMPRESSION = {"APPTAINER_MKSQUASHFS_ARGS": "-comp gzip -Xcompression-level 1"}
 
+# The Singularity Image Format: magic, id, the number and place of the descriptors, the place and size of the data.
+_HEADER = struct.Struct("<32x10s6x16s24xqq8xqq")
+_DESCRIPTOR = struct.Struct("<4x?12xqq40x128s384x")  # used, place, size, name
+_MAGIC = b"SIF_MAGIC\0"
+_MOST_DESCRIPTORS = 1024
+_MOST_CONFIG_BYTES = 1 << 20
 
-def sif_store() -> Path:
-    return Path(os.environ.get(STORE_VARIABLE) or user_cache() / "gpumatrix" / "sif").expanduser().absolute()
 
-
-def prepare_sif(target: Target, spec: ImageSpec, matrix: Matrix, progress: Progress) -> Image:
+def prepare_sif(target: Target, spec: ImageSpec, matrix: Matrix, progress: BuildProgress) -> Image:
     converter = _Converter(target, spec, matrix, progress)
     try:
         if spec.name is None:
@@ -53,7 +52,7 @@ def _image(file: Path, origin: Origin) -> Image:
 
 
 class _Converter:
-    def __init__(self, target: Target, spec: ImageSpec, matrix: Matrix, progress: Progress) -> None:
+    def __init__(self, target: Target, spec: ImageSpec, matrix: Matrix, progress: BuildProgress) -> None:
         self._target, self._spec, self._matrix, self._progress = target, spec, matrix, progress
 
     def from_recipe(self, recipe: Recipe) -> Image:
@@ -142,14 +141,6 @@ def _on_engine(name: str) -> tuple[Engine, str, str] | None:
             inspected = inspect_image(api, name)
             return engine, inspected["Id"], address_of(inspected)
     return None
-
-
-# The Singularity Image Format: magic, id, the number and place of the descriptors, the place and size of the data.
-_HEADER = struct.Struct("<32x10s6x16s24xqq8xqq")
-_DESCRIPTOR = struct.Struct("<4x?12xqq40x128s384x")  # used, place, size, name
-_MAGIC = b"SIF_MAGIC\0"
-_MOST_DESCRIPTORS = 1024
-_MOST_CONFIG_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)

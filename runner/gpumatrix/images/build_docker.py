@@ -1,9 +1,11 @@
-"""Finds, pulls, builds and pushes images on a Docker Engine."""
+"""Builds for Docker: finds, pulls, builds and pushes images on an engine."""
 
 from __future__ import annotations
 
+import io
 import os
 import re
+import tarfile
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -17,7 +19,6 @@ from docker.utils import parse_repository_tag
 
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.architectures import architecture_flags
-from gpumatrix.images.dockerfile import DOCKERFILE, pack
 from gpumatrix.images.engine import (
     IMAGE_LABEL,
     TRANSFER_SECONDS,
@@ -27,15 +28,17 @@ from gpumatrix.images.engine import (
     inspect_image,
     is_podman,
 )
-from gpumatrix.images.image import Image, Origin, address_of
-from gpumatrix.images.progress import Progress
+from gpumatrix.images.image import Files, Image, Origin, address_of
+from gpumatrix.images.progress import BuildProgress
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, Recipe, make_recipe, repository
 from gpumatrix.images.store import ProjectImages
 from gpumatrix.matrix.model import ImageSpec, Matrix, Target
 
+_DOCKERFILE = ".gpumatrix.Dockerfile"
+
 
 def prepare_image(
-    engine: Engine, target: Target, spec: ImageSpec, matrix: Matrix, progress: Progress, push: bool
+    engine: Engine, target: Target, spec: ImageSpec, matrix: Matrix, progress: BuildProgress, push: bool
 ) -> Image:
     if push and not spec.name and not spec.registry:
         raise UsageError(
@@ -53,7 +56,7 @@ def prepare_image(
         return replace(builder.prebuilt(spec.name), env=architecture_flags(target, spec.cuda))
 
 
-def _network(api: APIClient, wanted: str | None, progress: Progress) -> str | None:
+def _network(api: APIClient, wanted: str | None, progress: BuildProgress) -> str | None:
     if wanted in ("host", "none") or (wanted or "").startswith("container:"):
         return wanted
     names = sorted(network["Name"] for network in api.networks())
@@ -69,13 +72,13 @@ def _network(api: APIClient, wanted: str | None, progress: Progress) -> str | No
 
 class _Builder:
     def __init__(
-        self, engine: Engine, api: APIClient, progress: Progress, network: str | None, ledger: ProjectImages
+        self, engine: Engine, api: APIClient, progress: BuildProgress, network: str | None, made: ProjectImages
     ) -> None:
         self._engine = engine
         self._api = api
         self._progress = progress
         self._network = network
-        self._ledger = ledger
+        self._made = made
 
     def prebuilt(self, name: str) -> Image:
         if self._find(name):
@@ -102,7 +105,7 @@ class _Builder:
         if origin == "built":
             self._build(recipe, local)
         if origin != "present":
-            self._ledger.add(tag)
+            self._made.add(tag)
         if registry:
             self._api.tag(self._find(local) or reference, repository(registry), tag)
             self._api.tag(reference, LOCAL_REPOSITORY, tag)
@@ -140,7 +143,7 @@ class _Builder:
             args["BASE_IMAGE"] = self.from_recipe(recipe.parent, None).reference
         self._progress.say(f"building {tag}")
         with tempfile.TemporaryFile() as context:
-            pack(recipe.dockerfile, {**recipe.unaddressed, **recipe.files}, context)
+            _pack(recipe.dockerfile, {**recipe.unaddressed, **recipe.files}, context)
             if replace(recipe).address != recipe.address:  # worked out anew
                 raise InfrastructureError("the image's files changed while it was being built. Run this again.")
             context.seek(0)
@@ -150,7 +153,7 @@ class _Builder:
                 lambda: self._api.build(
                     fileobj=context,
                     custom_context=True,
-                    dockerfile=DOCKERFILE,
+                    dockerfile=_DOCKERFILE,
                     tag=tag,
                     buildargs=args,
                     labels={IMAGE_LABEL: recipe.address},
@@ -168,7 +171,7 @@ class _Builder:
 
     def _build_with_cli(self, context: IO[bytes], args: Mapping[str, str], tag: str, address: str) -> None:
         command = [*self._engine.command_line("a Dockerfile that uses BuildKit"), "build", "--progress=plain"]
-        command += [f"--file={DOCKERFILE}", f"--tag={tag}", f"--label={IMAGE_LABEL}={address}"]
+        command += [f"--file={_DOCKERFILE}", f"--tag={tag}", f"--label={IMAGE_LABEL}={address}"]
         command += [f"--build-arg={name}={value}" for name, value in args.items()]
         command += [f"--network={self._network}"] if self._network else []
         env = {**os.environ, "DOCKER_BUILDKIT": "1"}
@@ -185,7 +188,7 @@ class _Builder:
                         CancellableStream(iter(()), response).close()
 
                 stack.callback(response.close)
-                stack.enter_context(self._progress.cancellation.by(hang_up))
+                stack.enter_context(self._progress.cancellation.on_cancel(hang_up))
 
             self._api.hooks["response"].append(allow_hanging_up)
             stack.callback(self._api.hooks["response"].clear)
@@ -201,3 +204,25 @@ class _Builder:
                 return explain(error)
         self._progress.flush()
         return None
+
+
+def _pack(dockerfile: str, files: Files, stream: IO[bytes]) -> None:
+    """The build's context: exactly these files, so that nothing else can shape the image."""
+    # The project's ignore rules are applied already; these only keep COPY from taking the two files themselves.
+    ignore = f"{_DOCKERFILE}\n.dockerignore\n".encode()
+    files = {**files, _DOCKERFILE: dockerfile.encode(), ".dockerignore": ignore}
+    with tarfile.open(fileobj=stream, mode="w") as archive:
+        for name, source in sorted(files.items()):
+            if isinstance(source, bytes):
+                entry = tarfile.TarInfo(name)
+                entry.size = len(source)
+                archive.addfile(entry, io.BytesIO(source))
+            else:
+                archive.add(source, name, recursive=False, filter=_anonymous)
+
+
+def _anonymous(entry: tarfile.TarInfo) -> tarfile.TarInfo:
+    entry.uid = entry.gid = 0
+    entry.uname = entry.gname = ""
+    entry.mode = 0o755 if entry.isdir() or entry.mode & 0o100 else 0o644
+    return entry

@@ -1,21 +1,17 @@
-"""What a project's own Dockerfile takes from its context, and what it needs of the builder."""
+"""Reads a project's own Dockerfile: what it needs of the builder, and which files it takes from its context."""
 
 from __future__ import annotations
 
-import io
 import json
 import os
 import posixpath
 import re
 import shlex
-import tarfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import IO
 
-from gpumatrix.images.image import Files
 from gpumatrix.text import read_text
 
 _HEREDOC = re.compile(r"(?:^|\s)\d*<<-?([\"']?)([A-Za-z_]\w*)\1")
@@ -25,15 +21,17 @@ _BUILDKIT_VARIABLE = re.compile(r"\b(TARGET|BUILD)(PLATFORM|OS|ARCH|VARIANT)\b")
 
 
 @dataclass
-class Needs:
+class DockerfileNeeds:
     sources: list[str] = field(default_factory=list)  # patterns, relative to the context
     arguments: set[str] = field(default_factory=set)
     buildkit: bool = False
 
 
-def read_needs(text: str, given: Mapping[str, str]) -> Needs:
+def read_needs(text: str, given: Mapping[str, str]) -> DockerfileNeeds:
     """Where a source cannot be worked out, it is the whole context: a needless build is better than a stale image."""
-    needs = Needs(buildkit=bool(re.search(r"^#\s*syntax\s*=", text, re.M | re.I) or _BUILDKIT_VARIABLE.search(text)))
+    needs = DockerfileNeeds(
+        buildkit=bool(re.search(r"^#\s*syntax\s*=", text, re.M | re.I) or _BUILDKIT_VARIABLE.search(text))
+    )
     values: dict[str, str | None] = {}  # None for a variable with more than one value
     for keyword, rest in _instructions(text):
         flags: list[str] = []
@@ -57,7 +55,7 @@ def read_needs(text: str, given: Mapping[str, str]) -> Needs:
             for source in _sources(keyword, flags, rest):
                 source = _expand(source, values)
                 if not _REMOTE.match(source):
-                    needs.sources.append("." if "$" in source else clean_source(source))
+                    needs.sources.append("." if "$" in source else _clean_source(source))
     return needs
 
 
@@ -104,11 +102,8 @@ def _expand(text: str, values: Mapping[str, str | None]) -> str:
     return _VARIABLE.sub(lambda found: values.get(found[1] or found[2]) or found[0], text)
 
 
-def clean_source(source: str) -> str:
+def _clean_source(source: str) -> str:
     return posixpath.normpath("/" + source.lstrip("/")).lstrip("/") or "."
-
-
-DOCKERFILE = ".gpumatrix.Dockerfile"
 
 
 def context_files(context: Path, dockerfile: Path, sources: Sequence[str]) -> dict[str, Path]:
@@ -117,14 +112,14 @@ def context_files(context: Path, dockerfile: Path, sources: Sequence[str]) -> di
 
     rules = ignore_rules(context, dockerfile)
     ignored = PatternMatcher(rules)
-    exceptions = [clean_source(rule[1:].strip()).split("/") for rule in rules if rule.startswith("!")]
+    exceptions = [_clean_source(rule[1:].strip()).split("/") for rule in rules if rule.startswith("!")]
     found: dict[str, Path] = {}
 
     def visit(folder: Path, patterns: Sequence[list[str]]) -> None:
         for path in sorted(folder.iterdir()):
             name = path.relative_to(context).as_posix()
             parts = name.split("/")
-            matching = [pattern for pattern in patterns if _agree(parts, pattern)]
+            matching = [pattern for pattern in patterns if _leads_to(parts, pattern)]
             if not path.is_dir():
                 matching = [p for p in matching if len(p) <= len(parts) or "**" in "".join(p)]
             if not matching or path.name == ".gpumatrix" or name == ".dockerignore":
@@ -138,7 +133,7 @@ def context_files(context: Path, dockerfile: Path, sources: Sequence[str]) -> di
                 visit(context, onward)
             elif kept:
                 found[name] = path
-            searched = kept or any(_agree(parts, exception) for exception in exceptions)
+            searched = kept or any(_leads_to(parts, exception) for exception in exceptions)
             if searched and path.is_dir() and not path.is_symlink():
                 visit(path, matching)
 
@@ -146,7 +141,7 @@ def context_files(context: Path, dockerfile: Path, sources: Sequence[str]) -> di
     return found
 
 
-def _agree(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+def _leads_to(parts: Sequence[str], pattern: Sequence[str]) -> bool:
     """Whether a path lies on the way to what the pattern names, or inside it."""
     for part, wanted in zip(parts, pattern, strict=False):
         if "**" in wanted:
@@ -162,25 +157,3 @@ def ignore_rules(context: Path, dockerfile: Path) -> list[str]:
             lines = (line.strip() for line in read_text(path, "the build's ignore file").split("\n"))
             return [line for line in lines if line and not line.startswith("#")]
     return []
-
-
-def pack(dockerfile: str, files: Files, stream: IO[bytes]) -> None:
-    """Exactly these, so that nothing else can shape the image."""
-    # The project's ignore rules are applied already; these only keep COPY from taking the two files themselves.
-    ignore = f"{DOCKERFILE}\n.dockerignore\n".encode()
-    files = {**files, DOCKERFILE: dockerfile.encode(), ".dockerignore": ignore}
-    with tarfile.open(fileobj=stream, mode="w") as archive:
-        for name, source in sorted(files.items()):
-            if isinstance(source, bytes):
-                entry = tarfile.TarInfo(name)
-                entry.size = len(source)
-                archive.addfile(entry, io.BytesIO(source))
-            else:
-                archive.add(source, name, recursive=False, filter=_anonymous)
-
-
-def _anonymous(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    entry.uid = entry.gid = 0
-    entry.uname = entry.gname = ""
-    entry.mode = 0o755 if entry.isdir() or entry.mode & 0o100 else 0o644
-    return entry

@@ -142,6 +142,11 @@ def _chosen_context() -> str | None:
     return None if name == "default" else name
 
 
+def this_owner() -> str:
+    """This run, as a container's OWNER_LABEL."""
+    return f"{socket.gethostname()}:{os.getpid()}"
+
+
 def owner_is_dead(owner: str) -> bool:
     """Of a run on another machine nothing is known."""
     host, _, pid = owner.rpartition(":")

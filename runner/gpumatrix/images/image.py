@@ -1,4 +1,4 @@
-"""An image that is ready to run."""
+"""An image that is ready to run, the files that go into a build, and the content address that names the result."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from typing import Any, Literal
 from gpumatrix.errors import UsageError
 
 Origin = Literal["built", "pulled", "present"]
+Files = Mapping[str, bytes | Path]  # by their name in the build: the content, or where it lies
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,14 @@ class Image:
     env: Mapping[str, str] = field(default_factory=dict)  # the architecture flags, where no layer holds them
 
 
+def content_address(settings: object, files: Files) -> str:
+    """Depends on names, bytes and the executable bit: not on times, owners or where the checkout lies."""
+    described = {name: _describe(source) for name, source in files.items()}
+    return hashlib.sha256(json.dumps([settings, described], sort_keys=True).encode()).hexdigest()[:24]
+
+
 def identity(image: Image, runtime: str) -> str:
+    """What an image holds, as text that is alike wherever the same image is."""
     if runtime == "process":
         installed = Path(image.reference).parent.parent.glob("lib/python*/*-packages/*.dist-info")
         return content_address(sorted(path.name for path in installed), {})
@@ -38,19 +46,6 @@ def address_of(inspected: Mapping[str, Any]) -> str:
     """For an image that has no recipe. Its id will not do, since that depends on the engine's kind of store."""
     env = (inspected.get("Config") or {}).get("Env") or ()
     return content_address([inspected["RootFS"].get("Layers"), sorted(env)], {})
-
-
-Files = Mapping[str, bytes | Path]  # by their name in the build: the content, or where it lies
-
-
-def user_cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-
-
-def content_address(settings: object, files: Files) -> str:
-    """Depends on names, bytes and the executable bit: not on times, owners or where the checkout lies."""
-    described = {name: _describe(source) for name, source in files.items()}
-    return hashlib.sha256(json.dumps([settings, described], sort_keys=True).encode()).hexdigest()[:24]
 
 
 def write_files(files: Files, folder: Path) -> None:

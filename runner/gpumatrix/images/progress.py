@@ -16,7 +16,7 @@ from gpumatrix.errors import InfrastructureError
 
 _KEPT_LINES = 30
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
-_COMPLAINT = re.compile(r"\b(error|fatal|E):|: (command )?not found$", re.IGNORECASE)
+_ERROR = re.compile(r"\b(error|fatal|E):|: (command )?not found$", re.IGNORECASE)
 _STEP = re.compile(r"Step \d+/\d+ : ")
 
 
@@ -37,7 +37,7 @@ class Cancellation:
             raise InfrastructureError("the build was cancelled")
 
     @contextmanager
-    def by(self, interrupt: Callable[[], None]) -> Iterator[None]:
+    def on_cancel(self, interrupt: Callable[[], None]) -> Iterator[None]:
         self._interrupts.append(interrupt)
         try:
             if self._cancelled:
@@ -48,13 +48,13 @@ class Cancellation:
             self.check()
 
 
-class Progress:
+class BuildProgress:
     def __init__(self, log: Callable[[str], None], cancellation: Cancellation) -> None:
         self.cancellation = cancellation
         self._log = log
         self._last: deque[str] = deque(maxlen=_KEPT_LINES)
         self._unfinished = ""
-        self._complaint: str | None = None
+        self._last_error: str | None = None
 
     def say(self, line: str) -> None:
         self.flush()
@@ -66,9 +66,9 @@ class Progress:
         for line in lines:
             if line := _COLOUR.sub("", line).rstrip():
                 if _STEP.match(line):
-                    self._complaint = None
-                elif _COMPLAINT.search(line) and not line.startswith("+ "):  # which echoes a command
-                    self._complaint = line
+                    self._last_error = None
+                elif _ERROR.search(line) and not line.startswith("+ "):  # which echoes a command
+                    self._last_error = line
                 self._last.append(line)
                 self._log(line)
 
@@ -76,10 +76,10 @@ class Progress:
         self.feed("\n")
 
     def failure(self, what: str, fallback: str) -> InfrastructureError:
-        """One line of reason, which quotes the failed step's last complaint, and then the last lines."""
+        """One line of reason, which quotes the failed step's last error, and then the last lines."""
         self.flush()
-        complaint = self._complaint or fallback
-        return InfrastructureError("\n".join([f"{what}: {' '.join(complaint.split())[:300]}", *self._last]))
+        error = self._last_error or fallback
+        return InfrastructureError("\n".join([f"{what}: {' '.join(error.split())[:300]}", *self._last]))
 
     def run(
         self,
@@ -91,7 +91,7 @@ class Progress:
     ) -> None:
         """Run a command, and raise `failure(what)` if it fails."""
         self.cancellation.check()
-        self._complaint = None
+        self._last_error = None
         with subprocess.Popen(
             command,
             cwd=cwd,
@@ -108,7 +108,7 @@ class Progress:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
 
-            with self.cancellation.by(kill):
+            with self.cancellation.on_cancel(kill):
                 try:
                     for line in process.stdout or ():
                         self.feed(line)

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from glob import glob
 from pathlib import Path
 
 from gpumatrix.checkout.files import files_for_build, package_files
@@ -19,29 +20,14 @@ ORDER = "install/order.json"
 SOURCES = "project"
 
 _INSIDE = Path(__file__).with_name("inside")
-_NATIVE = (
-    ".c",
-    ".cc",
-    ".cpp",
-    ".cxx",
-    ".cu",
-    ".cuh",
-    ".h",
-    ".hh",
-    ".hpp",
-    ".inc",
-    ".inl",
-    ".ptx",
-    ".pyx",
-    ".pxd",
-    ".rs",
-)
+_C_FAMILY = (".c", ".cc", ".cpp", ".cxx", ".cu", ".cuh", ".h", ".hh", ".hpp", ".inc", ".inl")
+_NATIVE = (*_C_FAMILY, ".ptx", ".pyx", ".pxd", ".rs")
 # Tests write files too, so of those that git does not track only these rebuild.
 _SOURCE = (*_NATIVE, ".py", ".toml", ".cfg", ".in", ".cmake", ".build", ".sh", "CMakeLists.txt", "Makefile")
 _TEMPLATES = (".j2", ".jinja", ".jinja2", ".tmpl", ".tpl", ".template", ".pxi", ".proto", ".fbs")
 _BUILD_FILES = ("setup.py", "setup.cfg", "pyproject.toml", "MANIFEST.in", "CMakeLists.txt", "meson.build")
 _REPORTS = (".xml", ".html", ".json", ".lcov", ".log")  # which pytest's settings name in the same files
-_LARGEST_STRAY = 1 << 20
+_LARGEST_UNTRACKED = 1 << 20
 _NEVER_READ = ("*.md", "*.rst", "test_*.py", "*_test.py", "conftest.py")
 _NEVER_READ_AT_TOP = (".*", "noxfile.py", "matrix.y*ml", "test/", "tests/", "doc/", "docs/", "examples/", "benchmarks/")
 _BUILD_FOLDERS = ("csrc", "cmake", "third_party", "3rdparty")
@@ -49,7 +35,7 @@ _BUILD_FOLDERS = ("csrc", "cmake", "third_party", "3rdparty")
 
 @dataclass(frozen=True)
 class ProjectFiles:
-    addressed: Files
+    addressed: Files  # they go into the content address
     others: Files  # the build may read them, but the tests get them from the checkout
     is_compiled: bool
 
@@ -61,7 +47,7 @@ def project_files(install: Install, root: Path, env: Mapping[str, str], *, at_ro
     top = Path(os.path.commonpath([install.folder, root]))
     rules = PathSpec.from_lines("gitignore", list(rebuild_rules(install, "")))
     named = {path for pattern in install.inputs for path in _matches(install.folder, pattern)}
-    mentioned = _words_of_the_build(install.folder)
+    mentioned = _words_in_build_files(install.folder)
     addressed: dict[str, bytes | Path] = {}
     others: dict[str, bytes | Path] = {}
     for path, is_tracked in (files_for_build(top, install.folder) | dict.fromkeys(named, True)).items():
@@ -70,7 +56,7 @@ def project_files(install: Install, root: Path, env: Mapping[str, str], *, at_ro
         name = f"{SOURCES}/{path.relative_to(top)}"
         if path in named or (counts and (is_tracked or name.endswith(_SOURCE + _TEMPLATES) or path.name in mentioned)):
             addressed[name] = path
-        elif is_tracked or path.lstat().st_size <= _LARGEST_STRAY:
+        elif is_tracked or path.lstat().st_size <= _LARGEST_UNTRACKED:
             others[name] = path
     order = {
         "folder": os.path.relpath(install.folder, top),
@@ -100,7 +86,7 @@ def rebuild_rules(install: Install, start: str) -> Iterator[str]:
     yield from (f"{start}/{pattern}" for pattern in install.inputs)
 
 
-def _words_of_the_build(folder: Path) -> set[str]:
+def _words_in_build_files(folder: Path) -> set[str]:
     """Among them are the names of the files that it reads."""
     texts = ((folder / name).read_text(errors="replace") for name in _BUILD_FILES if (folder / name).is_file())
     return {word for text in texts for word in re.findall(r"[\w.+-]+", text) if not word.endswith(_REPORTS)}
@@ -122,8 +108,6 @@ def _live_packages(folder: Path) -> list[str]:
 
 
 def _matches(folder: Path, pattern: str) -> Iterator[Path]:
-    from glob import glob
-
     for name in glob(pattern, root_dir=folder, recursive=True):
         path = Path(os.path.normpath(folder / name))
         yield from package_files(path) if path.is_dir() else [path]

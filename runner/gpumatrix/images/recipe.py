@@ -1,4 +1,4 @@
-"""Turns an `image` key into builds, as data, each with its content address."""
+"""Turns an `image` key into Docker builds, as data, each with its content address; and names the files they read."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gpumatrix.images.architectures import architecture_flags, base_image, cuda_
 from gpumatrix.images.dockerfile import context_files, ignore_rules, read_needs
 from gpumatrix.images.image import Files, content_address
 from gpumatrix.images.project import ORDER, SCRIPT, SOURCES, project_files, rebuild_rules
-from gpumatrix.images.requirements import Gatherer, gather_requirements
+from gpumatrix.images.requirements import RequirementsGatherer, gather_requirements
 from gpumatrix.matrix.model import ImageSpec, Target
 from gpumatrix.text import read_text
 
@@ -117,7 +117,7 @@ def _shipped_recipe(target: Target, spec: ImageSpec, root: Path) -> Recipe:
     )
 
 
-def offered_arguments(target: Target, spec: ImageSpec) -> dict[str, str]:
+def _offered_arguments(target: Target, spec: ImageSpec) -> dict[str, str]:
     """What a project's own Dockerfile may ask for with ARG, besides `image.args`."""
     versions = {"CUDA_VERSION": spec.cuda, "PYTHON_VERSION": spec.python}
     return architecture_flags(target, spec.cuda) | {name: value for name, value in versions.items() if value}
@@ -126,7 +126,7 @@ def offered_arguments(target: Target, spec: ImageSpec) -> dict[str, str]:
 def _own_recipe(target: Target, spec: ImageSpec, dockerfile: Path, context: Path) -> Recipe:
     text = read_text(dockerfile, "image.dockerfile")
     flags = architecture_flags(target, spec.cuda)
-    offered = offered_arguments(target, spec)
+    offered = _offered_arguments(target, spec)
     needs = read_needs(text, {**offered, **spec.args})
     if spec.python and "PYTHON_VERSION" not in needs.arguments:
         raise UsageError(f"image.python would change nothing. Have {dockerfile.name} use `ARG PYTHON_VERSION`.")
@@ -143,8 +143,8 @@ def _own_recipe(target: Target, spec: ImageSpec, dockerfile: Path, context: Path
 
 
 def input_rules(target: Target, spec: ImageSpec, root: Path) -> Iterator[tuple[str, ...]]:
-    """Lists of gitignore patterns, anchored at `root`. A file is an input if any one list takes it."""
-    gatherer = Gatherer(root.resolve())
+    """Lists of gitignore patterns from `root`, so that a deleted file counts too. Any one list makes an input."""
+    gatherer = RequirementsGatherer(root.resolve())
     for path in spec.requirements:
         gatherer.include(path, "image.requirements", ())
     named = [*spec.requirements, *gatherer.names]
@@ -166,7 +166,7 @@ def literal(path: Path, root: Path) -> str:
 
 
 def _copied(target: Target, spec: ImageSpec, dockerfile: Path, context: Path, root: Path) -> tuple[str, ...]:
-    given = {**offered_arguments(target, spec), **spec.args}
+    given = {**_offered_arguments(target, spec), **spec.args}
     sources = read_needs(read_text(dockerfile, "image.dockerfile"), given).sources
     start = literal(context, root)
     rules = [f"{start}/{'**' if source == '.' else source}" for source in sources]

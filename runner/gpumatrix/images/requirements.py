@@ -30,7 +30,7 @@ _ARCHIVES = (".whl", ".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 
 
 def gather_requirements(paths: Sequence[Path], root: Path) -> Files:
-    gatherer = Gatherer(root.resolve())
+    gatherer = RequirementsGatherer(root.resolve())
     names = [gatherer.include(path, "image.requirements", ()) for path in paths]
     return {
         **gatherer.files,
@@ -39,7 +39,7 @@ def gather_requirements(paths: Sequence[Path], root: Path) -> Files:
     }
 
 
-class Gatherer:
+class RequirementsGatherer:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.files: dict[str, bytes | Path] = {}

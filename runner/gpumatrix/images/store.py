@@ -1,17 +1,32 @@
-"""Which images were made for a project. They are kept outside it, so `clean` could not otherwise tell."""
+"""Where images are kept, which of them are a project's, and the lock that keeps two runs from making one at once."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from gpumatrix.images.progress import Progress
+from gpumatrix.images.progress import BuildProgress
 from gpumatrix.matrix.model import Matrix
+
+STORE_VARIABLE = "GPUMATRIX_SIF_DIR"
+
+
+def user_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+
+
+def sif_store() -> Path:
+    return Path(os.environ.get(STORE_VARIABLE) or user_cache() / "gpumatrix" / "sif").expanduser().absolute()
+
+
+def venv_store(matrix: Matrix) -> Path:
+    return matrix.state_dir / "environments"
 
 
 class ProjectImages:
-    """A folder of empty files, each named after a tag or a .sif file."""
+    """Tells `clean` which images were made for a project: a folder of empty files, named after tags and .sif files."""
 
     def __init__(self, matrix: Matrix) -> None:
         self._folder = matrix.state_dir / "images"
@@ -30,7 +45,7 @@ class ProjectImages:
 
 
 @contextmanager
-def exclusively(path: Path, doing: str, progress: Progress) -> Iterator[None]:
+def exclusively(path: Path, doing: str, progress: BuildProgress) -> Iterator[None]:
     from filelock import FileLock, Timeout
 
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -16,15 +16,23 @@ from pathlib import Path
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.build_apptainer import prepare_sif, read_sif
 from gpumatrix.images.image import Image
-from gpumatrix.images.progress import Cancellation, Progress
+from gpumatrix.images.progress import BuildProgress
 from gpumatrix.matrix.model import ImageSpec, Matrix, Mount, Target
-from gpumatrix.runtimes.agent_process import BOOT_SCRIPT, python_command, run_on_terminal, start_owning
 from gpumatrix.runtimes.caches import CACHE_FOLDER
 from gpumatrix.runtimes.caller import ROOT, Caller, variables_without_secrets
+from gpumatrix.runtimes.container import (
+    AGENT_FOLDER,
+    BOOT_SCRIPT,
+    ProcessContainer,
+    RunningContainer,
+    python_command,
+    run_on_terminal,
+    starting,
+)
 from gpumatrix.runtimes.gpu_access import NO_GPUS, by_device_nodes, container_env
-from gpumatrix.runtimes.interface import Container, Launch
-from gpumatrix.runtimes.mounts import AGENT_FOLDER, HOME_FOLDER, container_folders
-from gpumatrix.runtimes.scratch import Scratch
+from gpumatrix.runtimes.interface import Launch, Runtime
+from gpumatrix.runtimes.mounts import HOME_FOLDER, container_folders
+from gpumatrix.runtimes.scratch import scratch_folder
 
 # By default a container gets the caller's variables, home and /tmp, and a shell evaluates what is passed to it.
 _EXEC = ("apptainer", "--silent", "exec", "--cleanenv", "--no-eval", "--no-mount", "home,cwd,tmp,hostfs")
@@ -39,13 +47,11 @@ class _Probe:
     env: Mapping[str, str]  # the image's own
 
 
-class ApptainerRuntime:
+class ApptainerRuntime(Runtime):
     name = "apptainer"
 
     def __init__(self, matrix: Matrix, boot: Path = BOOT_SCRIPT) -> None:
-        self.matrix = matrix
-        self._boot = boot.resolve()
-        self._cancellation = Cancellation()
+        super().__init__(matrix, boot)
         self._probe = cache(_probe)
 
     def prepare(self, target: Target, spec: ImageSpec, log: Callable[[str], None], *, push: bool = False) -> Image:
@@ -53,38 +59,29 @@ class ApptainerRuntime:
             raise UsageError("the apptainer runtime pushes no image. Use `--runtime docker`.")
         if spec.network not in (None, "default", "host", "none"):
             log(f'Apptainer has no network "{spec.network}", so the tests use this machine\'s')
-        image = prepare_sif(target, spec, self.matrix, Progress(log, self._cancellation))
+        image = prepare_sif(target, spec, self.matrix, BuildProgress(log, self._cancellation))
         return replace(image, network=spec.network)
 
-    def cancel(self) -> None:
-        self._cancellation.cancel()
-
-    def start(self, launch: Launch) -> Container:
-        try:
-            with ExitStack() as stack:
-                command, env = self._command(launch, python_command(f"{AGENT_FOLDER}/{self._boot.name}"), {}, stack)
-                return start_owning(command, self.matrix.root, env, stack)
-        except OSError as error:
-            raise InfrastructureError(f"cannot start Apptainer: {error}") from error
+    def start(self, launch: Launch) -> RunningContainer:
+        with starting("Apptainer") as held:
+            command, env = self._command(launch, python_command(f"{AGENT_FOLDER}/{self._boot.name}"), {}, held)
+            return ProcessContainer(command, self.matrix.root, env, held)
 
     def shell(self, launch: Launch, script: str, env: Mapping[str, str]) -> int:
-        try:
-            with ExitStack() as stack:
-                return run_on_terminal(*self._command(launch, ["bash", "-c", script], env, stack), self.matrix.root)
-        except OSError as error:
-            raise InfrastructureError(f"cannot start Apptainer: {error}") from error
+        with starting("Apptainer") as held:
+            return run_on_terminal(*self._command(launch, ["bash", "-c", script], env, held), self.matrix.root)
 
     def _command(
-        self, launch: Launch, inside: Sequence[str], extra: Mapping[str, str], stack: ExitStack
+        self, launch: Launch, inside: Sequence[str], extra: Mapping[str, str], held: ExitStack
     ) -> tuple[list[str], dict[str, str]]:
+        """The `apptainer exec` that runs `inside`, and the variables to run it with."""
         caller, image = Caller.current(), launch.image.reference
         as_root = _wants_root(launch, caller)
         probe = self._probe(image)
-        scratch = Scratch(Path(tempfile.gettempdir()))
-        stack.callback(scratch.remove)
+        scratch = held.enter_context(scratch_folder(Path(tempfile.gettempdir())))
         for name in (*_PRIVATE, "overlay"):
-            (scratch.path / name).mkdir()
-        private = [Mount(scratch.path / name, place) for name, place in _PRIVATE.items()]
+            (scratch / name).mkdir()
+        private = [Mount(scratch / name, place) for name, place in _PRIVATE.items()]
         home = "/root" if as_root else HOME_FOLDER
         folders = container_folders(
             self.matrix, self._boot.parent, home, probe.env, private=private, keyed=launch.keyed_caches
@@ -93,7 +90,7 @@ class ApptainerRuntime:
 
         command = [*_EXEC, *probe.flags, "--pwd", folders.workdir or read_sif(Path(image)).workdir]
         if as_root:
-            command += ["--fakeroot"] * (caller.uid != 0) + ["--overlay", str(scratch.path / "overlay")]
+            command += ["--fakeroot"] * (caller.uid != 0) + ["--overlay", str(scratch / "overlay")]
         if launch.image.network == "none":
             command += ["--net", "--network", "none"]
         # On one network, sanitizers must take turns unless their process ids differ: see agent/sanitizer/turns.py.
@@ -108,7 +105,7 @@ class ApptainerRuntime:
         # As variables, since anyone on the machine can read a command line.
         passed = container_env(launch.image, probe.env, own, gpus)
         # What Apptainer unpacks for itself then goes with the rest, even if it is killed.
-        host = {"APPTAINER_TMPDIR": str(scratch.path), **_host_env(variables_without_secrets(self.matrix))}
+        host = {"APPTAINER_TMPDIR": str(scratch), **_host_env(variables_without_secrets(self.matrix))}
         return command, host | {f"{_PASSED_IN[0]}{name}": value for name, value in passed.items()}
 
 

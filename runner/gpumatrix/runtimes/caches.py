@@ -1,4 +1,9 @@
-"""The folders that outlive a container: models, compiled kernels and pip's downloads."""
+"""The folders that outlive a container: models, compiled kernels and pip's downloads.
+
+Some caches go stale when the code changes. Each cell gets its own of those, with a key for what they were made from.
+The key is taken away while the cache is in use, and written when the run ends. So a cache is not trusted after a run
+that was killed, or during which the code was edited. A cache that stays empty needs no key, and costs no time.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +27,12 @@ from gpumatrix.checkout.code_files import CodeFiles, UnknownCode, importable_fol
 from gpumatrix.checkout.files import project_top
 from gpumatrix.checkout.git import top_of_checkout
 from gpumatrix.errors import InfrastructureError
-from gpumatrix.images.image import Image, user_cache
+from gpumatrix.images.image import Image
+from gpumatrix.images.store import user_cache
 from gpumatrix.matrix.model import Group, Matrix, Mount
 from gpumatrix.runtimes.caller import variables_without_secrets
 from gpumatrix.runtimes.interface import Runtime
-from gpumatrix.runtimes.scratch import Scratch, remove_tree
+from gpumatrix.runtimes.scratch import remove_tree, scratch_folder
 
 CACHE_FOLDER = "/gpumatrix/cache"
 
@@ -39,6 +45,16 @@ _BUILT_IN = {
 # pip refuses a cache whose top folder is another user's, so only what lies below that is shared.
 _PIP_FOLDERS = ("http", "http-v2", "wheels")
 
+_KEY_VERSION = 1
+_UNUSED_SECONDS = 14 * 24 * 3600
+# These tell one terminal or job from the next, and nothing about the code.
+_SESSION_VARIABLE = re.compile(
+    r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|DOCKER_CONFIG"
+    r"|(TERM|TMUX|SSH_|XDG_SESSION|DBUS_|VSCODE_|CI_|GITHUB_|RUNNER_|GITLAB_|BUILDKITE|SLURM).*"
+)
+
+_ReadCode = Callable[[Path, tuple[Path, ...]], CodeFiles]
+
 
 def cache_store(matrix: Matrix) -> Path:
     store = _usable(user_cache() / "gpumatrix" / "caches") or matrix.state_dir / "caches"
@@ -49,17 +65,15 @@ def cache_store(matrix: Matrix) -> Path:
 @contextmanager
 def throwaway_caches(matrix: Matrix) -> Iterator[Path]:
     """Beside the lasting ones if possible, since an engine may not see this machine's temporary folder."""
-    try:
-        scratch = Scratch(cache_store(matrix))
-    except OSError:
+    with ExitStack() as held:
         try:
-            scratch = Scratch(Path(tempfile.gettempdir()))
-        except OSError as error:
-            raise InfrastructureError(f"cannot make a folder for caches: {error}. Set XDG_CACHE_HOME.") from error
-    try:
-        yield scratch.path
-    finally:
-        scratch.remove()
+            folder = held.enter_context(scratch_folder(cache_store(matrix)))
+        except OSError:
+            try:
+                folder = held.enter_context(scratch_folder(Path(tempfile.gettempdir())))
+            except OSError as error:
+                raise InfrastructureError(f"cannot make a folder for caches: {error}. Set XDG_CACHE_HOME.") from error
+        yield folder
 
 
 def cache_mounts(
@@ -105,19 +119,8 @@ def _usable(folder: Path) -> Path | None:
     return folder.resolve() if os.access(folder, os.W_OK) else None
 
 
-_VERSION = 1
-_FORGOTTEN_AFTER = 14 * 24 * 3600
-# These tell one terminal or job from the next, and nothing about the code.
-_OF_THE_SESSION = re.compile(
-    r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|DOCKER_CONFIG"
-    r"|(TERM|TMUX|SSH_|XDG_SESSION|DBUS_|VSCODE_|CI_|GITHUB_|RUNNER_|GITLAB_|BUILDKITE|SLURM).*"
-)
-
-_Reader = Callable[[Path, tuple[Path, ...]], CodeFiles]
-
-
 @dataclass(frozen=True)
-class _Loan:
+class _CellCaches:
     place: Path  # holds the keys, which tests do not see
     group: Group
     image: Image
@@ -129,82 +132,84 @@ class _Loan:
 
 
 class KeyedCaches:
+    """Gives each cell a folder for the caches that can go stale, and empties those whose key has changed."""
+
     def __init__(self, runtime: Runtime) -> None:
-        self._matrix: Matrix = runtime.matrix
+        self._matrix = runtime.matrix
         self._on_this_machine = runtime.name == "process"
-        self._loans: dict[str, _Loan] = {}
+        self._cells: dict[str, _CellCaches] = {}
         self._held = ExitStack()
-        self._lending = threading.Lock()
+        self._guard = threading.Lock()
 
     def folder_for(self, cell: str, group: Group, image: Image) -> Path:
         """Ask as the cell starts, since the code may have changed while it waited."""
-        with self._lending:
-            if cell not in self._loans:
+        with self._guard:
+            if cell not in self._cells:
                 try:
-                    self._loans[cell] = self._lend(self._take_place(cell), group, image)
+                    self._cells[cell] = self._open(self._take_place(cell), group, image)
                 except OSError:  # a folder that cannot be written or locked
                     place = self._held.enter_context(throwaway_caches(self._matrix))
-                    self._loans[cell] = self._lend(place, group, image)
-            return self._loans[cell].folder
+                    self._cells[cell] = self._open(place, group, image)
+            return self._cells[cell].folder
 
     def close(self) -> None:
         read = functools.cache(read_code_files)
-        with self._lending, self._held:
-            for loan in self._loans.values():
+        with self._guard, self._held:
+            for caches in self._cells.values():
                 for cache in KEYED:
                     with suppress(OSError):
-                        if _has_files(loan.folder / cache.folder) and (key := self._key(loan, cache, read)):
-                            (loan.place / f"{cache.folder}.key").write_text(key)
+                        if _has_files(caches.folder / cache.folder) and (key := self._key(caches, cache, read)):
+                            (caches.place / f"{cache.folder}.key").write_text(key)
 
     def _take_place(self, cell: str) -> Path:
         """Runs of one cell at the same time get one each."""
         store = cache_store(self._matrix) / "keyed"
         store.mkdir(exist_ok=True)
-        if not self._loans:
-            _remove_forgotten(store)
+        if not self._cells:
+            _remove_unused(store)
         name = _digest([str(self._matrix.path), cell, self._on_this_machine])
         places = (store / f"{name}-{number}" for number in itertools.count())
         return next(place for place in places if _lock(place, self._held))
 
-    def _lend(self, place: Path, group: Group, image: Image) -> _Loan:
-        loan, read = _Loan(place, group, image, time.time()), functools.cache(read_code_files)
+    def _open(self, place: Path, group: Group, image: Image) -> _CellCaches:
+        caches, read = _CellCaches(place, group, image, time.time()), functools.cache(read_code_files)
         for cache in KEYED:
-            folder, key = loan.folder / cache.folder, place / f"{cache.folder}.key"
-            is_fresh = key.exists() and key.read_text(errors="replace") == self._key(loan, cache, read)
+            folder, key = caches.folder / cache.folder, place / f"{cache.folder}.key"
+            is_fresh = key.exists() and key.read_text(errors="replace") == self._key(caches, cache, read)
             key.unlink(missing_ok=True)
             if not is_fresh and folder.exists() and any(folder.iterdir()):
                 # Moved first, since another user's files cannot be removed.
                 remove_tree(folder.rename(place / f"stale-{os.urandom(4).hex()}"))
             folder.mkdir(parents=True, exist_ok=True)
-        return loan
+        return caches
 
-    def _key(self, loan: _Loan, cache: KeyedCache, read: _Reader) -> str | None:
-        group, image = loan.group, loan.image
+    def _key(self, caches: _CellCaches, cache: KeyedCache, read: _ReadCode) -> str | None:
+        group, image = caches.group, caches.image
         if group.setup or group.commands:  # which may install anything
             return None
         top = project_top(self._matrix)
         try:
-            code = read(top_of_checkout(top) or top, self._code_elsewhere(loan))
+            code = read(top_of_checkout(top) or top, self._code_elsewhere(caches))
         except UnknownCode:
             return None
-        if code.last_change > loan.since:
+        if code.last_change > caches.since:
             return None
         files = sorted(item for item in code.stamps.items() if cache.follows_python or not item[0].endswith(".py"))
         inherited = variables_without_secrets(self._matrix) if self._on_this_machine else {}
-        variables = sorted(item for item in inherited.items() if not _OF_THE_SESSION.fullmatch(item[0]))
+        variables = sorted(item for item in inherited.items() if not _SESSION_VARIABLE.fullmatch(item[0]))
         settings = [image.reference, image.digest, image.env, group.env, group.entries, group.user, variables]
-        return f"{_VERSION} {_digest([settings, files])}\n"
+        return f"{_KEY_VERSION} {_digest([settings, files])}\n"
 
-    def _code_elsewhere(self, loan: _Loan) -> tuple[Path, ...]:
+    def _code_elsewhere(self, caches: _CellCaches) -> tuple[Path, ...]:
         """What the image's digest does not cover."""
         if not self._on_this_machine:
             return tuple(mount.source for mount in self._matrix.mounts)
         named = (
             self._matrix.root / entry.workdir / folder
-            for entry in loan.group.entries
+            for entry in caches.group.entries
             for folder in entry.env.get("PYTHONPATH", "").split(os.pathsep)
         )
-        return (*importable_folders(loan.image.reference), *named)
+        return (*importable_folders(caches.image.reference), *named)
 
 
 def _lock(place: Path, held: ExitStack) -> bool:
@@ -217,11 +222,11 @@ def _lock(place: Path, held: ExitStack) -> bool:
     return False
 
 
-def _remove_forgotten(store: Path) -> None:
+def _remove_unused(store: Path) -> None:
     """Such as those of a checkout that is gone."""
     for place in store.iterdir():
         with suppress(OSError), ExitStack() as held:
-            if time.time() - place.stat().st_mtime > _FORGOTTEN_AFTER and _lock(place, held):
+            if time.time() - place.stat().st_mtime > _UNUSED_SECONDS and _lock(place, held):
                 remove_tree(place.rename(store / f"stale-{os.urandom(4).hex()}"))
 
 

@@ -1,4 +1,4 @@
-"""The user who runs gpumatrix."""
+"""The user who runs gpumatrix, and what a container gets of their variables."""
 
 from __future__ import annotations
 

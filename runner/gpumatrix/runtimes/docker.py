@@ -1,4 +1,4 @@
-"""The Docker runtime."""
+"""The Docker runtime, which also drives Podman: what a container is given, starting it, and learning how it ended."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from typing import Any
 from docker import APIClient
 from docker.errors import APIError
 
+from gpumatrix.agent import ownership
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.images.build_docker import prepare_image
 from gpumatrix.images.engine import (
@@ -31,57 +32,59 @@ from gpumatrix.images.engine import (
     explain,
     inspect_image,
     owner_is_dead,
+    this_owner,
 )
 from gpumatrix.images.image import Image
-from gpumatrix.images.progress import Cancellation, Progress
+from gpumatrix.images.progress import BuildProgress
 from gpumatrix.matrix.model import ImageSpec, Matrix, Mount, Target
-from gpumatrix.runtimes.agent_process import (
+from gpumatrix.runtimes.caches import CACHE_FOLDER
+from gpumatrix.runtimes.caller import ROOT, Caller
+from gpumatrix.runtimes.container import (
+    AGENT_FOLDER,
     BOOT_SCRIPT,
-    SocketContainer,
+    ContainerExit,
+    RunningContainer,
     python_command,
     receive,
     run_on_terminal,
     shut,
 )
-from gpumatrix.runtimes.caches import CACHE_FOLDER
-from gpumatrix.runtimes.caller import ROOT, Caller
 from gpumatrix.runtimes.gpu_access import NO_GPUS, GpuAccess, container_env, ways_to_pass
-from gpumatrix.runtimes.interface import Container, Ending, Launch
-from gpumatrix.runtimes.mounts import AGENT_FOLDER, HOME_FOLDER, container_folders
+from gpumatrix.runtimes.interface import Launch, Runtime
+from gpumatrix.runtimes.mounts import HOME_FOLDER, container_folders
 
 _HAND_BACK_SECONDS = 60.0
-_LACKS_THAT_WAY = ("could not select device driver", "unresolvable CDI devices")
+_HEADER = struct.Struct(">BxxxI")  # each frame of an attached stream starts with its source and its length
+_STDOUT = 1
+_REMOVAL_SECONDS = 30
+_CLOCK_SLACK = 2  # file times are coarser than the clock
+_UNSUPPORTED_GPU_REQUEST = ("could not select device driver", "unresolvable CDI devices")
 
 
-class DockerRuntime:
+class DockerRuntime(Runtime):
     name = "docker"
 
     def __init__(self, matrix: Matrix, engine: Engine, boot: Path = BOOT_SCRIPT, caller: Caller | None = None) -> None:
-        self.matrix = matrix
+        super().__init__(matrix, boot)
         self._engine = engine
-        self._boot = boot.resolve()
         self._caller = caller or Caller.current()
-        self._cancellation = Cancellation()
 
     def prepare(self, target: Target, spec: ImageSpec, log: Callable[[str], None], *, push: bool = False) -> Image:
-        return prepare_image(self._engine, target, spec, self.matrix, Progress(log, self._cancellation), push)
+        return prepare_image(self._engine, target, spec, self.matrix, BuildProgress(log, self._cancellation), push)
 
-    def cancel(self) -> None:
-        self._cancellation.cancel()
-
-    def start(self, launch: Launch) -> Container:
+    def start(self, launch: Launch) -> RunningContainer:
         command = python_command(f"{AGENT_FOLDER}/{self._boot.name}")
         with self._engine.trying("start a container"), ExitStack() as stack:
             api = stack.enter_context(self._engine.client())
-            setting = self._setting(api, launch)
+            setup = self._setup(api, launch)
             ways = ways_to_pass(launch.gpus, self._engine.info, self.matrix.mounts)
             while True:
                 gpus = next(ways)
                 try:
-                    with self._created(api, setting, container_request(launch, setting, gpus, command)) as created:
-                        container = DockerContainer(api, created, lambda: self._hand_back(launch, setting))
+                    with self._created(api, setup, container_request(launch, setup, gpus, command)) as created:
+                        container = DockerContainer(api, created, lambda: self._hand_back(launch, setup))
                 except APIError as error:
-                    if not (gpus.requests and any(words in explain(error) for words in _LACKS_THAT_WAY)):
+                    if not (gpus.requests and any(words in explain(error) for words in _UNSUPPORTED_GPU_REQUEST)):
                         raise
                 else:
                     stack.pop_all()
@@ -90,35 +93,35 @@ class DockerRuntime:
     def shell(self, launch: Launch, script: str, env: Mapping[str, str]) -> int:
         program = self._engine.command_line("a shell in a container")
         with self._engine.trying("start a container"), self._engine.client() as api:
-            setting = self._setting(api, launch)
+            setup = self._setup(api, launch)
             terminal = {"TERM": os.environ.get("TERM", "xterm")} if os.isatty(0) and os.isatty(1) else {}
-            setting = replace(setting, env={**setting.env, **terminal, **env})
+            setup = replace(setup, env={**setup.env, **terminal, **env})
             gpus = next(ways_to_pass(launch.gpus, self._engine.info, self.matrix.mounts))
-            request = {**container_request(launch, setting, gpus, ["bash", "-c", script]), "Tty": bool(terminal)}
-            with self._created(api, setting, request) as created:
+            request = {**container_request(launch, setup, gpus, ["bash", "-c", script]), "Tty": bool(terminal)}
+            with self._created(api, setup, request) as created:
                 code = run_on_terminal([*program, "start", "--attach", "--interactive", created], os.environ)
                 _remove(api, created)
-        self._hand_back(launch, setting)
+        self._hand_back(launch, setup)
         return code
 
-    def _setting(self, api: APIClient, launch: Launch) -> Setting:
+    def _setup(self, api: APIClient, launch: Launch) -> DockerSetup:
         if launch.memory_limit is not None and not self._engine.info.get("MemoryLimit", True):
             raise InfrastructureError(
                 "this engine cannot enforce `memory_limit`. Give it the memory cgroup, or remove the key."
             )
         config = inspect_image(api, launch.image.digest or launch.image.reference).get("Config") or {}
         image_env = dict(line.partition("=")[::2] for line in config.get("Env") or ())
-        return make_setting(
+        return docker_setup(
             self.matrix, self._engine, self._caller, launch.user, image_env, self._boot.parent, launch.keyed_caches
         )
 
     @contextmanager
-    def _created(self, api: APIClient, setting: Setting, request: dict[str, Any]) -> Iterator[str]:
+    def _created(self, api: APIClient, setup: DockerSetup, request: dict[str, Any]) -> Iterator[str]:
         """The engine removes only containers that have run, so this removes one that fails to start."""
         _remove_abandoned(api)
-        with self._witness() as witness:
+        with self._new_file() as new_file:
             # Only an engine that sees this machine's files can mount one that was made a moment ago.
-            mount = {"Type": "bind", "Source": witness, "Target": "/gpumatrix/witness", "ReadOnly": True}
+            mount = {"Type": "bind", "Source": new_file, "Target": "/gpumatrix/witness", "ReadOnly": True}
             request["HostConfig"]["Mounts"].append(mount)
             try:
                 created = api.create_container_from_config(request)["Id"]  # type: ignore[no-untyped-call]
@@ -132,7 +135,7 @@ class DockerRuntime:
                     "XDG_CACHE_HOME at the paths that they have on the host."
                 ) from error
             try:
-                if folders := private_folders(setting):
+                if folders := _private_folders(setup):
                     api.put_archive(created, "/", folders)
                 yield created
             except BaseException:
@@ -140,22 +143,22 @@ class DockerRuntime:
                 raise
 
     @contextmanager
-    def _witness(self) -> Iterator[str]:
+    def _new_file(self) -> Iterator[str]:
         folder = self.matrix.state_dir
         with suppress(OSError):
             folder.mkdir(exist_ok=True)
         with tempfile.NamedTemporaryFile(prefix="witness-", dir=folder if os.access(folder, os.W_OK) else None) as file:
             yield file.name
 
-    def _hand_back(self, launch: Launch, setting: Setting) -> None:
+    def _hand_back(self, launch: Launch, setup: DockerSetup) -> None:
         """For a root container whose agent did not get to do it: a second container returns the files."""
-        if setting.hand_back is None:
+        if setup.hand_back is None:
             return
-        source = BOOT_SCRIPT.with_name("ownership.py").read_text(encoding="utf-8")
+        source = Path(ownership.__file__).read_text(encoding="utf-8")
         plain = Launch(replace(launch.image, network="none"), (), f"{launch.label} (returning files)")
-        request = container_request(plain, setting, NO_GPUS, python_command("-I", "-c", source))
+        request = container_request(plain, setup, NO_GPUS, python_command("-I", "-c", source))
         with suppress(InfrastructureError, *engine_errors()), self._engine.client() as api:
-            with self._created(api, setting, request) as created:
+            with self._created(api, setup, request) as created:
                 helper = DockerContainer(api, created, lambda: None)
             helper.stop(_HAND_BACK_SECONDS)
 
@@ -174,11 +177,8 @@ def _remove_abandoned(api: APIClient) -> None:
             _remove(api, container["Id"])
 
 
-HAND_BACK_VARIABLE = "GPUMATRIX_HAND_BACK"  # read by agent/ownership.py
-
-
 @dataclass(frozen=True)
-class Setting:
+class DockerSetup:
     """Where and as whom a container runs, all worked out."""
 
     user: str
@@ -186,7 +186,7 @@ class Setting:
     env: Mapping[str, str]
     workdir: str = ""  # empty for the image's own
     groups: tuple[int, ...] = ()
-    hand_back: Mapping[str, object] | None = None
+    hand_back: Mapping[str, object] | None = None  # which files a root container is to give to the caller
     image_env: Mapping[str, str] = field(default_factory=dict)
     shm_bytes: int = 2**30
     remapped: bool = False  # the engine shifts user ids, under which the caller could not write the checkout
@@ -194,41 +194,76 @@ class Setting:
     project: str = ""
 
 
-def container_request(launch: Launch, setting: Setting, gpus: GpuAccess, command: Sequence[str]) -> dict[str, Any]:
-    env = container_env(launch.image, setting.image_env, setting.env, gpus)
-    if setting.hand_back:
-        env[HAND_BACK_VARIABLE] = json.dumps(setting.hand_back)
+def docker_setup(
+    matrix: Matrix,
+    engine: Engine,
+    caller: Caller,
+    user: str | None,
+    image_env: Mapping[str, str],
+    agent: Path,
+    keyed: Path | None = None,
+) -> DockerSetup:
+    rootless = engine.has_security_option("rootless")
+    # A rootless engine's root is the caller, and the caller's own id would be a stranger there.
+    own = "0:0" if rootless else f"{caller.uid}:{caller.gid}"
+    who = (user or own).partition(":")[0]
+    is_root = who in ROOT
+    is_caller = who == own.partition(":")[0]
+    home = image_env.get("HOME", "/root") if is_root else HOME_FOLDER
+    name = "root" if is_root else caller.name if is_caller else who
+
+    folders = container_folders(matrix, agent, home, image_env, None if is_root or is_caller else who, keyed=keyed)
+    return DockerSetup(
+        user=user or own,
+        mounts=folders.mounts,
+        env={**folders.env, "HOME": home, "USER": name, "LOGNAME": name},
+        workdir=folders.workdir,
+        groups=caller.groups if is_caller and not rootless else (),
+        hand_back=_files_to_hand_back(folders.mounts, caller) if is_root and caller.uid != 0 and not rootless else None,
+        image_env=image_env,
+        shm_bytes=max(2**30, int(engine.info.get("MemTotal", 0)) // 2),
+        remapped=engine.has_security_option("userns"),
+        labelled=engine.has_security_option("selinux"),
+        project=str(matrix.root),
+    )
+
+
+def container_request(launch: Launch, setup: DockerSetup, gpus: GpuAccess, command: Sequence[str]) -> dict[str, Any]:
+    """The body of the Engine API's POST /containers/create."""
+    env = container_env(launch.image, setup.image_env, setup.env, gpus)
+    if setup.hand_back:
+        env[ownership.VARIABLE] = json.dumps(setup.hand_back)
     host: dict[str, Any] = {
         "AutoRemove": True,
         "Init": True,
-        "ShmSize": setting.shm_bytes,
+        "ShmSize": setup.shm_bytes,
         "NetworkMode": launch.image.network or "default",
         "LogConfig": {"Type": "none"},  # the stream carries tests' output, secrets and all
-        "GroupAdd": [str(group) for group in setting.groups],
+        "GroupAdd": [str(group) for group in setup.groups],
         "Mounts": [
             {"Type": "bind", "Source": str(mount.source), "Target": mount.destination, "ReadOnly": mount.read_only}
-            for mount in (*setting.mounts, *gpus.mounts)
+            for mount in (*setup.mounts, *gpus.mounts)
         ],
         "Devices": [{"PathOnHost": node, "PathInContainer": node, "CgroupPermissions": "rw"} for node in gpus.devices],
         "DeviceRequests": list(gpus.requests),
     }
     if launch.memory_limit is not None:
         host["Memory"] = host["MemorySwap"] = launch.memory_limit
-    if setting.remapped:
+    if setup.remapped:
         host["UsernsMode"] = "host"
-    if setting.labelled:
+    if setup.labelled:
         host["SecurityOpt"] = ["label=disable"]
     return {
         "Image": launch.image.digest or launch.image.reference,
         "Entrypoint": list(command[:1]),
         "Cmd": list(command[1:]),
-        "User": setting.user,
-        "WorkingDir": setting.workdir,
+        "User": setup.user,
+        "WorkingDir": setup.workdir,
         "Env": [f"{name}={value}" for name, value in env.items()],
         "Labels": {
             CONTAINER_LABEL: launch.label,
-            OWNER_LABEL: f"{socket.gethostname()}:{os.getpid()}",
-            PROJECT_LABEL: setting.project,
+            OWNER_LABEL: this_owner(),
+            PROJECT_LABEL: setup.project,
         },
         "Healthcheck": {"Test": ["NONE"]},
         # When the host dies its connection closes, then stdin; the agent exits, and the engine removes the container.
@@ -242,49 +277,12 @@ def container_request(launch: Launch, setting: Setting, gpus: GpuAccess, command
     }
 
 
-_CLOCK_SLACK = 2  # file times are coarser than the clock
-
-
-def make_setting(
-    matrix: Matrix,
-    engine: Engine,
-    caller: Caller,
-    user: str | None,
-    image_env: Mapping[str, str],
-    agent: Path,
-    keyed: Path | None = None,
-) -> Setting:
-    rootless = engine.has_security_option("rootless")
-    # A rootless engine's root is the caller, and the caller's own id would be a stranger there.
-    own = "0:0" if rootless else f"{caller.uid}:{caller.gid}"
-    who = (user or own).partition(":")[0]
-    is_root = who in ROOT
-    is_caller = who == own.partition(":")[0]
-    home = image_env.get("HOME", "/root") if is_root else HOME_FOLDER
-    name = "root" if is_root else caller.name if is_caller else who
-
-    folders = container_folders(matrix, agent, home, image_env, None if is_root or is_caller else who, keyed=keyed)
-    return Setting(
-        user=user or own,
-        mounts=folders.mounts,
-        env={**folders.env, "HOME": home, "USER": name, "LOGNAME": name},
-        workdir=folders.workdir,
-        groups=caller.groups if is_caller and not rootless else (),
-        hand_back=_hand_back(folders.mounts, caller) if is_root and caller.uid != 0 and not rootless else None,
-        image_env=image_env,
-        shm_bytes=max(2**30, int(engine.info.get("MemTotal", 0)) // 2),
-        remapped=engine.has_security_option("userns"),
-        labelled=engine.has_security_option("selinux"),
-        project=str(matrix.root),
-    )
-
-
-def private_folders(setting: Setting) -> bytes | None:
+def _private_folders(setup: DockerSetup) -> bytes | None:
     """A tar file of HOME and the folders above the caches, which the engine would make for root alone."""
-    uid = setting.user.partition(":")[0]
+    uid = setup.user.partition(":")[0]
     if uid in ROOT:
         return None
-    places = [PurePosixPath(mount.destination) for mount in setting.mounts]
+    places = [PurePosixPath(mount.destination) for mount in setup.mounts]
     above = {parent for place in places for parent in place.parents} | {PurePosixPath(HOME_FOLDER)}
     stream = io.BytesIO()
     with tarfile.open(fileobj=stream, mode="w") as archive:
@@ -298,7 +296,7 @@ def private_folders(setting: Setting) -> bytes | None:
     return stream.getvalue()
 
 
-def _hand_back(mounts: Sequence[Mount], caller: Caller) -> dict[str, object]:
+def _files_to_hand_back(mounts: Sequence[Mount], caller: Caller) -> dict[str, object]:
     folders = [m.destination for m in mounts if not m.read_only and m.source.stat().st_uid == caller.uid]
     return {
         "uid": caller.uid,
@@ -309,12 +307,7 @@ def _hand_back(mounts: Sequence[Mount], caller: Caller) -> dict[str, object]:
     }
 
 
-_HEADER = struct.Struct(">BxxxI")  # each frame of an attached stream starts with its source and its length
-_STDOUT = 1
-_REMOVAL_SECONDS = 30
-
-
-class DockerContainer(SocketContainer):
+class DockerContainer(RunningContainer):
     """Starts a container that was created. The engine removes it as it exits, so its fate is read from events."""
 
     def __init__(self, api: APIClient, container_id: str, after_kill: Callable[[], None]) -> None:
@@ -336,7 +329,7 @@ class DockerContainer(SocketContainer):
             self._socket.settimeout(None)
             api.start(container_id)
             self._connections = stack.pop_all()
-        self.host_pid: int | None = None
+        self.host_pid = None
         with suppress(*engine_errors()):
             self.host_pid = api.inspect_container(container_id)["State"]["Pid"] or None
         # Stdout passes through a socket of our own, so that a slow reader holds the agent back.
@@ -346,7 +339,7 @@ class DockerContainer(SocketContainer):
         self._watcher.start()
         self._splitter.start()
 
-    def _end(self, grace: float) -> Ending:
+    def _end(self, grace: float) -> ContainerExit:
         trouble = ""
         self._ended.wait(grace)
         if self._exit_code is not None:
@@ -368,10 +361,10 @@ class DockerContainer(SocketContainer):
         if self._exit_code != 0:
             self._after_kill()
         self._api.close()
-        detail = self._errors.text()
+        detail = self._stderr_text()
         if self._exit_code is None:
             detail = f"{detail}\nthe Docker engine lost the container: {trouble or 'it never reported its end'}".strip()
-        return Ending(self._exit_code, self._out_of_memory, detail)
+        return ContainerExit(self._exit_code, self._out_of_memory, detail)
 
     def _watch(self) -> None:
         with suppress(*engine_errors()):
@@ -387,6 +380,7 @@ class DockerContainer(SocketContainer):
         self._ended.set()
 
     def _split(self) -> None:
+        """Into stdout and stderr. The SDK's reader polls the socket, so over TLS it misses what is buffered."""
         with self._relay:
             while len(header := self._exactly(_HEADER.size)) == _HEADER.size:
                 source, size = _HEADER.unpack(header)
@@ -395,7 +389,7 @@ class DockerContainer(SocketContainer):
                     with suppress(OSError):
                         self._relay.sendall(data)
                 else:
-                    self._errors.add(data)
+                    self._add_stderr(data)
 
     def _exactly(self, size: int) -> bytes:
         data = b""

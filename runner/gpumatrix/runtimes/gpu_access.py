@@ -1,4 +1,4 @@
-"""The three ways to give a container its GPUs, as data."""
+"""The three ways to give a container its GPUs: NVIDIA's toolkit, CDI, or the device nodes and the driver's files."""
 
 from __future__ import annotations
 
@@ -21,6 +21,9 @@ from gpumatrix.matrix.model import Mount
 DEVICES = Path("/dev")
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _SHARED_NODES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
+_DRIVER_FOLDER = "/gpumatrix/driver"
+# A version is required: the toolkit's stubs, which only serve to link against, have none.
+_DRIVER_LIBRARY = re.compile(r"lib(cuda|cudadebugger|nvcuvid|nvoptix|nvidia-(?!container)[\w-]+)\.so\.[\d.]+")
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class GpuAccess:
     env: Mapping[str, str]
     requests: tuple[Mapping[str, Any], ...] = ()
     devices: tuple[str, ...] = ()
-    mounts: tuple[Mount, ...] = ()  # the driver's files, under DRIVER_FOLDER
+    mounts: tuple[Mount, ...] = ()  # the driver's files, under _DRIVER_FOLDER
     library_path: tuple[str, ...] = ()
 
 
@@ -58,7 +61,7 @@ def ways_to_pass(gpus: Sequence[Gpu], info: Mapping[str, Any], mounts: Sequence[
 
 def by_device_nodes(gpus: Sequence[Gpu], mounts: Sequence[Mount]) -> GpuAccess:
     visible = ",".join(gpu.uuid for gpu in gpus)
-    return GpuAccess({**_VOID, "CUDA_VISIBLE_DEVICES": visible}, (), device_nodes(gpus), *driver_mounts(mounts))
+    return GpuAccess({**_VOID, "CUDA_VISIBLE_DEVICES": visible}, (), device_nodes(gpus), *_driver_mounts(mounts))
 
 
 def container_env(
@@ -70,7 +73,7 @@ def container_env(
     env |= {**own, **gpus.env}
     if gpus.library_path:
         env["LD_LIBRARY_PATH"] = ":".join(filter(None, [*gpus.library_path, image_env.get("LD_LIBRARY_PATH")]))
-        env["PATH"] = f"{image_env.get('PATH') or _USUAL_PATH}:{DRIVER_FOLDER}/bin"
+        env["PATH"] = f"{image_env.get('PATH') or _USUAL_PATH}:{_DRIVER_FOLDER}/bin"
     return env
 
 
@@ -97,13 +100,7 @@ def _in_cdi_specs(uuids: Sequence[str], info: Mapping[str, Any]) -> bool:
     return all(f"nvidia.com/gpu={uuid}" in known for uuid in uuids)
 
 
-DRIVER_FOLDER = "/gpumatrix/driver"
-
-# A version is required: the toolkit's stubs, which only serve to link against, have none.
-_DRIVER_LIBRARY = re.compile(r"lib(cuda|cudadebugger|nvcuvid|nvoptix|nvidia-(?!container)[\w-]+)\.so\.[\d.]+")
-
-
-def driver_mounts(mounts: Sequence[Mount]) -> tuple[tuple[Mount, ...], tuple[str, ...]]:
+def _driver_mounts(mounts: Sequence[Mount]) -> tuple[tuple[Mount, ...], tuple[str, ...]]:
     """The mounts and the library path that give a container the libraries that a process here would load."""
     libraries: dict[str, Path] = {}
     for folder in _library_folders():
@@ -123,8 +120,8 @@ def driver_mounts(mounts: Sequence[Mount]) -> tuple[tuple[Mount, ...], tuple[str
     if program := shutil.which("nvidia-smi"):
         files["bin/nvidia-smi"] = Path(program)
     return (
-        tuple(Mount(path.resolve(), f"{DRIVER_FOLDER}/{name}", read_only=True) for name, path in files.items()),
-        (f"{DRIVER_FOLDER}/lib", *dict.fromkeys(in_place.values())),
+        tuple(Mount(path.resolve(), f"{_DRIVER_FOLDER}/{name}", read_only=True) for name, path in files.items()),
+        (f"{_DRIVER_FOLDER}/lib", *dict.fromkeys(in_place.values())),
     )
 
 

@@ -1,22 +1,30 @@
-"""What every runtime offers: make an image, and start the agent in it on given GPUs."""
+"""What every runtime offers, and which one a run gets.
+
+A new runtime is a file beside this one with a subclass of `Runtime`, a name in the matrix's `RuntimeName`, and a case
+in `choose_runtime`.
+"""
 
 from __future__ import annotations
 
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.images.engine import EngineUnavailable, connect
 from gpumatrix.images.image import Image
+from gpumatrix.images.progress import Cancellation
 from gpumatrix.matrix.model import ImageSpec, Matrix, RuntimeName, Target
+from gpumatrix.runtimes.container import BOOT_SCRIPT, RunningContainer
 
 
 @dataclass(frozen=True)
 class Launch:
+    """What one container is to be."""
+
     image: Image
     gpus: tuple[Gpu, ...]  # the container sees exactly these
     label: str  # names the cell, for people who list containers
@@ -27,60 +35,43 @@ class Launch:
     keyed_caches: Path | None = None  # the cell's folder for the caches that can go stale
 
 
-@dataclass(frozen=True)
-class Ending:
-    exit_code: int | None  # None if it vanished
-    out_of_memory: bool = False
-    detail: str = ""  # the end of the agent's stderr, or what the engine said
+class Runtime(ABC):
+    """Makes an image, and starts the agent in it on given GPUs."""
 
+    name: RuntimeName
 
-class Container(Protocol):
-    """A running agent. It starts in the project's root. `read`, `write` and `stop` may run in three threads."""
+    def __init__(self, matrix: Matrix, boot: Path = BOOT_SCRIPT) -> None:
+        self.matrix = matrix
+        self._boot = boot.resolve()
+        self._cancellation = Cancellation()
 
-    @property
-    def host_pid(self) -> int | None:
-        """A process on this machine from which all of the container's processes descend."""
-
-    def write(self, data: bytes) -> None:
-        """Send to the agent's stdin. Writing to a dead agent is no error: `read` tells of its end."""
-
-    def read(self) -> bytes:
-        """Wait for some of the agent's stdout. Empty once it has ended."""
-
-    def stop(self, grace: float) -> Ending:
-        """Close stdin, wait up to `grace` seconds, kill what is left and remove it. Safe to repeat; never raises."""
-
-
-class Runtime(Protocol):
-    matrix: Matrix
-
-    @property
-    def name(self) -> str: ...
-
+    @abstractmethod
     def prepare(self, target: Target, spec: ImageSpec, log: Callable[[str], None], *, push: bool = False) -> Image:
         """Find, pull or build the image, giving each line of output to `log`. Raises GpumatrixError."""
 
-    def cancel(self) -> None:
-        """From another thread: end a `prepare` that is under way."""
+    @abstractmethod
+    def start(self, launch: Launch) -> RunningContainer:
+        """Start the agent, in the project's root. Raises InfrastructureError."""
 
-    def start(self, launch: Launch) -> Container:
-        """Start the agent. Raises InfrastructureError."""
-
+    @abstractmethod
     def shell(self, launch: Launch, script: str, env: Mapping[str, str]) -> int:
         """Run a bash script on the caller's terminal, in the container that `start` would make."""
 
+    def cancel(self) -> None:
+        """From another thread: end a `prepare` that is under way."""
+        self._cancellation.cancel()
+
 
 def choose_runtime(name: RuntimeName, matrix: Matrix, python: str | None, say: Callable[[str], None]) -> Runtime:
-    """Only `auto` falls back, and it says what it took."""
+    """Only `auto` falls back, and it says what it took. Only the chosen runtime is imported, to start sooner."""
     if name in ("docker", "apptainer") and python:
         raise UsageError(
             f"--python names an interpreter on this machine, which the {name} runtime cannot use. "
             "Leave it out, or use `--runtime process`."
         )
-    if name == "process":
-        return _process(matrix, python, say)
-    if python:
-        say("runtime: process, since --python was given")
+    if name == "process" or python:
+        if name == "auto":
+            say("runtime: process, since --python was given")
         return _process(matrix, python, say)
     if name == "apptainer":
         return _apptainer(matrix)

@@ -1,4 +1,4 @@
-"""Finds what the runtimes have made and kept. Nothing counts by its place alone: it must bear gpumatrix's mark."""
+"""For `clean`: finds what the runtimes have left. Nothing counts by its place alone: it must bear gpumatrix's mark."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpumatrix.agent.processes import everyone, read_proc
-from gpumatrix.images.build_apptainer import STORED_NAME, sif_store
 from gpumatrix.images.engine import CONTAINER_LABEL, IMAGE_LABEL, OWNER_LABEL, PROJECT_LABEL, owner_is_dead
-from gpumatrix.images.store import is_held
+from gpumatrix.images.store import is_held, sif_store, venv_store
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.runtimes.scratch import abandoned_in, remove_tree
 
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from docker import APIClient
 
 _ENVIRONMENT = re.compile(r"[0-9a-f]{24}(?=$|-[0-9a-f]{6}$|\.lock$)")
+_SIF = re.compile(r"[0-9a-f]{24}(-\w+)?\.sif")
 _BEING_MADE = "a run is making it"
 
 
@@ -31,7 +31,7 @@ class Leftover:
     name: str
     remove: Callable[[], object]
     in_use: str | None = None  # why it must stay
-    entry: str | None = None  # in the project's ledger
+    entry: str | None = None  # its name among the `ProjectImages`
 
 
 def containers(api: APIClient, root: Path | None) -> Iterator[Leftover]:
@@ -57,14 +57,14 @@ def images(api: APIClient, only: Container[str] | None) -> Iterator[Leftover]:
 def sif_files(only: Container[str] | None) -> Iterator[Leftover]:
     store = sif_store()
     for name in sorted({f"{path.name.partition('.')[0]}.sif" for path in store.glob("*.sif*")}):
-        if STORED_NAME.fullmatch(name) and (only is None or name in only):
+        if _SIF.fullmatch(name) and (only is None or name in only):
             file = store / name
             parts = [file, Path(f"{file}.lock"), file.with_suffix(".source"), *store.glob(f"{file.stem}.*.part")]
             yield Leftover("image", str(file), partial(_remove, parts), _BEING_MADE if is_held(file) else None, name)
 
 
 def environments(matrix: Matrix) -> Iterator[Leftover]:
-    store = matrix.state_dir / "environments"
+    store = venv_store(matrix)
     by_digest: dict[str, list[Path]] = {}
     for path in sorted(store.glob("*")):
         if digest := _ENVIRONMENT.match(path.name):

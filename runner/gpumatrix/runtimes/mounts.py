@@ -1,4 +1,4 @@
-"""The folders that a container gets, whichever program starts it."""
+"""The folders that a container gets, whichever program starts it, so that pytest finds there what it would here."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from gpumatrix.checkout.files import paths_in_groups, project_top
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.matrix.model import Matrix, Mount
 from gpumatrix.runtimes.caches import cache_mounts
+from gpumatrix.runtimes.container import AGENT_FOLDER
 
-AGENT_FOLDER = "/gpumatrix/agent"
+PROJECT_FOLDER = "/workspace"
 HOME_FOLDER = "/gpumatrix/home"
 PROJECT_VARIABLE = "GPUMATRIX_PROJECT"  # read by images/inside/live_project.py
+_THE_IMAGES_OWN = ("/bin", "/dev", "/etc", "/lib", "/proc", "/sbin", "/sys", "/usr")
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def container_folders(
         if not mount.source.exists():
             raise InfrastructureError(f"`mounts` names {mount.source}, which does not exist. Make it, or correct it.")
     try:
-        workdir, project = checkout_mounts(matrix)
+        workdir, project = _checkout_mounts(matrix)
         caches, env = cache_mounts(matrix, home, image_env, other_user, keyed)
         by_place = {mount.destination: mount for mount in (*private, *caches, *project, *matrix.mounts)}
         mounts = (*by_place.values(), Mount(agent, AGENT_FOLDER, read_only=True))
@@ -68,10 +70,7 @@ def _make_mount_points(mounts: Sequence[Mount]) -> None:
             point.touch()
 
 
-PROJECT_FOLDER = "/workspace"
-
-
-def checkout_mounts(matrix: Matrix) -> tuple[str, list[Mount]]:
+def _checkout_mounts(matrix: Matrix) -> tuple[str, list[Mount]]:
     """Where the matrix's folder is in the container (empty if it is not mounted), and the mounts."""
     if matrix.mount is False:
         return "", []
@@ -86,7 +85,7 @@ def checkout_mounts(matrix: Matrix) -> tuple[str, list[Mount]]:
             "Remove `mount`, or add that folder to `mounts`."
         )
     tested = {path for path in paths_in_groups(matrix) if path != matrix.root or _tests_everything(matrix)}
-    return place_inside(project, matrix.root), [project, *link_targets(tested, project)]
+    return _place_inside(project, matrix.root), [project, *_link_targets(tested, project)]
 
 
 def _tests_everything(matrix: Matrix) -> bool:
@@ -94,18 +93,15 @@ def _tests_everything(matrix: Matrix) -> bool:
     return any(not entry.tests or "." in entry.tests for entry in entries)
 
 
-_THE_IMAGES_OWN = ("/bin", "/dev", "/etc", "/lib", "/proc", "/sbin", "/sys", "/usr")
-
-
-def place_inside(project: Mount, path: Path) -> str:
+def _place_inside(project: Mount, path: Path) -> str:
     return posixpath.normpath(posixpath.join(project.destination, os.path.relpath(path, project.source)))
 
 
-def link_targets(tested: Iterable[Path], project: Mount) -> Iterator[Mount]:
-    """For the links under these paths that leave the project."""
+def _link_targets(tested: Iterable[Path], project: Mount) -> Iterator[Mount]:
+    """For the links under these paths that leave the project. pytest passes over a dangling link in silence."""
     for link in sorted({link for path in tested for link in _links_under(path)}):
         source = link.resolve()
-        place = posixpath.normpath(posixpath.join(place_inside(project, link.parent), os.readlink(link)))
+        place = posixpath.normpath(posixpath.join(_place_inside(project, link.parent), os.readlink(link)))
         is_shown = source.is_relative_to(project.source.resolve()) and Path(place).is_relative_to(project.destination)
         is_the_images = any(Path(place).is_relative_to(own) for own in _THE_IMAGES_OWN)
         if source.exists() and not (is_shown or is_the_images or Path(project.destination).is_relative_to(place)):

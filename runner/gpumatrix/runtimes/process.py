@@ -6,25 +6,23 @@ import os
 import pwd
 import shutil
 import subprocess
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from gpumatrix.agent.caches import KEYED
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.architectures import architecture_flags
-from gpumatrix.images.build_venv import check_version, make_overlay, prepare_environment, with_project
+from gpumatrix.images.build_venv import make_overlay, prepare_venv, with_project
 from gpumatrix.images.image import Image
-from gpumatrix.images.progress import Cancellation, Progress
+from gpumatrix.images.progress import BuildProgress
 from gpumatrix.matrix.model import ImageSpec, Matrix, Target
-from gpumatrix.runtimes.agent_process import BOOT_SCRIPT, run_on_terminal, start_owning
 from gpumatrix.runtimes.caches import cache_store
 from gpumatrix.runtimes.caller import ROOT, variables_without_secrets
-from gpumatrix.runtimes.interface import Container, Launch
-from gpumatrix.runtimes.scratch import Scratch
+from gpumatrix.runtimes.container import BOOT_SCRIPT, ProcessContainer, RunningContainer, run_on_terminal, starting
+from gpumatrix.runtimes.interface import Launch, Runtime
+from gpumatrix.runtimes.scratch import scratch_folder
 
 _CONTAINER_KEYS = ("name", "dockerfile", "context", "base", "apt", "run", "args", "network")
 _PROBE = """
@@ -38,17 +36,15 @@ print(sys.executable)
 """
 
 
-class ProcessRuntime:
+class ProcessRuntime(Runtime):
     name = "process"
 
     def __init__(
         self, matrix: Matrix, python: str | None, say: Callable[[str], None], boot: Path = BOOT_SCRIPT
     ) -> None:
-        self.matrix = matrix
+        super().__init__(matrix, boot)
         self._python = python and _check_interpreter(python)
         self._say = say
-        self._boot = boot
-        self._cancellation = Cancellation()
         self._said: set[str] = set()
 
     def prepare(self, target: Target, spec: ImageSpec, log: Callable[[str], None], *, push: bool = False) -> Image:
@@ -63,46 +59,29 @@ class ProcessRuntime:
             f"image.{key}" for key in _CONTAINER_KEYS if getattr(spec, key) and not (key == "args" and spec.install)
         ]:
             log(f"the process runtime leaves out {', '.join(keys)}: only `--runtime docker` applies them")
-        if self._python and spec.python:
-            check_version(self._python, spec.python)
-        if (spec.requirements or spec.python) and not self._python:
-            progress = Progress(log, self._cancellation)
-            store = matrix.state_dir / "environments"
-            image = prepare_environment(spec.requirements, matrix.root, store, progress, spec.python)
-        else:
-            image = Image(self._python or sys.executable, None, "present")
-        image = with_project(image, target, spec, matrix, Progress(log, self._cancellation))
+        image = prepare_venv(spec, matrix, self._python, BuildProgress(log, self._cancellation))
+        image = with_project(image, target, spec, matrix, BuildProgress(log, self._cancellation))
         return replace(image, env=architecture_flags(target, spec.cuda))
 
-    def cancel(self) -> None:
-        self._cancellation.cancel()
-
-    def start(self, launch: Launch) -> Container:
-        try:
-            with ExitStack() as stack:
-                python = self._interpreter(launch, stack)
-                env = _environment(self.matrix, launch, python)
-                return start_owning([python, str(self._boot)], self.matrix.root, env, stack)
-        except OSError as error:
-            raise InfrastructureError(f"cannot start {launch.image.reference}: {error}") from error
+    def start(self, launch: Launch) -> RunningContainer:
+        with starting(launch.image.reference) as held:
+            python = self._interpreter(launch, held)
+            env = _environment(self.matrix, launch, python)
+            return ProcessContainer([python, str(self._boot)], self.matrix.root, env, held)
 
     def shell(self, launch: Launch, script: str, env: Mapping[str, str]) -> int:
-        try:
-            with ExitStack() as stack:
-                python = self._interpreter(launch, stack)
-                return run_on_terminal(
-                    ["bash", "-c", script], {**_environment(self.matrix, launch, python), **env}, self.matrix.root
-                )
-        except OSError as error:
-            raise InfrastructureError(f"cannot start a shell: {error}") from error
+        with starting("a shell") as held:
+            own = _environment(self.matrix, launch, self._interpreter(launch, held))
+            return run_on_terminal(["bash", "-c", script], {**own, **env}, self.matrix.root)
 
-    def _interpreter(self, launch: Launch, stack: ExitStack) -> str:
+    def _interpreter(self, launch: Launch, held: ExitStack) -> str:
+        """The image's own, or else a throwaway one on top of it, where the tests may install packages."""
         if launch.memory_limit is not None:
             raise InfrastructureError(
                 "the process runtime cannot enforce `memory_limit`. Use `--runtime docker`, or remove the key."
             )
         user, _, group = (launch.user or "").partition(":")
-        is_caller = not user or (user in self._own_names and group in ("", user, str(os.getegid())))
+        is_caller = not user or (user in _own_names() and group in ("", user, str(os.getegid())))
         if not is_caller:
             if user not in ROOT:
                 raise InfrastructureError(
@@ -112,22 +91,21 @@ class ProcessRuntime:
             self._say_once("the process runtime runs `user: root` as you: pip can install, but apt cannot")
         if is_caller and not launch.disposable:
             return launch.image.reference
-        overlay = Scratch(self.matrix.state_dir / "overlays")
-        stack.callback(overlay.remove)
-        make_overlay(launch.image.reference, overlay.path)
-        return str(overlay.path / "bin" / "python")
-
-    @cached_property
-    def _own_names(self) -> set[str]:
-        names = {str(os.geteuid())}
-        with suppress(KeyError):
-            names.add(pwd.getpwuid(os.geteuid()).pw_name)
-        return names
+        overlay = held.enter_context(scratch_folder(self.matrix.state_dir / "overlays"))
+        make_overlay(launch.image.reference, overlay)
+        return str(overlay / "bin" / "python")
 
     def _say_once(self, line: str) -> None:
         if line not in self._said:
             self._said.add(line)
             self._say(line)
+
+
+def _own_names() -> set[str]:
+    names = {str(os.geteuid())}
+    with suppress(KeyError):
+        names.add(pwd.getpwuid(os.geteuid()).pw_name)
+    return names
 
 
 def _refuse_unapplied_axis(target: Target, spec: ImageSpec, matrix: Matrix) -> None:

@@ -7,29 +7,28 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _PREFIX = "gpumatrix-scratch-"
 _LOCKED = ".locked"  # made only once the folder is held, so that a new one is never taken for abandoned
 
 
-class Scratch:
-    def __init__(self, store: Path) -> None:
-        store.mkdir(parents=True, exist_ok=True)
-        for folder in list(abandoned_in(store)):
-            remove_tree(folder)
-        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=store))
-        self._held: int | None = os.open(self.path, os.O_RDONLY)
+@contextmanager
+def scratch_folder(store: Path) -> Iterator[Path]:
+    store.mkdir(parents=True, exist_ok=True)
+    for abandoned in list(abandoned_in(store)):
+        remove_tree(abandoned)
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=store))
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
         with suppress(OSError):  # some network file systems cannot lock a folder; nothing counts as abandoned there
-            fcntl.flock(self._held, fcntl.LOCK_EX)
-            (self.path / _LOCKED).touch()
-
-    def remove(self) -> None:
-        remove_tree(self.path)
-        if self._held is not None:
-            os.close(self._held)
-            self._held = None
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            (folder / _LOCKED).touch()
+        yield folder
+    finally:
+        remove_tree(folder)
+        os.close(descriptor)
 
 
 def abandoned_in(store: Path) -> Iterator[Path]:

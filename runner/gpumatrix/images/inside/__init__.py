@@ -1,1 +1,1 @@
-"""Scripts that the image's own Python runs (3.9 or newer), with the standard library alone."""
+"""Scripts that an image's own Python runs. The bytes of the two for the project are part of its content address."""

@@ -16,7 +16,7 @@ from gpumatrix.errors import ExitCode, GpumatrixError, InfrastructureError, Usag
 from gpumatrix.events.log import cannot_write
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.history import load_history
-from gpumatrix.images.build_apptainer import STORE_VARIABLE, sif_store
+from gpumatrix.images.store import STORE_VARIABLE, sif_store
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.matrix.runners import SlurmRunner, smallest
 from gpumatrix.output import folder

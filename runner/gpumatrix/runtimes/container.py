@@ -1,4 +1,4 @@
-"""What the runtimes share about the agent and its streams."""
+"""A running container: the agent's streams and how it ended. Without Docker, it is a child process of ours."""
 
 from __future__ import annotations
 
@@ -9,15 +9,19 @@ import subprocess
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from gpumatrix.agent.processes import PARENT, SESSION, START_TIME, everyone, read_proc, shows_life
-from gpumatrix.runtimes.interface import Ending
+from gpumatrix.errors import InfrastructureError
 
 BOOT_SCRIPT = Path(__file__).parent.parent / "agent" / "boot.py"
-CHUNK = 1 << 16
+AGENT_FOLDER = "/gpumatrix/agent"  # where a container has the folder of that script
+
+_KEPT_STDERR = 8192
+_KILL_SECONDS = 5.0  # a process inside a driver call may not die at once
 
 _FIND_PYTHON = """
 python=$(command -v python3 || command -v python) && exec "$python" "$@"
@@ -28,61 +32,66 @@ exit 127
 
 
 def python_command(*arguments: str) -> list[str]:
+    """Runs whichever Python the image has."""
     return ["/bin/sh", "-c", _FIND_PYTHON, "gpumatrix", *arguments]
 
 
-class Tail:
-    """The end of a stream, in constant memory."""
-
-    def __init__(self) -> None:
-        self._data = b""
-
-    def add(self, data: bytes) -> None:
-        self._data = (self._data + data)[-8192:]
-
-    def text(self) -> str:
-        return self._data.decode(errors="replace").strip()
+@dataclass(frozen=True)
+class ContainerExit:
+    exit_code: int | None  # None if it vanished
+    out_of_memory: bool = False
+    detail: str = ""  # the end of the agent's stderr, or what the engine said
 
 
-class SocketContainer(ABC):
-    """A `Container` whose agent is reached through sockets."""
+class RunningContainer(ABC):
+    """`read`, `write` and `stop` may run in three threads."""
 
+    host_pid: int | None  # a process on this machine from which all of the container's processes descend
     _stdin: socket.socket
     _stdout: socket.socket
 
     def __init__(self) -> None:
-        self._errors = Tail()
-        self._ending: Ending | None = None
+        self._last_stderr = b""
+        self._exit: ContainerExit | None = None
         self._stopping = threading.Lock()
 
     def write(self, data: bytes) -> None:
+        """Send to the agent's stdin. Writing to a dead agent is no error: `read` tells of its end."""
         with suppress(OSError):
             self._stdin.sendall(data)
 
     def read(self) -> bytes:
+        """Wait for some of the agent's stdout. Empty once it has ended."""
         if data := receive(self._stdout):
             return data
         self._stdout.close()
         return b""
 
-    def stop(self, grace: float) -> Ending:
+    def stop(self, grace: float) -> ContainerExit:
+        """Close stdin, wait up to `grace` seconds, kill what is left and remove it. Safe to repeat; never raises."""
         with self._stopping:
-            if self._ending is None:
+            if self._exit is None:
                 shut(self._stdin, socket.SHUT_WR)
-                self._ending = self._end(grace)
-            return self._ending
+                self._exit = self._end(grace)
+            return self._exit
 
     @abstractmethod
-    def _end(self, grace: float) -> Ending:
+    def _end(self, grace: float) -> ContainerExit:
         """Called once, with the agent's input closed."""
 
+    def _add_stderr(self, data: bytes) -> None:
+        self._last_stderr = (self._last_stderr + data)[-_KEPT_STDERR:]
 
-def exit_code(returncode: int) -> int:
+    def _stderr_text(self) -> str:
+        return self._last_stderr.decode(errors="replace").strip()
+
+
+def _exit_code(returncode: int) -> int:
     """A death by signal reads as it does in a container."""
     return 128 - returncode if returncode < 0 else returncode
 
 
-def receive(stream: socket.socket, size: int = CHUNK) -> bytes:
+def receive(stream: socket.socket, size: int = 1 << 16) -> bytes:
     """Empty at the end of the stream, however it ended."""
     try:
         return stream.recv(size)
@@ -96,16 +105,13 @@ def shut(stream: socket.socket, how: int) -> None:
         stream.shutdown(how)
 
 
-_PATIENCE = 5.0  # a process inside a driver call may not die at once
-
-
-class ProcessContainer(SocketContainer):
+class ProcessContainer(RunningContainer):
     """Its streams are sockets, not pipes, so that they can be ended while a stray child still holds them."""
 
-    def __init__(self, command: Sequence[str], cwd: Path, env: Mapping[str, str], clean_up: Callable[[], None]) -> None:
+    def __init__(self, command: Sequence[str], cwd: Path, env: Mapping[str, str], held: ExitStack) -> None:
+        """Once it has started, it takes over what `held` holds, until it stops."""
         super().__init__()
         self._mark = f"GPUMATRIX_PROCESS_{os.urandom(8).hex()}"
-        self._clean_up = clean_up
         (self._stdin, stdin), (self._stdout, stdout), (self._stderr, stderr) = (socket.socketpair() for _ in range(3))
         with stdin, stdout, stderr:
             self._process = subprocess.Popen(
@@ -117,26 +123,24 @@ class ProcessContainer(SocketContainer):
                 stderr=stderr.fileno(),
                 start_new_session=True,
             )
+        self.host_pid = self._process.pid
+        self._held = held.pop_all()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._error_reader = threading.Thread(target=self._read_errors, daemon=True)
         self._watcher.start()
         self._error_reader.start()
 
-    @property
-    def host_pid(self) -> int:
-        return self._process.pid
-
-    def _end(self, grace: float) -> Ending:
+    def _end(self, grace: float) -> ContainerExit:
         self._watcher.join(grace)
         _kill_family(self._process.pid, self._mark)
-        self._watcher.join(_PATIENCE)
+        self._watcher.join(_KILL_SECONDS)
         self._end_streams()
         self._error_reader.join()
         self._stdin.close()
         self._stderr.close()
-        self._clean_up()
+        self._held.close()
         code = self._process.poll()
-        return Ending(code and exit_code(code), detail=self._errors.text())
+        return ContainerExit(code and _exit_code(code), detail=self._stderr_text())
 
     def _watch(self) -> None:
         # Left unreaped until `stop`, so that no stranger can be given its process id before then.
@@ -150,19 +154,21 @@ class ProcessContainer(SocketContainer):
 
     def _read_errors(self) -> None:
         while data := receive(self._stderr):
-            self._errors.add(data)
+            self._add_stderr(data)
 
 
-def start_owning(command: Sequence[str], cwd: Path, env: Mapping[str, str], stack: ExitStack) -> ProcessContainer:
-    """Once it has started, what `stack` holds is let go only when it stops."""
-    clean_up = ExitStack()
-    container = ProcessContainer(command, cwd, env, clean_up.close)
-    clean_up.push(stack.pop_all())
-    return container
+@contextmanager
+def starting(what: str) -> Iterator[ExitStack]:
+    """For a runtime that runs a command. The stack holds what the command needs, such as its scratch folder."""
+    try:
+        with ExitStack() as held:
+            yield held
+    except OSError as error:
+        raise InfrastructureError(f"cannot start {what}: {error}") from error
 
 
 def _kill_family(leader: int, mark: str) -> None:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _KILL_SECONDS
     while (family := _living_family(leader, mark)) and time.monotonic() < deadline:
         for pid in family:
             with suppress(OSError):
@@ -192,4 +198,4 @@ def run_on_terminal(command: Sequence[str], env: Mapping[str, str], cwd: Path | 
         while process.returncode is None:
             with suppress(KeyboardInterrupt):  # the command got it too, and decides what it means
                 process.wait()
-    return exit_code(process.returncode)
+    return _exit_code(process.returncode)
