@@ -22,13 +22,12 @@ from gpumatrix.cli.parser import flags_by_command
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.events import json_files
 from gpumatrix.events.secrets import masker_for
-from gpumatrix.execution.header import describe_checkout
 from gpumatrix.execution.rerun import runs_in
 from gpumatrix.matrix.load import find_matrix, load_matrix
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.ownership import is_report
 from gpumatrix.output.stale import withdraw
-from gpumatrix.verdict.agreement import source_difference
+from gpumatrix.verdict.agreement import differs_from_source
 from gpumatrix.verdict.judge import NO_MATCH, Criteria, judge
 from gpumatrix.verdict.model import CellStatus
 
@@ -139,9 +138,9 @@ def session_folder(matrix: Matrix, target: str, group: str, out: str | None) -> 
 def current_folders(matrix: Matrix) -> list[Path]:
     """Those whose run was of the source as it is now."""
     source = read_state(matrix, is_report)
-    now = {"commit": source.commit, "source": source.digest, "checkout": describe_checkout(source, masker_for(matrix))}
+    now = source.commit, source.digest, masker_for(matrix).data(source.checkout)
     folders = sorted(state_folder(matrix, "sessions").glob("*"))
-    return [folder for folder in folders if any(not source_difference(run.header, now) for run in runs_in(folder))]
+    return [folder for folder in folders if any(not differs_from_source(run.header, *now) for run in runs_in(folder))]
 
 
 def withdraw_all(state: Path, out: str | None, inputs: Sequence[Path]) -> None:

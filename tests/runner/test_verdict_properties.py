@@ -24,7 +24,7 @@ from support.project import Project
 
 seeded = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 SEEN = [outcome for outcome in Outcome if outcome not in (Outcome.FLAKY, Outcome.WAIVED)]
-attempts = st.lists(st.builds(Attempt, st.sampled_from(SEEN), st.just(0.0)), max_size=6)
+attempts = st.lists(st.builds(Attempt, st.sampled_from(SEEN)), max_size=6)
 
 
 @pytest.fixture(scope="module")
@@ -87,9 +87,9 @@ def test_only_a_pass_after_the_last_failure_is_green(tries):
 @given(attempts, st.sampled_from(sorted(NOT_RUN)), st.sampled_from(sorted(RED)))
 def test_a_try_that_did_not_run_or_was_crowded_replaces_nothing(tries, idle, red):
     outcome, _ = decide(tries)
-    assert decide([*tries, Attempt(red, 0.0, crowded=True)])[0] is outcome
+    assert decide([*tries, Attempt(red, crowded=True)])[0] is outcome
     if outcome not in NOT_RUN:
-        assert decide([*tries, Attempt(idle, 0.0)])[0] is outcome
+        assert decide([*tries, Attempt(idle)])[0] is outcome
 
 
 @seeded

@@ -6,6 +6,8 @@ import json
 import os
 import sys
 
+from msgspec.structs import asdict
+
 from gpumatrix.errors import ExitCode
 from gpumatrix.execution.header import describe_gpu
 from gpumatrix.hardware.gpus import matching
@@ -19,7 +21,10 @@ def list_gpus(request: Request, *, as_json: bool) -> ExitCode:
     targets = matrix.targets.values() if matrix else ()
     inventory = read_inventory(os.environ)
     gpus = [
-        {**describe_gpu(gpu), "targets": [t.name for t in targets if t.gpu is not None and matching(t.gpu, [gpu])]}
+        {
+            **asdict(describe_gpu(gpu)),
+            "targets": [t.name for t in targets if t.gpu is not None and matching(t.gpu, [gpu])],
+        }
         for gpu in inventory.gpus
     ]
     if as_json:

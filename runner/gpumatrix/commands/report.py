@@ -47,10 +47,11 @@ def report(request: Request, folders: Sequence[Path]) -> ExitCode:
 def _as_selected(terms: Criteria, matrix: Matrix, selection: Selection) -> Criteria:
     asked = listings(matrix, select(matrix, replace(selection, optional=True)))
     for listing in asked:
-        group = matrix.groups[listing["group"]]
+        group = matrix.groups[listing.group]
         is_asked_for = not group.optional or selection.optional or group.name in selection.groups
-        if listing["state"] == "selected" and not is_asked_for:
-            listing.update(state="deselected", reason="optional, and none of the folders ran it", if_run=True)
+        if listing.state == "selected" and not is_asked_for:
+            listing.state, listing.if_run = "deselected", True
+            listing.reason = "optional, and none of the folders ran it"
     # `submit` merges runs whose filter it gave them itself.
     in_full = selection.all and not replace(selection.narrowing, tests=()).filters
     return replace(terms, cells=asked, waivers=matrix.waivers, only=selection.narrowing.tests, in_full=in_full)

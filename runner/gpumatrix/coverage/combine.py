@@ -53,7 +53,7 @@ class Session(msgspec.Struct):
 
 
 def sessions_of(part: RunPart) -> list[Session]:
-    return msgspec.convert((part.plan or {}).get("coverage", []), list[Session])
+    return msgspec.convert(part.plan.coverage if part.plan and part.plan.coverage is not None else [], list[Session])
 
 
 def joined(parts: Sequence[RunPart]) -> Settings:
@@ -143,7 +143,7 @@ class Combining:
     def pour(self, parts: Sequence[RunPart]) -> None:
         """In order of time, since a job that was run again answers for its earlier try."""
         for part in parts:
-            job = "{target}/{group}".format_map(part.listing), part.shard
+            job = f"{part.listing.target}/{part.listing.group}", part.shard
             if not self._pour_part(part):
                 self._damaged[job] = part.run.name
             elif part.finished and self._damaged.get(job) != part.run.name:
@@ -152,7 +152,7 @@ class Combining:
         self._data.add_file_tracers({file: plugin for file, plugin in self._plugins.items() if plugin})
 
     def _pour_part(self, part: RunPart) -> bool:
-        is_sound = bool(sessions_of(part)) and (not part.finished or part.pieces == len(part.covered))
+        is_sound = bool(sessions_of(part)) and (not part.finished or part.finished.pieces == len(part.covered))
         kinds = {session.branch for session in sessions_of(part)}
         files: dict[str, str | None] = {}
         for packed in part.covered:

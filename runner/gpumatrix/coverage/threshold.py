@@ -17,8 +17,8 @@ def why_partial(verdict: Verdict, runs: Sequence[Run]) -> str | None:
     listings = {key: part.listing for run in runs for key, part in run.parts.items()}
     lacking = []
     for cell in verdict.cells:
-        listing = listings.get((cell.target, cell.group), {})
-        is_spared = listing.get("commands") or (listing.get("optional") and not cell.jobs)
+        listing = listings.get((cell.target, cell.group))
+        is_spared = listing and (listing.commands or (listing.optional and not cell.jobs))
         if not cell.whole and not is_spared:
             lacking.append(f"{cell.target}/{cell.group}")
     if not lacking:

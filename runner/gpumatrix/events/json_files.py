@@ -97,12 +97,16 @@ def records_of(report: dict[str, Any], lists: Lists, needed: str | None = None) 
             yield key, msgspec.convert(record, shape)
 
 
-def _of_known_version(head: dict[str, Any]) -> dict[str, Any]:
-    if head["version"] > VERSION:
+def check_version(kind: str, found: int, newest: int) -> None:
+    """The caller puts the file's name before the message."""
+    if found > newest:
         raise UsageError(
-            f"has report format {head['version']}, and this gpumatrix reads up to {VERSION}. "
-            "Upgrade gpumatrix to read it."
+            f"has {kind} format {found}, and this gpumatrix reads up to {newest}. Upgrade gpumatrix to read it."
         )
+
+
+def _of_known_version(head: dict[str, Any]) -> dict[str, Any]:
+    check_version("report", head["version"], VERSION)
     return head
 
 

@@ -1,4 +1,4 @@
-"""Writes and reads a run's events, as JSON Lines."""
+"""Writes and reads events.jsonl."""
 
 from __future__ import annotations
 
@@ -6,31 +6,35 @@ import hashlib
 import json
 import os
 import re
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
+
+import msgspec
 
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.events import types
-from gpumatrix.events.json_files import NOT_JSON, WRONG_SHAPE, decode
-from gpumatrix.events.types import Attempt
-
-Event = dict[str, Any]
+from gpumatrix.events.json_files import NOT_JSON, WRONG_SHAPE, Count, Time, check_version, decode
+from gpumatrix.events.secrets import Masker
+from gpumatrix.events.types import Attempt, CasesEvent, CellEvent, Event, PlanEvent, PlannedTest
 
 FILE_NAME = "events.jsonl"
-FORMAT = "gpumatrix-events"
 VERSION = 1
-_SIGNATURE = f'{{"format":"{FORMAT}"'.encode()
-
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+_SIGNATURE = b'{"format":"gpumatrix-events"'
 _ATTEMPT_START = b'{"event":"attempt",'
-_PLAN_START = re.compile(rb'\{"event":"plan","time":[0-9.]+,"cell":[0-9]+(?=,)')
+_PLAN_START = re.compile(rb'\{"event":"plan","time":([0-9.]+),"cell":([0-9]+),')
+_KINDS = {kind.__struct_config__.tag: kind for kind in (*Event.__subclasses__(), *CellEvent.__subclasses__())}
+# msgspec's own encoder refuses a lone surrogate, which stands for a byte that is not UTF-8.
+_encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class EventLog:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / FILE_NAME
+    """Appends to a folder's log, with the secrets masked. Nothing is written before `flush`."""
+
+    def __init__(self, folder: Path, masker: Masker) -> None:
+        self._path, self._masker = folder / FILE_NAME, masker
         self._pending: list[str] = []
         try:
             self._file = self._path.open("ab+", buffering=0)
@@ -40,14 +44,12 @@ class EventLog:
         except OSError as error:
             raise cannot_write(self._path, error) from None
 
-    def begin(self, header: Event) -> None:
-        self._pending.append(
-            _encode({"format": FORMAT, "version": VERSION, "event": "run", "time": _now(), **header}) + "\n"
-        )
+    def begin(self, header: types.RunEvent) -> None:
+        self._pending.append(f'{_SIGNATURE.decode()},"version":{VERSION},{self._line(header)[1:]}')
         self.flush()
 
-    def add(self, kind: str, fields: Event) -> None:
-        self._pending.append(_encode({"event": kind, "time": _now(), **fields}) + "\n")
+    def add(self, event: Event) -> None:
+        self._pending.append(self._line(event))
 
     def flush(self) -> None:
         data = "".join(self._pending).encode()
@@ -60,6 +62,19 @@ class EventLog:
 
     def close(self) -> None:
         self._file.close()
+
+    def _line(self, event: Event) -> str:
+        event.time = round(time.time(), 6)
+        event = self._masker.data(event)
+        if isinstance(event, (PlanEvent, CasesEvent)):
+            rows = [_row(test, event.entries) for test in event.tests]
+            return _encode(msgspec.to_builtins(msgspec.structs.replace(event, tests=[])) | {"tests": rows}) + "\n"
+        return _encode(msgspec.to_builtins(event)) + "\n"
+
+
+def _row(test: PlannedTest, entries: list[str | None]) -> tuple[object, ...]:
+    row = entries.index(test.entry), test.id, test.case, test.shard
+    return row if test.function == test.id.partition("[")[0] else (*row, test.function)
 
 
 def cannot_write(path: Path, error: OSError) -> InfrastructureError:
@@ -78,8 +93,8 @@ def is_event_log(path: Path) -> bool:
         return False
 
 
-def read_events(path: Path, plans: dict[bytes, Event] | None = None) -> Iterator[Event | Attempt]:
-    """A line that is not whole, or lacks what its event must hold, comes as the event `damaged`.
+def read_events(path: Path, plans: dict[bytes, PlanEvent] | None = None) -> Iterator[Event]:
+    """An unknown event comes as a bare Event, and a line that is torn or ill-shaped as a DamagedEvent.
 
     Every shard logs its cell's whole plan. Logs that are read with the same `plans` share one copy of each.
     """
@@ -87,37 +102,47 @@ def read_events(path: Path, plans: dict[bytes, Event] | None = None) -> Iterator
     with path.open("rb", 1 << 20) as file:
         for line in file:
             try:
-                yield decode(line, Attempt) if line.startswith(_ATTEMPT_START) else _other_event(line, path, plans)
+                event = decode(line, Attempt) if line.startswith(_ATTEMPT_START) else _other_event(line, plans)
             except (*NOT_JSON, WRONG_SHAPE, LookupError, TypeError, ValueError):
-                yield {"event": "damaged"}
+                event = types.DamagedEvent()
+            except UsageError as error:
+                raise UsageError(f"{path} {error}") from None
+            yield event if event.time >= 0 else types.DamagedEvent()
 
 
-def _other_event(line: bytes, path: Path, plans: dict[bytes, Event]) -> Event | Attempt:
-    event: Event
-    if start := _PLAN_START.match(line):
-        rest = memoryview(line)[start.end() + 1 :]
-        key = hashlib.sha256(rest).digest()
-        if key not in plans:
-            plans[key] = _with_tests(decode(b"{" + rest))
-        event = decode(start[0] + b"}") | plans[key]
-    else:
-        event = decode(line)
-        if event["event"] == "attempt":
-            return cast(Attempt, decode(line, Attempt))
-        if event["event"] in ("plan", "cases"):
-            event = _with_tests(event)
-    if event["event"] == "run" and event["version"] > VERSION:
-        raise UsageError(
-            f"{path} has event format {event['version']}, and this gpumatrix reads up to {VERSION}. "
-            "Upgrade gpumatrix to read it."
-        )
-    types.check(event)
-    return event
+def _other_event(line: bytes, plans: dict[bytes, PlanEvent]) -> Event:
+    start = _PLAN_START.match(line)
+    if start is None:
+        return _from_fields(decode(line))
+    key = hashlib.sha256(memoryview(line)[start.end() :]).digest()
+    if key not in plans:
+        plans[key] = msgspec.convert(_with_tests(decode(line)), PlanEvent)
+    return msgspec.structs.replace(plans[key], time=decode(start[1], Time), cell=int(start[2]))
 
 
-def _with_tests(plan: Event) -> Event:
-    return plan | {"tests": types.planned_tests(plan)}
+def _from_fields(fields: dict[str, Any]) -> Event:
+    tag = msgspec.convert(fields["event"], str)
+    if tag not in _KINDS:
+        return msgspec.convert({"time": fields["time"]}, Event)
+    if tag == "run":
+        check_version("event", fields["version"], VERSION)
+    if tag == "problem":
+        return msgspec.convert(fields, types.CellProblemEvent if "cell" in fields else types.RunProblemEvent)
+    return msgspec.convert(_with_tests(fields) if tag in ("plan", "cases") else fields, _KINDS[tag])
 
 
-def _now() -> float:
-    return round(time.time(), 6)
+class _PlanRow(msgspec.Struct, array_like=True, gc=False):
+    entry: Count
+    id: str
+    case: str
+    shard: int
+    function: str = ""
+
+
+def _with_tests(fields: dict[str, Any]) -> dict[str, Any]:
+    entries = fields["entries"]
+    fields["tests"] = [
+        PlannedTest(entries[r.entry], r.id, sys.intern(r.function or r.id.partition("[")[0]), r.case, r.shard)
+        for r in msgspec.convert(fields["tests"], list[_PlanRow])
+    ]
+    return fields

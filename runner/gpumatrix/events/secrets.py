@@ -9,10 +9,14 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from html.entities import codepoint2name
-from typing import Any
+from typing import Annotated, Literal, TypeVar, cast, get_args, get_origin
 
+import msgspec
+
+from gpumatrix.events.types import UNMASKED
 from gpumatrix.matrix.model import Matrix
 
+T = TypeVar("T")
 MASK = "***"
 
 
@@ -33,16 +37,31 @@ class Masker:
             text = search.replace(text, MASK)
         return text
 
-    def data(self, value: Any) -> Any:
-        if not self._whole:
-            return value
-        if isinstance(value, str):
+    def data(self, value: T) -> T:
+        """Masks all the text within an event, or any part of one. The original is left as it is."""
+        return cast(T, self._within(value)) if self._whole else value
+
+    def _within(self, value: object) -> object:
+        if type(value) is str:  # and not an enum
             return self.text(value)
         if isinstance(value, list | tuple):
-            return [self.data(item) for item in value]
+            return type(value)(map(self._within, value))
         if isinstance(value, dict):
-            return {key: self.data(item) for key, item in value.items()}
+            return {self._within(key): self._within(item) for key, item in value.items()}
+        if isinstance(value, msgspec.Struct):
+            fields = {
+                name: self._within(item) for name in _masked_fields(type(value)) if (item := getattr(value, name))
+            }
+            return msgspec.structs.replace(value, **fields)
         return value
+
+
+@functools.cache
+def _masked_fields(kind: type[msgspec.Struct]) -> list[str]:
+    def is_exempt(hint: object) -> bool:
+        return get_origin(hint) is Literal or (get_origin(hint) is Annotated and UNMASKED in get_args(hint))
+
+    return [field.name for field in msgspec.structs.fields(kind) if not is_exempt(field.type)]
 
 
 def masker_for(matrix: Matrix) -> Masker:

@@ -1,13 +1,24 @@
-"""What can become of a test."""
+"""Every event of events.jsonl. This file is the reference for that format.
 
-import sys
+A line is one JSON object, whose `event` is the class's tag. A field that has its default is left out. Readers ignore
+the fields and events that they do not know, so either may be added within a version: give a new field a default.
+Secrets are masked in all text, except in an enum, a Literal, or a field that is marked Unmasked.
+"""
+
 from datetime import date
 from enum import Enum
-from typing import Annotated, Any, Literal, TypedDict
+from typing import Annotated, Any, Literal, TypeVar
 
-import msgspec
+from msgspec import Meta, Struct, field
 
 from gpumatrix.events.json_files import Count, Seconds, Time
+
+_T = TypeVar("_T")
+UNMASKED = "unmasked"
+# For digests, versions and names from the matrix: they are compared, and a short secret would spoil them.
+Unmasked = Annotated[_T, UNMASKED]
+_ShardNumber = Annotated[int, Meta(ge=1, le=100_000)]
+EVERYTHING = "."  # the name that all tests lie within
 
 
 class Outcome(str, Enum):
@@ -27,27 +38,257 @@ RED = frozenset({Outcome.FAILED, Outcome.CRASHED, Outcome.TIMEOUT})
 NOT_RUN = frozenset({Outcome.SKIPPED, Outcome.UNFIT, Outcome.MISSING})
 
 
-class Attempt(msgspec.Struct, gc=False):
+class Event(Struct, tag_field="event", kw_only=True, omit_defaults=True):
+    time: Time = -1.0  # seconds since the epoch; the log sets it
+
+
+class CellEvent(Event, kw_only=True):
+    cell: Count = -1  # a place in the run's `cells`; the journal sets it
+
+
+# The parts of a run's first event
+
+
+class GpuListing(Struct):
+    uuid: str
+    name: str
+    capability: str
+    memory_mib: Count
+
+
+class CellListing(Struct, omit_defaults=True):
+    target: Unmasked[str]
+    group: Unmasked[str]
+    row: int  # the group's place in the matrix
+    state: Literal["selected", "unavailable", "deselected"]
+    reason: str | None  # why it is not selected
+    required: bool  # the run is incomplete unless this cell runs
+    named: bool  # the run is incomplete unless its group runs somewhere
+    allow_empty: bool
+    commands: bool  # its group runs commands, not pytest
+    optional: bool = False
+    untouched: bool = False  # --changed-since left it out, so a merge does not ask for it
+    if_run: bool = False  # a merge shows it only if it ran; never stored
+
+
+class WaiverListing(Struct):
+    test: Unmasked[str]  # a mask would act as a wildcard
+    reason: str
+    until: date | None
+    targets: Unmasked[tuple[str, ...]]
+    groups: Unmasked[tuple[str, ...]]
+
+
+class Scope(Struct, omit_defaults=True):
+    """What the command line asked for in each cell."""
+
+    within: list[str]  # the names whose tests were all collected
+    entries: Unmasked[list[str]] = []  # none for all
+    deselects: bool = False  # by -k and its like
+    failed: bool = False  # --failed
+    one_case: bool = False  # --case
+    of_shard: tuple[int, int] | None = None  # under --failed, the shard whose failures it ran
+
+
+class RunSetting(Struct):
+    """What two runs of one cell must have in common, beyond the source."""
+
+    matrix: Unmasked[str]  # its digest
+    arguments: list[str]  # those for pytest that may change a result
+    python: str  # the interpreter's folder
+    python_given: bool  # by --python
+
+
+class SourceFile(Struct, omit_defaults=True, gc=False):
+    size: int = 0
+    digest: Unmasked[str] = ""  # empty if it was not read
+    stamp: int | None = None  # when it was modified, if it was not read whole
+    written: bool = False  # while tests ran
+
+
+class Checkout(Struct):
+    id: Unmasked[str | None]  # alike for runs in one working tree
+    files: dict[str, SourceFile]  # those that the commit does not account for
+
+
+class RememberedTest(Struct, array_like=True, gc=False):
+    """A test for `--failed`."""
+
+    target: Unmasked[str]
+    group: Unmasked[str]
+    entry: Unmasked[str | None]
+    id: str
+    function: str
+    case: Unmasked[str]
+    why: Literal["red", "missing", "asked"]  # the last is for all within a name, in a cell that failed as a whole
+    files: Unmasked[list[str]] = []  # its log, and those that it kept
+
+
+# The events of a run as a whole
+
+
+class RunEvent(Event, tag="run", kw_only=True):
+    """The header: what was asked, of which code, on which machine. `--resume` appends another.
+
+    Its line starts with `format` and `version`.
+    """
+
+    id: Unmasked[str]
+    gpumatrix: Unmasked[str] = ""  # the version that wrote it
+    host: str
+    commit: Unmasked[str | None]
+    source: Unmasked[str]  # a digest of the source
+    request: Unmasked[str]  # a digest of what was selected
+    shard: tuple[_ShardNumber, _ShardNumber] | None  # index and count
+    repeat: Count
+    filtered: bool  # the command line may have left out tests
+    must_match: bool  # it is incomplete if the filter matches no test
+    only: list[str]  # the tests and paths that were named
+    driver: Unmasked[str | None]
+    cuda: Unmasked[str | None]  # the newest that the driver supports
+    gpus: Unmasked[list[GpuListing]]
+    cells: list[CellListing]  # all of the matrix
+    waivers: list[WaiverListing]
+    repro: tuple[str, str]  # what a repro command repeats of gpumatrix's flags, and of pytest's
+    scope: Scope | None = None  # the first release wrote none of these four
+    setting: RunSetting | None = None
+    checkout: Checkout | None = None
+    remembered: list[RememberedTest] = []  # carried on from the log that this one replaces
+
+
+class RuntimeEvent(Event, tag="runtime"):
+    """The runtime has been chosen."""
+
+    name: Unmasked[str]
+
+
+class AdviceEvent(Event, tag="advice"):
+    """What to do about a cause; before the first attempt that has it."""
+
+    cause: Unmasked[str]
+    text: str
+
+
+class RunProblemEvent(Event, tag="problem"):
+    """Something that makes the whole run incomplete. It has no `cell`."""
+
+    reason: str
+
+
+class SurveyEvent(Event, tag="survey"):
+    """The project's test files, with the groups that name each."""
+
+    files: Unmasked[dict[str, list[str]]]
+
+
+class EndEvent(Event, tag="end"):
+    """The run is over. A run that was killed has none."""
+
+    interrupted: bool
+
+
+class DamagedEvent(Event, tag="damaged"):
+    """What a reader gets for a line that is torn or ill-shaped. It makes the run incomplete."""
+
+
+# The events of one cell
+
+
+class ImageEvent(CellEvent, tag="image"):
+    """Its image, or the process runtime's interpreter, is ready."""
+
+    reference: str
+    digest: Unmasked[str | None]
+    identity: Unmasked[str | None] = None  # what merges compare: alike wherever the same image is
+
+
+class StartedEvent(CellEvent, tag="started"):
+    """Its first container is starting."""
+
+
+class ProvenEvent(CellEvent, tag="proven"):
+    """A container's GPUs have passed the proof of hardware."""
+
+    gpus: Unmasked[tuple[str, ...]]  # UUIDs
+
+
+class SetUpEvent(CellEvent, tag="set-up"):
+    """A container has finished the group's `setup`."""
+
+
+class PlannedTest(Struct, gc=False):
+    """Stored as [its entry's place in `entries`, id, case, shard], and then the function unless the id shows it."""
+
+    entry: Unmasked[str | None]
+    id: str
+    function: str  # its id without parameters
+    case: Unmasked[str]  # a digest of its parameters
+    shard: int
+
+
+class WarningLimit(Struct):
+    entry: Unmasked[str | None]
+    limit: int
+    on_import: Count  # the warnings that collection gave
+
+
+class PlanEvent(CellEvent, tag="plan", kw_only=True):
+    """All of its tests, those of other shards too. Later events name a test by its place here."""
+
+    entries: Unmasked[list[str | None]]  # None for the group's plain paths
+    collection: Unmasked[str]  # a digest of the tests
+    digest: Unmasked[str]  # and of their shards
+    tests: list[PlannedTest]
+    visited: Unmasked[list[str]]  # the files that collection looked into, to compare with the survey
+    deselected: list[str]
+    by_value: list[str] = []  # the functions whose ids may go to other values next time
+    max_warnings: list[WarningLimit] = []
+    coverage: Unmasked[Any] = None  # a list of options; coverage/ checks them, so that damage here loses no result
+
+
+class CasesEvent(CellEvent, tag="cases"):
+    """What a collection on more GPUs changed in the plan."""
+
+    entries: Unmasked[list[str | None]]
+    tests: list[PlannedTest]  # to append
+    gone: list[Count]  # places
+
+
+class PackagesEvent(CellEvent, tag="packages"):
+    """What its tests can import."""
+
+    python: Unmasked[str]  # the version
+    packages: Unmasked[dict[str, str]]  # versions, by name
+
+
+class GpuUseEvent(CellEvent, tag="gpu_use"):
+    """A process touched the GPU, or loaded a library such as torch."""
+
+    touched: bool
+    builds: dict[str, str | None]  # by library and version: why it cannot use the GPU, or None
+
+
+class Attempt(CellEvent, tag="attempt", gc=False):
+    """One try of one test. Its `time` is when it ended."""
+
     outcome: Outcome  # never flaky or waived: those are judgements over all attempts
-    ended: Time = msgspec.field(name="time")
-    cell: int = -1
-    test: int = -1  # its place in the cell's plan
+    test: Count = -1  # its place in the cell's plan
     duration: Seconds = 0.0
-    setup_seconds: Seconds = msgspec.field(default=0.0, name="setup")  # of those, for fixtures that later tests share
-    cause: str | None = None
+    setup_seconds: Seconds = field(default=0.0, name="setup")  # of those, for fixtures that later tests share
+    cause: Unmasked[str | None] = None
     message: str | None = None
     traceback: str | None = None
     output: str | None = None  # head and tail, kept for red attempts only
     remark: str | None = None  # such as that it passes alone
-    log: str | None = None  # the per-test log, relative to the report's folder
-    files: tuple[str, ...] = ()  # what the test wrote for keeping, likewise
+    log: Unmasked[str | None] = None  # the per-test log, relative to the report's folder; named for the masked id
+    files: Unmasked[tuple[str, ...]] = ()  # what the test wrote for keeping, likewise
     properties: tuple[tuple[str, str], ...] = ()  # from pytest's record_property
     worker: Count = 0
-    gpus: tuple[str, ...] = ()
+    gpus: Unmasked[tuple[str, ...]] = ()
     shared: bool = False  # other tests ran on its GPU meanwhile
     crowded: bool = False  # it ran out of memory or time while sharing, which is not held against it
     peak_memory_mib: Count | None = None
-    inherited_peak: bool = False  # its worker's previous test had the same, and may have left it behind; not stored
+    inherited_peak: bool = False  # its worker's previous test had the same, and may have left it behind; never stored
     peak_ram_mib: Count | None = None
     warnings: Count = 0  # counted only under --max-warnings
     used_gpu: bool = False
@@ -55,164 +296,43 @@ class Attempt(msgspec.Struct, gc=False):
     ran_nothing: bool = False  # a command that ran pytest, which found no test
     unchecked: bool = False  # it ran under a sanitizer, which checked no kernel of it
     leaked: tuple[str, ...] = ()  # the commands of the processes that it left running
-    might: tuple[str, ...] = ()  # for an unfit test, the targets that it may fit
+    might: Unmasked[tuple[str, ...]] = ()  # for an unfit test, the targets that it may fit
 
     @property
     def started(self) -> float:
-        return self.ended - self.duration
+        return self.time - self.duration
 
 
-class PlannedTest(msgspec.Struct, gc=False):
-    entry: str | None
-    id: str
-    function: str
-    case: str
-    shard: int
+class RemarkEvent(CellEvent, tag="remark"):
+    """A note on a test's latest attempt."""
+
+    test: int
+    text: str
 
 
-class Scope(msgspec.Struct, omit_defaults=True):
-    """What the command line asked for in each cell."""
+class CoveredEvent(CellEvent, tag="covered"):
+    """A piece of coverage that no earlier one holds. coverage/pieces.py packs it, and masks its contexts."""
 
-    within: list[str]  # the names whose tests were all collected
-    entries: list[str] = []  # none for all
-    deselects: bool = False  # by -k and its like
-    failed: bool = False
-    one_case: bool = False
-    of_shard: tuple[int, int] | None = None  # under --failed, the shard whose failures it ran
+    data: Unmasked[str]  # base64 of zlib of JSON
 
 
-class RememberedTest(msgspec.Struct, array_like=True, gc=False):
-    """A test for `--failed`."""
+class LeakedEvent(CellEvent, tag="leaked"):
+    """Processes outlived a worker."""
 
-    target: str
-    group: str
-    entry: str | None
-    id: str
-    function: str
-    case: str
-    why: Literal["red", "missing", "asked"]  # the last is for all within a name, in a cell that failed as a whole
-    files: list[str] = []  # its log, and those that it kept
+    commands: list[str]
 
 
-class SourceFile(msgspec.Struct, omit_defaults=True, gc=False):
-    size: int = 0
-    digest: str = ""  # empty if it was not read
-    stamp: int | None = None  # when it was modified, if it was not read whole
-    written: bool = False  # while tests ran
+class CellProblemEvent(CellEvent, tag="problem"):
+    """Something went wrong beyond a test."""
+
+    status: Literal["failed", "incomplete"]
+    reason: str  # one line
+    detail: str  # a traceback, or a build's last lines
+    by_cluster: bool = False  # added afterwards: the cluster's word on why the job ended
 
 
-class Checkout(msgspec.Struct):
-    id: str | None
-    files: dict[str, SourceFile]  # those that the commit does not account for
+class FinishedEvent(CellEvent, tag="finished"):
+    """Its last container has ended."""
 
-
-class _Setting(TypedDict):
-    matrix: str
-    arguments: list[str]
-    python: str
-    python_given: bool
-
-
-class _Row(msgspec.Struct, array_like=True, gc=False):
-    entry: Count
-    id: str
-    case: str
-    shard: int
-    function: str = ""  # where the id does not show it
-
-
-class _Gpu(TypedDict):
-    uuid: str
-    name: str
-    capability: str
-    memory_mib: Count
-
-
-class _Listing(TypedDict):
-    target: str
-    group: str
-    row: int
-    state: Literal["selected", "unavailable", "deselected"]
-    reason: str | None
-    required: bool
-    named: bool
-    allow_empty: bool
-    commands: bool
-
-
-class _Waiver(TypedDict):
-    test: str
-    reason: str
-    until: date | None
-    targets: list[str]
-    groups: list[str]
-
-
-class _WarningLimit(TypedDict):
-    entry: str | None
-    limit: int
-    on_import: Count
-
-
-_ShardNumber = Annotated[int, msgspec.Meta(ge=1, le=100_000)]
-_FIELDS: dict[str, dict[str, Any]] = {
-    "run": {
-        **dict.fromkeys(("id", "host", "source", "request"), str),
-        **dict.fromkeys(("commit", "driver", "cuda"), str | None),
-        **dict.fromkeys(("filtered", "must_match"), bool),
-        "shard": tuple[_ShardNumber, _ShardNumber] | None,
-        "repeat": Count,
-        "only": list[str],
-        "gpus": list[_Gpu],
-        "cells": list[_Listing],
-        "waivers": list[_Waiver],
-        "repro": tuple[str, str],
-    },
-    "runtime": {"name": str},
-    "image": {"reference": str, "digest": str | None},
-    "proven": {"gpus": list[str]},
-    "plan": {
-        **dict.fromkeys(("collection", "digest"), str),
-        **dict.fromkeys(("visited", "deselected"), list[str]),
-        "entries": list[str | None],
-    },
-    "cases": {"entries": list[str | None], "gone": list[Count]},
-    "packages": {"python": str, "packages": dict[str, str]},
-    "gpu_use": {"touched": bool, "builds": dict[str, str | None]},
-    "remark": {"test": int, "text": str},
-    "leaked": {"commands": list[str]},
-    "covered": {"data": str},
-    "problem": {"reason": str},
-    "advice": {"cause": str, "text": str},
-    "finished": {"seconds": Seconds},
-    "survey": {"files": dict[str, list[str]]},
-    "end": {"interrupted": bool},
-}
-_IF_PRESENT: dict[str, dict[str, Any]] = {
-    "run": {"scope": Scope, "remembered": list[RememberedTest], "checkout": Checkout, "setting": _Setting},
-    "image": {"identity": str},
-    "plan": {"by_value": list[str], "max_warnings": list[_WarningLimit]},
-}
-_OF_A_CELL: dict[str, Any] = {"cell": Count}
-_OF_A_CELLS_PROBLEM: dict[str, Any] = {"status": Literal["failed", "incomplete"], "detail": str}
-
-
-def check(event: dict[str, Any]) -> None:
-    """Raises KeyError for a field that is absent, and WRONG_SHAPE for one of another type."""
-    kind = msgspec.convert(event["event"], str)
-    fields = {"time": Time, **_FIELDS.get(kind, {})}
-    fields |= {name: shape for name, shape in _IF_PRESENT.get(kind, {}).items() if name in event}
-    if "cell" in event:
-        fields |= _OF_A_CELL | (_OF_A_CELLS_PROBLEM if kind == "problem" else {})
-    for name, shape in fields.items():
-        msgspec.convert(event[name], shape)
-
-
-def planned_tests(plan: dict[str, Any]) -> list[PlannedTest]:
-    entries = plan["entries"]
-    return [
-        PlannedTest(
-            entries[row.entry], row.id, sys.intern(row.function or row.id.partition("[")[0]), row.case, row.shard
-        )
-        for row in msgspec.convert(plan["tests"], list[_Row])
-    ]
+    seconds: Seconds
+    pieces: int = 0  # how many `covered` events it had; the journal counts them

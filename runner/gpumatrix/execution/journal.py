@@ -6,16 +6,17 @@ import base64
 import hashlib
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from gpumatrix.agent.clipping import clip
 from gpumatrix.causes.classify import Causes
 from gpumatrix.coverage.pieces import Packer
+from gpumatrix.events import types as events
 from gpumatrix.events.log import EventLog, cannot_write
 from gpumatrix.events.secrets import Masker
-from gpumatrix.events.types import RED, Outcome
+from gpumatrix.events.types import RED, Attempt, Outcome, PlannedTest
 from gpumatrix.execution.jobs import entry_names
 from gpumatrix.output.folder import LOGS
 from gpumatrix.planning.selection import CellKey, Choice
@@ -23,12 +24,10 @@ from gpumatrix.planning.shards import Plan
 from gpumatrix.planning.tests import Test
 from gpumatrix.reports.escaping import readable
 from gpumatrix.reports.progress import Progress
+from gpumatrix.scheduling.ports import CollectionSummary
 
 # The per-test log has more. These keep the memory of a run with thousands of failures flat.
-_IN_EVENTS = {"message": 4096, "traceback": 8192, "output": 4096}
-# Every other field is masked. These hold gpumatrix's own words, which a short secret would spoil, or are masked apart.
-_NOT_MASKED = {"status", "cause", "gpus", "might", "collection", "digest", "identity", "python", "packages"}
-_NOT_MASKED |= {"entries", "tests", "visited", "coverage", "files"}
+_MESSAGE_LIMIT, _TRACEBACK_LIMIT, _OUTPUT_LIMIT = 4096, 8192, 4096
 
 
 class FileJournal:
@@ -45,82 +44,99 @@ class FileJournal:
     def say(self, text: str) -> None:
         self._progress.say(self._masker.text(text))
 
-    def record(self, cell: CellKey, kind: str, fields: dict[str, Any]) -> None:
-        number, choice, label = self._cells[cell]
-        if kind == "covered":
-            if data := self._packers.setdefault(cell, Packer(self._masker.text)).pack(fields):
-                self._log.add(kind, {"cell": number, "data": data})
-            return
-        if kind == "finished" and cell in self._packers:
-            fields = {**fields, "pieces": self._packers[cell].count}
-        self._log.add(kind, {"cell": number, **self._masked(fields)})
-        if kind == "started":
-            self._progress.cell_started(label, None, setting_up=bool(choice.group.setup))
-        elif kind == "set-up":
-            self._progress.cell_started(label, None)
-        elif kind == "finished":
-            self._progress.cell_finished(label, fields["seconds"])
-        elif kind == "problem":
-            self.say(f"[{label}] {fields['reason']}")
+    def add(self, cell: CellKey, event: events.CellEvent) -> None:
+        """For each event that has no method of its own below."""
+        event.cell, choice, label = self._cells[cell]
+        match event:
+            case events.StartedEvent():
+                self._progress.cell_started(label, None, setting_up=bool(choice.group.setup))
+            case events.SetUpEvent():
+                self._progress.cell_started(label, None)
+            case events.FinishedEvent():
+                event.pieces = self._packers[cell].count if cell in self._packers else 0
+                self._progress.cell_finished(label, event.seconds)
+            case events.CellProblemEvent():
+                self.say(f"[{label}] {event.reason}")
+        self._log.add(event)
 
-    def planned(self, cell: CellKey, plan: Plan, to_run: int, fields: dict[str, Any]) -> None:
+    def add_coverage(self, cell: CellKey, piece: Any) -> None:
+        if data := self._packers.setdefault(cell, Packer(self._masker.text)).pack(piece):
+            self.add(cell, events.CoveredEvent(data))
+
+    def add_plan(self, cell: CellKey, plan: Plan, to_run: int, found: CollectionSummary) -> None:
         _, choice, label = self._cells[cell]
-        self.patterns.update(fields.pop("patterns"))
-        for path in fields.pop("junit"):
+        self.patterns.update(found.patterns)
+        for path in found.junit:
             self.junit.setdefault(path, set()).add(cell)
-        mask = self._masker.text
-        for options in (session["options"] for session in fields.get("coverage", ())):
-            options["html:title"] = mask(options["html:title"])  # coverage expands variables in it
-        tests = [self._row(test, shard) for test, shard in zip(plan.tests, plan.shards, strict=True)]
-        digests = {"collection": plan.collection_digest, "digest": plan.digest}
-        fields["by_value"] = sorted({test.function for test in plan.tests if test.family})
-        self.record(cell, "plan", {"entries": entry_names(choice.group), **digests, "tests": tests, **fields})
+        for options in (session["options"] for session in found.coverage):
+            options["html:title"] = self._masker.data(options["html:title"])  # coverage expands variables in it
+        entries = entry_names(choice.group)
+        event = events.PlanEvent(
+            entries=entries,
+            collection=plan.collection_digest,
+            digest=plan.digest,
+            tests=_planned(entries, plan.tests, plan.shards),
+            visited=found.visited,
+            deselected=found.deselected,
+            by_value=sorted({test.function for test in plan.tests if test.family}),
+            max_warnings=found.max_warnings,
+            coverage=found.coverage or None,
+        )
+        self.add(cell, event)
         self._progress.cell_started(label, to_run)
 
     def revised(self, cell: CellKey, new: Sequence[Test], shard: int, gone: Sequence[int], growth: int) -> None:
         _, choice, label = self._cells[cell]
-        tests = [self._row(test, shard) for test in new]
-        self.record(cell, "cases", {"entries": entry_names(choice.group), "tests": tests, "gone": gone})
+        entries = entry_names(choice.group)
+        self.add(cell, events.CasesEvent(entries, _planned(entries, new, [shard] * len(new)), list(gone)))
         self._progress.cell_grew(label, growth)
-
-    def _row(self, test: Test, shard: int) -> list[object]:
-        mask = self._masker.text
-        return [test.entry, mask(test.id), test.case, shard, *_unless_evident(mask(test.function), test.id)]
 
     def test_started(self, cell: CellKey, worker: int, test: Test) -> None:
         self._progress.test_started(self._cells[cell][2], worker, self._masker.text(test.id))
 
+    def add_attempt(self, cell: CellKey, test: Test, attempt: Attempt, final: bool, files: Mapping[str, str]) -> None:
+        """`files` are those that the test kept, in base64 by name."""
+        attempt.cell, choice, label = self._cells[cell]
+        name, is_red = self._masker.text(test.id), attempt.outcome in RED
+        if is_red or attempt.output or attempt.message or attempt.traceback:
+            attempt = self._masker.data(attempt)  # before a cut can fall inside a secret
+            if is_red or attempt.output:
+                attempt.log = self._write_log(_stem(choice, test.entry, name), name, attempt)
+            attempt.message = attempt.message and clip(attempt.message, _MESSAGE_LIMIT)
+            attempt.traceback = attempt.traceback and clip(attempt.traceback, _TRACEBACK_LIMIT)
+            attempt.output = clip(attempt.output, _OUTPUT_LIMIT) if is_red and attempt.output else None
+        if files:
+            attempt.files = tuple(self._write_files(_stem(choice, test.entry, name), files))
+        if attempt.cause is not None and attempt.cause not in self._advised:
+            self._advised.add(attempt.cause)
+            self._log.add(events.AdviceEvent(attempt.cause, self._causes.advice(attempt.cause)))
+        self._log.add(attempt)
+        self._progress.test_finished(label, attempt.worker, name, attempt.outcome, final)
+
+    # These three take dictionaries, until the scheduler calls the methods above.
+
+    def record(self, cell: CellKey, kind: str, fields: dict[str, Any]) -> None:
+        if kind == "covered":
+            return self.add_coverage(cell, fields)
+        kinds = {each.__struct_config__.tag: each for each in events.CellEvent.__subclasses__()}
+        return self.add(cell, kinds[kind](**fields))
+
+    def planned(self, cell: CellKey, plan: Plan, to_run: int, fields: dict[str, Any]) -> None:
+        limits = [events.WarningLimit(**limit) for limit in fields.get("max_warnings", ())]
+        self.add_plan(cell, plan, to_run, CollectionSummary(**{"coverage": [], **fields, "max_warnings": limits}))
+
     def test_finished(
         self, cell: CellKey, worker: int, test: Test, outcome: Outcome, final: bool, fields: dict[str, Any]
     ) -> None:
-        number, choice, label = self._cells[cell]
-        name = self._masker.text(test.id)
-        fields = self._masked(fields)
-        if outcome in RED or "output" in fields:
-            fields["log"] = self._write_log(_stem(choice, test.entry, name), name, outcome, fields)
-        if "files" in fields:
-            fields["files"] = self._write_files(_stem(choice, test.entry, name), fields["files"])
-        if outcome not in RED:
-            fields.pop("output", None)
-        for key, limit in _IN_EVENTS.items():
-            if key in fields:
-                fields[key] = clip(fields[key], limit)
-        cause = fields.get("cause")
-        if cause is not None and cause not in self._advised:
-            self._advised.add(cause)
-            self._log.add("advice", {"cause": cause, "text": self._causes.advice(cause)})
-        self._log.add("attempt", {"cell": number, "outcome": outcome.value, "worker": worker, **fields})
-        self._progress.test_finished(label, worker, name, outcome, final)
+        files, setup = fields.pop("files", {}), fields.pop("setup", 0.0)
+        self.add_attempt(cell, test, Attempt(outcome, worker=worker, setup_seconds=setup, **fields), final, files)
 
-    def _masked(self, fields: dict[str, Any]) -> dict[str, Any]:
-        return {key: value if key in _NOT_MASKED else self._masker.data(value) for key, value in fields.items()}
-
-    def _write_log(self, stem: str, name: str, outcome: Outcome, fields: dict[str, Any]) -> str:
+    def _write_log(self, stem: str, name: str, attempt: Attempt) -> str:
         """One file for each test, with its attempts in turn."""
-        parts = [f"===== {name}: {outcome.value}", *(fields.get(key) for key in _IN_EVENTS)]
+        parts = [f"===== {name}: {attempt.outcome.value}", attempt.message, attempt.traceback, attempt.output]
         return self._append(f"{stem}.log", (readable("\n\n".join(filter(None, parts))) + "\n\n").encode())
 
-    def _write_files(self, stem: str, files: dict[str, str]) -> list[str]:
+    def _write_files(self, stem: str, files: Mapping[str, str]) -> list[str]:
         """One folder for each attempt."""
         folder = next(name for turn in itertools.count(1) if not (self._folder / (name := f"{stem}-{turn}")).exists())
         written: list[str] = []
@@ -149,5 +165,6 @@ def _stem(choice: Choice, entry: int, name: str) -> str:
     return f"{LOGS}/{choice.target.name}-{choice.group.name}/{words}-{digest}"
 
 
-def _unless_evident(function: str, node_id: str) -> tuple[str, ...]:
-    return () if node_id.partition("[")[0] == function else (function,)
+def _planned(entries: Sequence[str | None], tests: Sequence[Test], shards: Sequence[int]) -> list[PlannedTest]:
+    pairs = zip(tests, shards, strict=True)
+    return [PlannedTest(entries[test.entry], test.id, test.function, test.case, shard) for test, shard in pairs]

@@ -6,12 +6,20 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from gpumatrix.errors import GpumatrixError, UsageError
 from gpumatrix.events import json_files
-from gpumatrix.events.log import FILE_NAME, Event, is_event_log, read_events
-from gpumatrix.events.types import Outcome, PlannedTest, RememberedTest
+from gpumatrix.events.log import FILE_NAME, is_event_log, read_events
+from gpumatrix.events.types import (
+    EVERYTHING,
+    Attempt,
+    CellEvent,
+    Outcome,
+    PackagesEvent,
+    PlannedTest,
+    RememberedTest,
+    RunEvent,
+)
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.execution.jobs import entry_names
 from gpumatrix.execution.journal import FileJournal
@@ -28,7 +36,7 @@ from gpumatrix.verdict.agreement import package_difference, request_difference, 
 from gpumatrix.verdict.cells import decide
 from gpumatrix.verdict.judge import Criteria, judge, judge_cells
 from gpumatrix.verdict.last_failed import home_of, key_of, names_above, remembered_after
-from gpumatrix.verdict.merge import EVERYTHING, MergedTest, merge, places_in, scope_of
+from gpumatrix.verdict.merge import MergedTest, merge, places_in
 from gpumatrix.verdict.model import CoverageStatus, RunStatus
 from gpumatrix.verdict.runs import Run, read_runs
 
@@ -63,7 +71,7 @@ def narrowed_to_failures(request: Request, folder: Path, runs: Sequence[Run], me
     narrowing = replace(request.selection.narrowing, failed={cell: _names(tests) for cell, tests in memory.items()})
     request = replace(request, selection=replace(request.selection, narrowing=narrowing))
     # A shard's own failures are not split again.
-    if request.shard == tuple(runs[0].header["shard"] or scope_of(runs[0]).of_shard or ()):
+    if request.shard == (runs[0].header.shard or runs[0].scope.of_shard or ()):
         return replace(request, shard=None, of_shard=request.shard)
     return request
 
@@ -132,13 +140,13 @@ def cannot_resume(folder: Path, why: str) -> UsageError:
     return UsageError(f"Cannot resume the run in {folder}: {why}. Leave out --resume to start again.")
 
 
-def check_request(folder: Path, runs: Sequence[Run], header: Event) -> None:
+def check_request(folder: Path, runs: Sequence[Run], header: RunEvent) -> None:
     for before in (runs[0].header, runs[-1].header):
         if what := source_difference(before, header):
             raise cannot_resume(folder, f"the source has changed, so this would run different {what}")
         if what := request_difference(before, header):
             raise cannot_resume(folder, f"this would run different {what}")
-        if any(before[key] != header[key] for key in ("request", "shard")):
+        if (before.request, before.shard) != (header.request, header.shard):
             raise cannot_resume(folder, "it selected other tests, or had other arguments")
 
 
@@ -146,12 +154,12 @@ def check_images(
     folder: Path, runs: Sequence[Run], runtime: Runtime, choices: Sequence[Choice], log: Callable[[str, str], None]
 ) -> None:
     """Those of finished cells too, whose results would otherwise pass for the new image's."""
-    before = {key: p.image for run in runs for key, p in run.parts.items() if p.plan and "identity" in p.image}
+    before = {key: p.image for run in runs for key, p in run.parts.items() if p.plan and p.image and p.image.identity}
     for choice, image in prepare_images(runtime, [choice for choice in choices if choice.key in before], log):
         if isinstance(image, GpumatrixError):
             raise image
-        if identity(image, runtime.name) != before[choice.key]["identity"]:
-            was = before[choice.key]["reference"]
+        if identity(image, runtime.name) != before[choice.key].identity:
+            was = before[choice.key].reference
             raise cannot_resume(folder, f"the image or interpreter of {choice.label} is not what {was} was then")
 
 
@@ -165,8 +173,8 @@ def what_remains(folder: Path, runs: Sequence[Run], jobs: Sequence[Job]) -> list
         if parts and parts[-1].finished and not parts[-1].problems and all(map(_is_done, merged.slots)):
             continue
         # Commands build on each other, so they start over.
-        if parts and not job.choice.group.commands:
-            job = replace(job, finished=_finished(job, merged.slots, parts[0].plan or {}, folder))
+        if parts and parts[0].plan and not job.choice.group.commands:
+            job = replace(job, finished=_finished(job, merged.slots, parts[0].plan.digest, folder))
         remaining.append(job)
     return remaining
 
@@ -175,9 +183,9 @@ def _is_done(slot: MergedTest) -> bool:
     return decide(slot.attempts)[0] is not Outcome.MISSING
 
 
-def _finished(job: Job, slots: Sequence[MergedTest], before: Event, folder: Path) -> Callable[[Plan], set[int]]:
+def _finished(job: Job, slots: Sequence[MergedTest], digest: str, folder: Path) -> Callable[[Plan], set[int]]:
     def places(plan: Plan) -> set[int]:
-        if job.shard[1] > 1 and plan.digest != before["digest"]:
+        if job.shard[1] > 1 and plan.digest != digest:
             raise UsageError(
                 f"Cannot resume the run in {folder}: the plan of {job.choice.label} has changed. "
                 "Give the same --history, or leave out --resume to start again."
@@ -206,20 +214,18 @@ class SequelJournal(FileJournal):
         self._installed = {key: part.installed for run in resumed for key, part in run.parts.items() if part.installed}
         self._kept = {(cell, t.entry, t.id): t.files for cell, tests in memory.items() for t in tests if t.files}
 
-    def record(self, cell: CellKey, kind: str, fields: dict[str, Any]) -> None:
-        is_comparable = kind == "packages" and cell in self._installed
-        if is_comparable and (what := package_difference(self._installed[cell], fields)):
+    def add(self, cell: CellKey, event: CellEvent) -> None:
+        before = self._installed.get(cell)
+        if before and isinstance(event, PackagesEvent) and (what := package_difference(before, event)):
             raise cannot_resume(self._folder, f"{'/'.join(cell)} would run different {what}")
-        super().record(cell, kind, fields)
+        super().add(cell, event)
 
-    def test_finished(
-        self, cell: CellKey, worker: int, test: Test, outcome: Outcome, final: bool, fields: dict[str, Any]
-    ) -> None:
+    def add_attempt(self, cell: CellKey, test: Test, attempt: Attempt, final: bool, files: Mapping[str, str]) -> None:
         if self._kept:
             entries = self._cells[cell][1].group.entries
             key = cell, entries[test.entry].name if entries else None, self._masker.text(test.id)
             self._remove(self._kept.pop(key, []))
-        super().test_finished(cell, worker, test, outcome, final, fields)
+        super().add_attempt(cell, test, attempt, final, files)
 
     def _remove(self, names: Sequence[str]) -> None:
         for path in (self._folder / name for name in names):

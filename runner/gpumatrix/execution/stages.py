@@ -15,6 +15,7 @@ from gpumatrix.checkout.state import read_state, record_activity, state_folder
 from gpumatrix.errors import ExitCode, InfrastructureError
 from gpumatrix.events.log import EventLog
 from gpumatrix.events.secrets import masker_for
+from gpumatrix.events.types import EndEvent, RunProblemEvent, RuntimeEvent, SurveyEvent
 from gpumatrix.execution import rerun
 from gpumatrix.execution.header import run_header
 from gpumatrix.execution.jobs import jobs_for
@@ -85,24 +86,24 @@ def run(request: Request) -> ExitCode:
                 folder.discard_reports(out)
             else:
                 folder.clear(out, keep=[file for test in remembered for file in test.files])
-            log = stack.enter_context(contextlib.closing(EventLog(out)))
+            log = stack.enter_context(contextlib.closing(EventLog(out, masker)))
             log.begin(header)
             causes = Causes(matrix.causes)
             journal = SequelJournal(out, log, choices, progress, causes, masker)
             journal.follow(resumed, carried_by(resumed[0]) if resumed else memory)
             try:
                 if runtime is not None:
-                    log.add("runtime", {"name": runtime.name})
+                    log.add(RuntimeEvent(runtime.name))
                     threading.Timer(_IDLE_AFTER, _import_ahead).start()
                     run_jobs(jobs, runtime, journal, causes, progress, stop, log.flush, request.max_failures)
             except InfrastructureError as error:
                 trouble = error
             if trouble is not None:
-                log.add("problem", {"reason": str(trouble)})
+                log.add(RunProblemEvent(str(trouble)))
             junit = junit_files(journal.junit, matrix, runtime, progress.say)
             survey = Survey(matrix, source.beside_matrix, settings_of_run(matrix, journal.patterns))
-            log.add("survey", {"files": survey.groups_by_file()})
-            log.add("end", {"interrupted": stop.is_set()})
+            log.add(SurveyEvent(survey.groups_by_file()))
+            log.add(EndEvent(stop.is_set()))
             log.flush()
 
         # The verdict is drawn from the log alone, as in a merge.

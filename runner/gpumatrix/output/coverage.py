@@ -63,11 +63,13 @@ def with_coverage(
 
 def _measured(verdict: Verdict, runs: Sequence[Run]) -> list[RunPart]:
     """All that ran in the cells that measured, in the matrix's order and then in order of time."""
-    in_turn = sorted(runs, key=lambda run: run.header["time"])
+    in_turn = sorted(runs, key=lambda run: run.header.time)
     found = []
     for cell in verdict.cells:
         key = cell.target, cell.group
         parts = [run.parts[key] for run in in_turn if key in run.parts and run.parts[key].plan is not None]
-        if cell.status is not CellStatus.DESELECTED and any("coverage" in (p.plan or ()) or p.covered for p in parts):
+        if cell.status is not CellStatus.DESELECTED and any(
+            (p.plan and p.plan.coverage is not None) or p.covered for p in parts
+        ):
             found += parts
     return found

@@ -8,7 +8,8 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gpumatrix.events.log import FILE_NAME, Event, cannot_write, is_event_log, read_events
+from gpumatrix.events.log import FILE_NAME, cannot_write, is_event_log, read_events
+from gpumatrix.events.types import PlanEvent
 from gpumatrix.output.folder import LOG_FILES, LOGS
 from gpumatrix.output.ownership import remove_matching
 from gpumatrix.verdict.runs import Run, read_runs
@@ -19,7 +20,7 @@ _MERGED = f"{LOGS}/merged"
 def gather(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
     """The runs, each named for its folder, and the problems with finding them."""
     runs: dict[str, list[Run]] = {}
-    plans: dict[bytes, Event] = {}
+    plans: dict[bytes, PlanEvent] = {}
     problems = []
     for given in folders:
         logs = [path for path in ([given] if given.is_file() else _logs_under(given)) if is_event_log(path)]
@@ -31,7 +32,7 @@ def gather(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
                 problems.append(f"the event log in {log.parent} is cut off or damaged")
                 continue
             # The same folder may come twice, or a copy of it from before it was resumed.
-            first = inside[0].header["id"]
+            first = inside[0].header.id
             runs[first] = max(inside, runs.get(first, []), key=_fullness)
     return [run for inside in runs.values() for run in inside], problems
 
@@ -57,7 +58,7 @@ def bring_files(runs: Sequence[Run], out: Path) -> None:
         source = Path(run.name).resolve()
         if source == out.resolve():
             continue
-        place = places.setdefault(run.name, f"{_MERGED}/{re.sub(r'[^0-9a-z]', '', run.header['id'])}")
+        place = places.setdefault(run.name, f"{_MERGED}/{re.sub(r'[^0-9a-z]', '', run.header.id)}")
         for part in run.parts.values():
             for attempt in part.attempts:
                 if attempt.log:

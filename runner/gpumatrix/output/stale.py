@@ -12,6 +12,8 @@ from pathlib import Path
 from gpumatrix.errors import ExitCode, GpumatrixError
 from gpumatrix.events import json_files
 from gpumatrix.events.log import FILE_NAME, EventLog
+from gpumatrix.events.secrets import Masker
+from gpumatrix.events.types import RunProblemEvent
 from gpumatrix.output import folder
 from gpumatrix.output.ownership import is_ours
 from gpumatrix.reports.files import JSON, REPORT_FILES, write_atomically
@@ -37,8 +39,8 @@ def withdraw(out: Path, inputs: Sequence[Path] = (), *, runs_tests: bool, goes_o
         if goes_on and is_ours(report) and not _is_green(report):
             return
         if runs_tests and is_ours(out / FILE_NAME):  # a merge would draw the old verdict from it again
-            with contextlib.suppress(GpumatrixError), contextlib.closing(EventLog(out)) as log:
-                log.add("problem", {"reason": _OUTDATED})
+            with contextlib.suppress(GpumatrixError), contextlib.closing(EventLog(out, Masker(()))) as log:
+                log.add(RunProblemEvent(_OUTDATED))
                 log.flush()
         is_read = any(os.path.realpath(path) in map(os.path.realpath, (out, report)) for path in inputs)
         folder.discard_reports(out, keep=[JSON] * is_read)

@@ -38,7 +38,6 @@ from gpumatrix.reports.wording import (
     verdict_sentence,
 )
 from gpumatrix.verdict.model import LETTERS, OUTCOMES, CellVerdict, Result, Verdict
-from gpumatrix.verdict.waivers import to_event
 
 _ASSETS = Path(__file__).with_name("html_assets")
 _STYLES = ("base.css", "views.css")
@@ -130,7 +129,7 @@ def _head(verdict: Verdict, origin: float, groups: Sequence[Sequence[Result]]) -
         "packageSets": list(package_sets),
         "signatures": list(_signatures(groups, verdict)),
         "audit": [vars(finding) | {"kind": finding.kind.value} for finding in verdict.audit],
-        "waivers": [to_event(use.waiver) | {"waived": use.waived, "expired": use.expired} for use in verdict.waivers],
+        "waivers": msgspec.to_builtins(verdict.waivers),
         "baseline": _baseline(verdict),
         "coverage": verdict.coverage and asdict(verdict.coverage) | {"status": verdict.coverage.status.value},
     }

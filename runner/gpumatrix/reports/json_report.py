@@ -24,9 +24,7 @@ from gpumatrix.verdict.model import (
     Result,
     SessionKey,
     Verdict,
-    WaiverUse,
 )
-from gpumatrix.verdict.waivers import to_event
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _BATCH = 100  # records that are encoded at a time
@@ -76,7 +74,7 @@ def json_pieces(verdict: Verdict) -> Iterator[str]:
         "cells": map(_cell, verdict.cells),
         "results": map(_result, verdict.results),
         "audit": map(_finding, verdict.audit),
-        "waivers": map(_waiver, verdict.waivers),
+        "waivers": verdict.waivers,
         "history": verdict.history,
         **(_since_the_baseline(verdict.comparison) if verdict.comparison else {}),
     }
@@ -198,10 +196,6 @@ def _carried(last: EarlierResult) -> dict[str, object]:
         "since": last.carried_since,
         "past": _past(last.past),
     }
-
-
-def _waiver(use: WaiverUse) -> dict[str, object]:
-    return {**to_event(use.waiver), "waived": use.waived, "expired": use.expired}
 
 
 def _attempt(attempt: Attempt) -> dict[str, object]:

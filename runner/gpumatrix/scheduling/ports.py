@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from gpumatrix.agent.protocol import Message
+from gpumatrix.agent.protocol import CoverageOptions, Message
 from gpumatrix.causes.classify import Causes
-from gpumatrix.events.types import Outcome
+from gpumatrix.events.types import Outcome, WarningLimit
 from gpumatrix.hardware.gpus import Gpu, Usage
 from gpumatrix.history import SessionHistory
 from gpumatrix.matrix.model import Target
@@ -109,6 +109,18 @@ class Machine(Protocol):
     def release(self, uuid: str) -> None: ...
 
     def holder(self, uuid: str) -> str: ...
+
+
+@dataclass(frozen=True)
+class CollectionSummary:
+    """What a cell's collections found beside the tests."""
+
+    visited: list[str]  # files
+    deselected: list[str]
+    patterns: list[str]  # what the suite calls a test file
+    junit: list[str]  # where pytest was told to write its own
+    coverage: list[CoverageOptions]  # for each entry that measures
+    max_warnings: list[WarningLimit]
 
 
 class Journal(Protocol):

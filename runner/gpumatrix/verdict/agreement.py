@@ -6,53 +6,47 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import msgspec
-
-from gpumatrix.events.log import Event
-from gpumatrix.events.types import Checkout, SourceFile
+from gpumatrix.events.types import Checkout, ImageEvent, PackagesEvent, RunEvent, SourceFile
 from gpumatrix.verdict.runs import Run, RunPart
 
 T = TypeVar("T")
 
 
 def about_source(runs: Sequence[Run]) -> str | None:
-    in_turn = sorted({id(run): run for run in runs}.values(), key=lambda run: run.header["time"])
-    return _first(in_turn, lambda run: run.name, lambda one, other: source_difference(one.header, other.header))
+    in_turn = sorted({id(run): run for run in runs}.values(), key=lambda run: run.header.time)
+    return _first([(run.name, run.header) for run in in_turn], source_difference)
 
 
 def about_cell(planned: Sequence[RunPart]) -> str | None:
-    if reason := about_source([part.run for part in planned]):
-        return reason
-    for parts, difference in (
-        (planned, lambda one, other: request_difference(one.run.header, other.run.header)),
-        (
-            [part for part in planned if part.installed],
-            lambda one, other: package_difference(one.installed, other.installed),
-        ),
-        ([part for part in planned if "identity" in part.image], _image_difference),
-    ):
-        if reason := _first(parts, lambda part: part.run.name, difference):
-            return reason
-    return None
+    return (
+        about_source([part.run for part in planned])
+        or _first([(part.run.name, part.run.header) for part in planned], request_difference)
+        or _first([(part.run.name, part.installed) for part in planned if part.installed], package_difference)
+        or _first([(p.run.name, p.image) for p in planned if p.image and p.image.identity], _image_difference)
+    )
 
 
-def _first(items: Sequence[T], name: Callable[[T], str], difference: Callable[[T, T], str | None]) -> str | None:
-    for at, later in enumerate(items[1:]):
-        for earlier in (items[0], items[at]) if at else (items[0],):
+def _first(named: Sequence[tuple[str, T]], difference: Callable[[T, T], str | None]) -> str | None:
+    """Compares what each run has with what the first has, and the one before it."""
+    for at, (later_name, later) in enumerate(named[1:]):
+        for earlier_name, earlier in (named[0], named[at]) if at else (named[0],):
             if what := difference(earlier, later):
-                return f"{name(earlier)} and {name(later)} ran different {what}"
+                return f"{earlier_name} and {later_name} ran different {what}"
     return None
 
 
-def source_difference(earlier: Event, later: Event) -> str | None:
-    """Between two runs' first events."""
-    if earlier["commit"] != later["commit"]:
+def source_difference(earlier: RunEvent, later: RunEvent) -> str | None:
+    return differs_from_source(earlier, later.commit, later.source, later.checkout)
+
+
+def differs_from_source(run: RunEvent, commit: str | None, digest: str, other: Checkout | None) -> str | None:
+    one = run.checkout
+    if run.commit != commit:
         return "source code (another commit)"
-    if "checkout" not in earlier or "checkout" not in later:
-        return None if earlier["source"] == later["source"] else "source code"
-    if earlier["checkout"]["files"] == later["checkout"]["files"]:
+    if one is None or other is None:
+        return None if run.source == digest else "source code"
+    if one.files == other.files:
         return None
-    one, other = (msgspec.convert(header["checkout"], Checkout) for header in (earlier, later))
     names = sorted(one.files.keys() | other.files.keys())
     same_place = one.id is not None and one.id == other.id
     odd = [name for name in names if _has_changed(one.files.get(name), other.files.get(name), same_place)]
@@ -73,35 +67,32 @@ def _has_changed(before: SourceFile | None, after: SourceFile | None, same_place
     return before.size != after.size or (same_place and len({before.stamp, after.stamp} - {None}) > 1)
 
 
-def request_difference(one: Event, other: Event) -> str | None:
+def request_difference(one: RunEvent, other: RunEvent) -> str | None:
     """What holds for each cell, since different cells may well be run in different ways."""
-    if "setting" not in one or "setting" not in other:
+    mine, theirs = one.setting, other.setting
+    if mine is None or theirs is None:
         return None
-    mine, theirs = one["setting"], other["setting"]
-    if mine["matrix"] != theirs["matrix"]:
+    if mine.matrix != theirs.matrix:
         return "matrices"
-    if mine["arguments"] != theirs["arguments"]:
-        return "pytest arguments ({} and {})".format(
-            *(shlex.join(each["arguments"]) or "none" for each in (mine, theirs))
-        )
+    if mine.arguments != theirs.arguments:
+        return f"pytest arguments ({' and '.join(shlex.join(each.arguments) or 'none' for each in (mine, theirs))})"
     # On two machines, paths say nothing; and gpumatrix's own Python may be a new one for each job.
-    is_chosen = mine["python_given"] or theirs["python_given"]
-    if is_chosen and one["host"] == other["host"] and mine["python"] != theirs["python"]:
-        return f"interpreters (in {mine['python']} and {theirs['python']})"
+    if (mine.python_given or theirs.python_given) and one.host == other.host and mine.python != theirs.python:
+        return f"interpreters (in {mine.python} and {theirs.python})"
     return None
 
 
-def package_difference(one: Event, other: Event) -> str | None:
-    if one["python"] != other["python"]:
-        return f"interpreters (Python {one['python']} and {other['python']})"
-    for name in sorted(one["packages"].keys() | other["packages"].keys()):
-        mine, theirs = (each["packages"].get(name, "none") for each in (one, other))
+def package_difference(one: PackagesEvent, other: PackagesEvent) -> str | None:
+    if one.python != other.python:
+        return f"interpreters (Python {one.python} and {other.python})"
+    for name in sorted(one.packages.keys() | other.packages.keys()):
+        mine, theirs = (each.packages.get(name, "none") for each in (one, other))
         if mine != theirs:
             return f"packages ({name} {mine} and {theirs}; pin the versions, or share one image)"
     return None
 
 
-def _image_difference(one: RunPart, other: RunPart) -> str | None:
-    if one.image["identity"] == other.image["identity"]:
+def _image_difference(one: ImageEvent, other: ImageEvent) -> str | None:
+    if one.identity == other.identity:
         return None
-    return f"images ({' and '.join(dict.fromkeys(part.image['reference'] for part in (one, other)))})"
+    return f"images ({' and '.join(dict.fromkeys((one.reference, other.reference)))})"

@@ -65,25 +65,24 @@ def _never_ran(cells: Sequence[JudgedCell]) -> Iterator[Finding]:
 
 
 def _no_group(cells: Sequence[JudgedCell], files: TestFiles) -> Iterator[Finding]:
-    plans = [part.plan for judged in cells if judged.merged for part in judged.merged.parts if part.plan]
-    visited = {file for plan in plans for file in plan["visited"]}
+    parts = [part for judged in cells if judged.merged for part in judged.merged.parts]
+    visited = {file for part in parts if part.plan for file in part.plan.visited}
     collected = {
         judged.cell.group
         for judged in cells
         if judged.merged
         and judged.merged.planned
-        and not (judged.merged.filtered or judged.merged.problems or judged.listing["commands"])
+        and not (judged.merged.filtered or judged.merged.problems or judged.listing.commands)
     }
     # What one target's collection leaves out, an absent target's might take.
     unsure = {judged.cell.group for judged in cells if not (judged.merged and judged.merged.planned)}
     for file, groups in files.items():
         if file not in visited and collected.issuperset(groups):
             yield Finding(FindingKind.NO_GROUP, file, "no group collects this file", blocking=unsure.isdisjoint(groups))
-    deselected = {test for plan in plans for test in plan["deselected"]}
+    # Under a filter, the group's own arguments may not be the reason.
+    deselected = {test for part in parts if part.plan and not part.run.header.filtered for test in part.plan.deselected}
     if deselected:
-        deselected -= {
-            test.id for judged in cells if judged.merged for part in judged.merged.parts for test in part.tests
-        }
+        deselected -= {test.id for part in parts for test in part.tests}
     for test in sorted(deselected):
         groups = files.get(test.partition("::")[0], ())
         if collected.issuperset(groups):
@@ -143,7 +142,7 @@ def _why_unused(waiver: Waiver, cells: Sequence[JudgedCell], files: TestFiles) -
     homes = {group for file, groups in files.items() if names(file_pattern, file) for group in groups}
     homes |= {result.group for result in matched}
     unknown = [judged for judged in scope if not judged.cell.whole]
-    if len(unknown) == len(scope) or any(j.cell.group in homes or j.listing["commands"] for j in unknown):
+    if len(unknown) == len(scope) or any(j.cell.group in homes or j.listing.commands for j in unknown):
         return None
     if not matched:
         return "it matches no test"

@@ -10,45 +10,44 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 
-from gpumatrix.events.log import Event
-from gpumatrix.events.types import NOT_RUN, RED, Attempt, Outcome, PlannedTest
+from gpumatrix.events.types import NOT_RUN, RED, Attempt, CellListing, Outcome, PlannedTest
 from gpumatrix.matrix.model import Waiver
 from gpumatrix.verdict.merge import MergedCell, MergedTest
 from gpumatrix.verdict.model import CellStatus, CellVerdict, GpuInfo, Result
-from gpumatrix.verdict.runs import Problem, RunPart
+from gpumatrix.verdict.runs import CellProblem, RunPart
 from gpumatrix.verdict.waivers import covering
 
 
 @dataclass(frozen=True)
 class JudgedCell:
     cell: CellVerdict
-    listing: Event
+    listing: CellListing
     merged: MergedCell | None = None
     results: list[Result] = field(default_factory=list)  # in step with merged.slots
 
 
-def judge_uncovered(listing: Event) -> JudgedCell:
+def judge_uncovered(listing: CellListing) -> JudgedCell:
     status = CellStatus.UNAVAILABLE
-    if listing["state"] == "deselected":
+    if listing.state == "deselected":
         status = CellStatus.DESELECTED
-    elif listing["required"]:
+    elif listing.required:
         status = CellStatus.INCOMPLETE
-    return JudgedCell(CellVerdict(listing["target"], listing["group"], status, listing["reason"]), listing)
+    return JudgedCell(CellVerdict(listing.target, listing.group, status, listing.reason), listing)
 
 
 def judge_covered(
-    listing: Event, merged: MergedCell, waivers: Sequence[Waiver], today: date, *, in_full: bool
+    listing: CellListing, merged: MergedCell, waivers: Sequence[Waiver], today: date, *, in_full: bool
 ) -> JudgedCell:
-    target, group, parts = listing["target"], listing["group"], merged.parts
+    target, group, parts = listing.target, listing.group, merged.parts
     why_missing = merged.problems[0].reason if merged.problems else "no result came for it"
     results = [result_of(slot, target, group, why_missing) for slot in merged.slots]
     for result in results if waivers else ():
         if result.outcome in RED and (waiver := covering(waivers, today, result.test, target, group)):
             result.outcome, result.waiver = Outcome.WAIVED, waiver.reason
     counts = Counter([result.outcome for result in results])
-    status, problems = _status(merged, results, counts, parts[-1].listing["allow_empty"], in_full)
+    status, problems = _status(merged, results, counts, parts[-1].listing.allow_empty, in_full)
     imaged = next((part for part in reversed(parts) if part.image), parts[-1])
-    installed = next((part.installed for part in reversed(parts) if part.installed), {})
+    installed = next((part.installed for part in reversed(parts) if part.installed), None)
     cell = CellVerdict(
         target,
         group,
@@ -59,10 +58,10 @@ def judge_covered(
         sum(part.seconds for part in parts),
         _gpus(parts),
         imaged.run.runtime,
-        imaged.image.get("reference"),
-        imaged.image.get("digest"),
-        installed.get("python"),
-        installed.get("packages", {}),
+        imaged.image.reference if imaged.image else None,
+        imaged.image.digest if imaged.image else None,
+        installed.python if installed else None,
+        installed.packages if installed else {},
         merged.planned and merged.whole and not merged.filtered and Outcome.MISSING not in counts,
         len(parts),
     )
@@ -71,45 +70,47 @@ def judge_covered(
 
 def _status(
     merged: MergedCell, results: Sequence[Result], counts: Counter[Outcome], allow_empty: bool, in_full: bool
-) -> tuple[CellStatus, list[Problem]]:
+) -> tuple[CellStatus, list[CellProblem]]:
     problems = sorted(merged.problems, key=lambda problem: problem.status != "failed")
     if not problems and not merged.planned:
-        problems.append(Problem("incomplete", "its tests were never collected"))
+        problems.append(CellProblem("incomplete", "its tests were never collected"))
     if not problems and merged.partial and in_full:
-        problems.append(Problem("incomplete", "a filter left out some of its tests, and --all needs every one"))
+        problems.append(CellProblem("incomplete", "a filter left out some of its tests, and --all needs every one"))
     if not problems and merged.filtered and not merged.collected:
-        return CellStatus.DESELECTED, [Problem("", "the filter leaves it no test")]
+        return CellStatus.DESELECTED, [CellProblem("", "the filter leaves it no test")]
     if not problems and counts[Outcome.MISSING]:
-        problems.append(Problem("incomplete", f"{counts[Outcome.MISSING]:,} of its tests got no result"))
+        problems.append(CellProblem("incomplete", f"{counts[Outcome.MISSING]:,} of its tests got no result"))
     if not problems:
         problems += _too_many_warnings(merged)
     if not allow_empty:
-        for slot in merged.slots if merged.parts[-1].listing["commands"] else ():
+        for slot in merged.slots if merged.parts[-1].listing.commands else ():
             if any(attempt.ran_nothing for attempt in slot.attempts):
-                problems.append(Problem("incomplete", f"{slot.attempts[-1].message}: {slot.test.id}"))
+                problems.append(CellProblem("incomplete", f"{slot.attempts[-1].message}: {slot.test.id}"))
         if not problems and merged.whole and not any(map(_ran, results)):
-            problems.append(Problem("incomplete", _why_nothing_ran(results)))
+            problems.append(CellProblem("incomplete", _why_nothing_ran(results)))
         if not problems and not merged.filtered:
-            problems += [Problem("incomplete", f"no test was collected in {entry}") for entry in _empty_entries(merged)]
+            problems += [
+                CellProblem("incomplete", f"no test was collected in {entry}") for entry in _empty_entries(merged)
+            ]
     problems = gpu_problems(merged) + problems
     if counts.keys() & RED or any(problem.status == "failed" for problem in problems):
         return CellStatus.FAILED, problems
     if problems:
         return CellStatus.INCOMPLETE, problems
     # Whoever reads a merged report did not type the filter.
-    return CellStatus.PASSED, [Problem("", "a filter left out some of its tests")] * (
+    return CellStatus.PASSED, [CellProblem("", "a filter left out some of its tests")] * (
         merged.filtered and merged.is_merge
     )
 
 
-def _too_many_warnings(merged: MergedCell) -> list[Problem]:
-    plan = next((part.plan for part in reversed(merged.parts) if part.plan), {})
+def _too_many_warnings(merged: MergedCell) -> list[CellProblem]:
+    plan = next((part.plan for part in reversed(merged.parts) if part.plan), None)
     problems = []
-    for session in plan.get("max_warnings", ()):
-        tries = (slot.attempts[-1] for slot in merged.slots if slot.attempts and slot.test.entry == session["entry"])
-        count = session["on_import"] + sum(attempt.warnings for attempt in tries)
-        if count > session["limit"]:
-            problems.append(Problem("failed", f"{count:,} warnings, and --max-warnings allows {session['limit']:,}"))
+    for session in plan.max_warnings if plan else ():
+        tries = (slot.attempts[-1] for slot in merged.slots if slot.attempts and slot.test.entry == session.entry)
+        count = session.on_import + sum(attempt.warnings for attempt in tries)
+        if count > session.limit:
+            problems.append(CellProblem("failed", f"{count:,} warnings, and --max-warnings allows {session.limit:,}"))
     return problems
 
 
@@ -119,8 +120,8 @@ def _ran(result: Result) -> bool:
 
 
 def _empty_entries(merged: MergedCell) -> list[str]:
-    full = [part for part in merged.parts if part.plan and part.tests and not part.run.header["filtered"]]
-    empty = {name for part in full if part.plan for name in part.plan["entries"]}
+    full = [part for part in merged.parts if part.plan and part.tests and not part.run.header.filtered]
+    empty = {name for part in full if part.plan for name in part.plan.entries}
     for part in full:
         empty -= {test.entry for test in part.tests} if empty else set()
     return sorted("its plain paths" if name is None else f'the entry "{name}"' for name in empty)
@@ -136,18 +137,18 @@ def _why_nothing_ran(results: Sequence[Result]) -> str:
 
 def _gpus(parts: Sequence[RunPart]) -> tuple[GpuInfo, ...]:
     found = {
-        gpu["uuid"]: GpuInfo(
-            gpu["uuid"],
-            gpu["name"],
-            gpu["capability"],
-            gpu["memory_mib"],
-            part.run.header["driver"],
-            part.run.header["host"],
-            part.run.header["cuda"],
+        gpu.uuid: GpuInfo(
+            gpu.uuid,
+            gpu.name,
+            gpu.capability,
+            gpu.memory_mib,
+            part.run.header.driver,
+            part.run.header.host,
+            part.run.header.cuda,
         )
         for part in parts
-        for gpu in part.run.header["gpus"]
-        if gpu["uuid"] in part.gpus
+        for gpu in part.run.header.gpus
+        if gpu.uuid in part.gpus
     }
     return tuple(found.values())
 
@@ -174,15 +175,15 @@ def decide(attempts: Sequence[Attempt], *, repeated: bool = False) -> tuple[Outc
 
 def result_of(slot: MergedTest, target: str, group: str, why_missing: str) -> Result:
     test, part, attempts = slot.test, slot.part, slot.attempts
-    start, end = _around_the_test(target, group, test.entry, part.run.runtime, *part.run.header["repro"])
+    start, end = _around_the_test(target, group, test.entry, part.run.runtime, *part.run.header.repro)
     # A command depends on those before it.
-    repro = start + end if part.listing["commands"] else f"{start} {_test_flags(test, part)}{end}"
+    repro = start + end if part.listing.commands else f"{start} {_test_flags(test, part)}{end}"
     if len(attempts) == 1 and not attempts[0].crowded:
         telling = last = attempts[0]
         outcome, peak = last.outcome, last.peak_memory_mib
     else:
-        attempts.sort(key=lambda attempt: attempt.ended)
-        outcome, found = decide(attempts, repeated=part.run.header["repeat"] > 1)
+        attempts.sort(key=lambda attempt: attempt.time)
+        outcome, found = decide(attempts, repeated=part.run.header.repeat > 1)
         if found is None:
             return Result(
                 target, group, test.entry, test.id, outcome, message=why_missing, repro=repro, attempts=tuple(attempts)
@@ -233,7 +234,7 @@ _FIX = "Give the image a CUDA build that this driver supports, or update the dri
 _OR_MOVE = "A group that needs no GPU belongs on a target with `gpu: none`."
 
 
-def gpu_problems(merged: MergedCell) -> list[Problem]:
+def gpu_problems(merged: MergedCell) -> list[CellProblem]:
     return list(dict.fromkeys(_unusable(merged))) or list(_unchecked(merged))
 
 
@@ -244,7 +245,7 @@ def used_gpu(part: RunPart) -> bool:
     return not part.builds and any(attempt.peak_memory_mib for attempt in part.attempts)
 
 
-def _unusable(merged: MergedCell) -> Iterator[Problem]:
+def _unusable(merged: MergedCell) -> Iterator[CellProblem]:
     """Each run is judged alone, since shards may meet different drivers. One that a retry replaced is not judged."""
     if not any(flaw for part in merged.parts for flaw in part.builds.values()):
         return
@@ -255,15 +256,15 @@ def _unusable(merged: MergedCell) -> Iterator[Problem]:
     for part in standing:
         if is_a_piece and None in part.builds.values():  # the tests that use its sound library may be elsewhere
             continue
-        driver = part.run.header["driver"]
+        driver = part.run.header.driver
         for name, flaw in part.builds.items():
             if flaw and (name, flaw) not in harmless:
                 reason = f"it could not use its GPU (driver {driver}): {name} {flaw}"
-                yield Problem("incomplete", reason, f"{_FIX}\n{_OR_MOVE}")
+                yield CellProblem("incomplete", reason, f"{_FIX}\n{_OR_MOVE}")
 
 
-def _unchecked(merged: MergedCell) -> Iterator[Problem]:
+def _unchecked(merged: MergedCell) -> Iterator[CellProblem]:
     """One shard may well lack the kernels that a filter names, so only a whole cell is judged."""
     ran = (attempt for slot in merged.slots for attempt in slot.attempts if attempt.outcome not in NOT_RUN)
     if merged.whole and not merged.problems and {attempt.unchecked for attempt in ran} == {True}:
-        yield Problem("incomplete", _UNCHECKED)
+        yield CellProblem("incomplete", _UNCHECKED)

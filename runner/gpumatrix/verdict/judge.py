@@ -7,9 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, timezone
 
+from msgspec.structs import astuple, replace
+
 from gpumatrix.agent.node_ids import is_within
 from gpumatrix.errors import ExitCode
-from gpumatrix.events.log import Event
+from gpumatrix.events.types import CellListing
 from gpumatrix.matrix.model import Waiver
 from gpumatrix.verdict import waivers as waiver_rules
 from gpumatrix.verdict.agreement import about_source
@@ -36,7 +38,7 @@ class Criteria:
     merging: bool = False  # every shard is due, and an interrupted run is only an incomplete one
     strict: bool = False
     in_full: bool = False  # a cell is incomplete if the runs' filters left out tests
-    cells: Sequence[Event] = ()  # the cells that are asked for, as in a run's header; else those of the runs
+    cells: Sequence[CellListing] = ()  # the cells that are asked for, as in a run's header; else those of the runs
     waivers: Sequence[Waiver] | None = None  # else those of the latest run
     only: Sequence[str] = ()  # the tests that are asked about; else all
     problems: Sequence[str] = ()
@@ -44,10 +46,10 @@ class Criteria:
 
 
 def judge(runs: Sequence[Run], terms: Criteria) -> Verdict:
-    runs = sorted(runs, key=lambda run: run.header["time"])
-    latest, (waivers, today) = _latest(runs), _waivers(runs, terms)
+    runs = sorted(runs, key=lambda run: run.header.time)
+    waivers, today = _waivers(runs, terms)
     cells = judge_cells(runs, terms)
-    files = {file: groups for run in runs for file, groups in (run.test_files or {}).items()}
+    files = {file: groups for run in runs for file, groups in run.test_files.items()}
     findings = audit(cells, files, waivers, today, terms.strict)
     problems = [*terms.problems, *_problems_of_runs(runs, cells), *_unmet_wishes(runs, cells, terms.only)]
     problems = list(dict.fromkeys([*problems, *(problem for run in runs for problem in vanished(run, cells))]))
@@ -61,16 +63,14 @@ def judge(runs: Sequence[Run], terms: Criteria) -> Verdict:
     interrupted = not terms.merging and bool(runs) and runs[-1].interrupted
     if interrupted and status is RunStatus.PASSED:
         status = RunStatus.INCOMPLETE
-    commits = {run.header["commit"] for run in runs}
+    commits = {run.header.commit for run in runs}
     order = [judged.cell for judged in cells]
     verdict = Verdict(
         status,
         ExitCode.INTERRUPTED if interrupted else _EXIT_CODES[status],
         tuple(dict.fromkeys(cell.target for cell in order)),
         tuple(
-            sorted(
-                {cell.group: None for cell in order}, key={j.cell.group: j.listing["row"] for j in cells}.__getitem__
-            )
+            sorted({cell.group: None for cell in order}, key={j.cell.group: j.listing.row for j in cells}.__getitem__)
         ),
         tuple(order),
         tuple(result for judged in cells for result in judged.results),
@@ -80,7 +80,7 @@ def judge(runs: Sequence[Run], terms: Criteria) -> Verdict:
         tuple(_info(run) for run in runs),
         commits.pop() if len(commits) == 1 else None,
         interrupted,
-        latest["repeat"],
+        runs[-1].header.repeat if runs else 1,
         waivers=_uses(waivers, cells, today),
     )
     return compare(verdict, terms.baseline) if terms.baseline else verdict
@@ -91,8 +91,8 @@ def judge_cells(runs: Sequence[Run], terms: Criteria) -> list[JudgedCell]:
     waivers, today = _waivers(runs, terms)
     cells = []
     for key, listing in _listings(runs, terms).items():
-        parts = [run.parts[key] for run in runs if key in run.parts and run.parts[key].listing["state"] == "selected"]
-        if parts and listing["state"] != "deselected":
+        parts = [run.parts[key] for run in runs if key in run.parts and run.parts[key].listing.state == "selected"]
+        if parts and listing.state != "deselected":
             merged = merge(parts, all_shards=terms.merging, only=terms.only)
             cells.append(judge_covered(listing, merged, waivers, today, in_full=terms.in_full))
         else:
@@ -100,59 +100,56 @@ def judge_cells(runs: Sequence[Run], terms: Criteria) -> list[JudgedCell]:
     return cells
 
 
-def _latest(runs: Sequence[Run]) -> Event:
-    return runs[-1].header if runs else {"time": 0, "waivers": [], "repeat": 1}
-
-
 def _waivers(runs: Sequence[Run], terms: Criteria) -> tuple[Sequence[Waiver], date]:
     """With the day by which they expire."""
-    latest = _latest(runs)
-    waivers = terms.waivers if terms.waivers is not None else [waiver_rules.from_event(w) for w in latest["waivers"]]
-    return waivers, datetime.fromtimestamp(latest["time"], timezone.utc).date()
+    logged, when = (runs[-1].header.waivers, runs[-1].header.time) if runs else ([], 0)
+    waivers = terms.waivers if terms.waivers is not None else [Waiver(*astuple(waiver)) for waiver in logged]
+    return waivers, datetime.fromtimestamp(when, timezone.utc).date()
 
 
 def _uses(waivers: Sequence[Waiver], cells: Sequence[JudgedCell], today: date) -> tuple[WaiverUse, ...]:
     waived = (result for judged in cells for result in judged.results if result.waiver is not None)
     counts = Counter(waiver_rules.covering(waivers, today, r.test, r.target, r.group) for r in waived)
-    return tuple(WaiverUse(waiver, counts[waiver], waiver_rules.is_expired(waiver, today)) for waiver in waivers)
+    return tuple(
+        WaiverUse(w.test, w.reason, w.until, w.targets, w.groups, counts[w], waiver_rules.is_expired(w, today))
+        for w in waivers
+    )
 
 
-def _listings(runs: Sequence[Run], terms: Criteria) -> dict[CellKey, Event]:
+def _listings(runs: Sequence[Run], terms: Criteria) -> dict[CellKey, CellListing]:
     """What is asked of each cell, with the reason to give if no run covers it."""
-    seen: dict[CellKey, Event] = {}
+    seen: dict[CellKey, CellListing] = {}
     for run in runs:
         for key, part in run.parts.items():
             if key not in seen or _weight(part.listing) >= _weight(seen[key]):
                 seen[key] = part.listing
-    listings = {}
-    for asked in terms.cells:
-        key = asked["target"], asked["group"]
-        known = seen.get(key)
-        listing = {**asked, "reason": asked["reason"] or "none of the folders holds a run of it"}
-        if asked["state"] != "deselected" and known is not None:
-            if known["state"] != "deselected":
-                listing |= {name: asked[name] or known[name] for name in ("required", "named")}
-                listing["reason"] = known["reason"]
-            elif known.get("untouched") or not (asked["required"] or asked["named"]):
-                listing = known
-        # An optional group that was run is shown without being asked for again.
-        elif asked.get("if_run") and known is not None and known["state"] != "deselected":
-            listing = known
-        listings[key] = listing
+    listings = {(a.target, a.group): _reconciled(a, seen.get((a.target, a.group))) for a in terms.cells}
     return listings | {key: listing for key, listing in seen.items() if key not in listings}
 
 
-def _weight(listing: Event) -> tuple[int, bool, bool]:
-    """`untouched` marks a cell that --changed-since left out, which a merge does not ask for again."""
-    state = ("deselected", "unavailable", "selected").index(listing["state"])
-    return state, listing.get("untouched", False), listing["required"]
+def _weight(listing: CellListing) -> tuple[int, bool, bool]:
+    return ("deselected", "unavailable", "selected").index(listing.state), listing.untouched, listing.required
+
+
+def _reconciled(asked: CellListing, logged: CellListing | None) -> CellListing:
+    """What a merge asks of a cell, given what the runs' logs say of it."""
+    if logged is not None and asked.state == "deselected":
+        if asked.if_run and logged.state != "deselected":
+            return logged
+    elif logged is not None:
+        if logged.state != "deselected":
+            required, named = asked.required or logged.required, asked.named or logged.named
+            return replace(asked, required=required, named=named, reason=logged.reason)
+        if logged.untouched or not (asked.required or asked.named):
+            return logged
+    return replace(asked, reason=asked.reason or "none of the folders holds a run of it")
 
 
 def _problems_of_runs(runs: Sequence[Run], cells: Sequence[JudgedCell]) -> Iterator[str]:
     for run in runs:
         if not run.resumed and not _was_run_again(run, runs):
             yield from run.problems
-    commits = {run.header["commit"]: run.name for run in runs if run.header["commit"]}
+    commits = {run.header.commit: run.name for run in runs if run.header.commit}
     if len(commits) > 1:
         yield "the runs are of different commits: " + ", ".join(f"{c[:10]} in {name}" for c, name in commits.items())
         return
@@ -163,13 +160,10 @@ def _problems_of_runs(runs: Sequence[Run], cells: Sequence[JudgedCell]) -> Itera
 
 def _was_run_again(run: Run, runs: Sequence[Run]) -> bool:
     """A CI job that was retried answers for its earlier try."""
-    same = ("request", "shard")
-    return any(
-        other.header["time"] > run.header["time"]
-        and other.ended
-        and all(other.header[k] == run.header[k] for k in same)
-        for other in runs
+    same = (
+        other for other in runs if (other.header.request, other.header.shard) == (run.header.request, run.header.shard)
     )
+    return any(other.ended and other.header.time > run.header.time for other in same)
 
 
 def _unmet_wishes(runs: Sequence[Run], cells: Sequence[JudgedCell], only: Sequence[str]) -> Iterator[str]:
@@ -179,9 +173,9 @@ def _unmet_wishes(runs: Sequence[Run], cells: Sequence[JudgedCell], only: Sequen
         yield "no selected cell could run"
     elif covered:
         ran = {judged.cell.group for judged in covered}
-        for group in dict.fromkeys(j.cell.group for j in wanted if j.listing["named"] and j.cell.group not in ran):
+        for group in dict.fromkeys(j.cell.group for j in wanted if j.listing.named and j.cell.group not in ran):
             yield f'the group "{group}" was named, and ran on no target'
-    must_match = only or any(run.header["must_match"] for run in runs)
+    must_match = only or any(run.header.must_match for run in runs)
     if not must_match or any(j.merged and not j.merged.planned for j in covered):
         return
     tests = [test for judged in covered if judged.merged for test in judged.merged.collected]
@@ -189,12 +183,11 @@ def _unmet_wishes(runs: Sequence[Run], cells: Sequence[JudgedCell], only: Sequen
         yield NO_MATCH
         return
     exactly = set(tests)
-    for name in dict.fromkeys(only or (name for run in runs for name in run.header["only"])):
+    for name in dict.fromkeys(only or (name for run in runs for name in run.header.only)):
         if name not in exactly and not any(is_within(test, name) or is_within(name, test) for test in tests):
             yield f"no selected test matches {name}"
 
 
 def _info(run: Run) -> RunInfo:
     header = run.header
-    shard = (header["shard"][0], header["shard"][1]) if header["shard"] else None
-    return RunInfo(header["id"], header["host"], header["time"], header["commit"], shard, run.runtime or "none")
+    return RunInfo(header.id, header.host, header.time, header.commit, header.shard, run.runtime or "none")

@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from gpumatrix.events.types import RED, Outcome, PlannedTest, RememberedTest
+from gpumatrix.events.secrets import MASK
+from gpumatrix.events.types import EVERYTHING, RED, Outcome, PlannedTest, RememberedTest
 from gpumatrix.verdict.cells import JudgedCell, gpu_problems
-from gpumatrix.verdict.merge import EVERYTHING, MergedCell, collects, scope_of
+from gpumatrix.verdict.merge import MergedCell, collects
 from gpumatrix.verdict.runs import CellKey, Run
 
-_MASK = "***"
 _BOUNDARY = re.compile(r"/|::|\[")
 _PASSES = frozenset({Outcome.PASSED, Outcome.FLAKY})
 _Key = tuple[str | None, str, str]  # entry, function, case: unlike an id, alike from run to run
@@ -24,7 +24,7 @@ _Key = tuple[str | None, str, str]  # entry, function, case: unlike an id, alike
 
 def carried_by(run: Run) -> dict[CellKey, list[RememberedTest]]:
     by_cell = defaultdict(list)
-    for test in msgspec.convert(run.header.get("remembered", []), list[RememberedTest]):
+    for test in run.header.remembered:
         by_cell[test.target, test.group].append(test)
     return dict(by_cell)
 
@@ -35,9 +35,9 @@ def key_of(test: RememberedTest | PlannedTest) -> _Key:
 
 def home_of(test: RememberedTest) -> str:
     """Its function; or, if a secret was masked in that, the nearest name above."""
-    if _MASK not in test.function:
+    if MASK not in test.function:
         return test.function
-    return names_above(test.function.partition(_MASK)[0])[-2]
+    return names_above(test.function.partition(MASK)[0])[-2]
 
 
 def names_above(name: str) -> list[str]:
@@ -57,7 +57,7 @@ def remembered_after(first: Run, cells: Sequence[JudgedCell]) -> dict[CellKey, l
 
 def vanished(run: Run, cells: Sequence[JudgedCell]) -> Iterator[str]:
     """The problems of a `--failed` run that did not find a test: it may be red under another name."""
-    carried = carried_by(run) if scope_of(run).failed else {}
+    carried = carried_by(run) if run.scope.failed else {}
     for judged in cells:
         cell, merged = (judged.cell.target, judged.cell.group), judged.merged
         if cell in carried and merged is not None and merged.planned and not merged.problems:
@@ -76,7 +76,7 @@ class _Evidence:
     def __init__(self, run: Run, judged: JudgedCell, merged: MergedCell, before: Sequence[RememberedTest]) -> None:
         self._judged, self._merged, self._before = judged, merged, before
         self._cell = judged.cell.target, judged.cell.group
-        self._scope = scope_of(run)
+        self._scope = run.scope
         self._ran_whole = any(home_of(test) == EVERYTHING for test in before)
         results = zip(merged.slots, judged.results, strict=True) if before else ()
         self._outcomes = {key_of(slot.test): result.outcome for slot, result in results}
@@ -121,7 +121,7 @@ class _Evidence:
 
     def _missing(self, test: PlannedTest) -> RememberedTest:
         # Commands build on each other, so they start over.
-        function, case = (EVERYTHING, test.id) if self._judged.listing["commands"] else (test.function, test.case)
+        function, case = (EVERYTHING, test.id) if self._judged.listing.commands else (test.function, test.case)
         return RememberedTest(*self._cell, test.entry, test.id, function, case, "missing")
 
     def _successors(self, test: RememberedTest) -> list[RememberedTest]:

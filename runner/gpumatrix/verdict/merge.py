@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import msgspec
 
 from gpumatrix.agent.node_ids import is_within, match
-from gpumatrix.events.types import RED, Attempt, Outcome, PlannedTest, Scope
+from gpumatrix.events.types import EVERYTHING, RED, Attempt, Outcome, PlannedTest, Scope
 from gpumatrix.verdict.agreement import about_cell
-from gpumatrix.verdict.runs import Problem, Run, RunPart
+from gpumatrix.verdict.runs import CellProblem, RunPart
 
 _File = tuple[str | None, str]  # entry, path
 
@@ -31,7 +31,7 @@ class MergedCell:
     parts: Sequence[RunPart]
     collected: list[str]  # the ids of all its tests, those of other jobs' shards too
     slots: list[MergedTest]
-    problems: list[Problem]
+    problems: list[CellProblem]
     whole: bool  # it holds every shard, so the cell as a whole can be judged
     planned: bool
     filtered: bool  # it may have tests beyond these
@@ -42,7 +42,7 @@ class MergedCell:
 def merge(parts: Sequence[RunPart], *, all_shards: bool, only: Sequence[str] = ()) -> MergedCell:
     """With `all_shards`, a shard that no run covers is absent; without, it is another job's business."""
     # The first shard's ids name the tests, since those of a set of objects differ from shard to shard.
-    parts = sorted(parts, key=lambda part: (part.shard[0], part.run.header["time"]))
+    parts = sorted(parts, key=lambda part: (part.shard[0], part.run.header.time))
     slots: list[MergedTest] = []
     tests, mine = None, slots
     for part in parts:
@@ -68,7 +68,7 @@ def merge(parts: Sequence[RunPart], *, all_shards: bool, only: Sequence[str] = (
     problems = _own_problems(parts) + _disagreements(planned, standing) + (_absent_shards(parts) if all_shards else [])
     if only:
         slots = [slot for slot in slots if any(is_within(slot.test.id, name) for name in only)]
-    is_narrowed = all(part.run.header["filtered"] for part in planned or parts)
+    is_narrowed = all(part.run.header.filtered for part in planned or parts)
     partial = is_narrowed and not cover(planned, only or [EVERYTHING])
     return MergedCell(
         parts,
@@ -109,11 +109,11 @@ def _slots_for(part: RunPart, slots: list[MergedTest]) -> list[MergedTest]:
 def _imported_later(part: RunPart, planned: Sequence[RunPart]) -> dict[_File, float]:
     """The files that this try could not collect and its shard's last try could, with that try's time."""
     last = next(other for other in reversed(planned) if other.shard == part.shard)
-    if last is part or part.listing["commands"]:
+    if last is part or part.listing.commands:
         return {}
     files = {(test.entry, test.id) for test in part.tests if "::" not in test.id}
     return {
-        (entry, file): last.run.header["time"]
+        (entry, file): last.run.header.time
         for entry, file in files - {(test.entry, test.id) for test in last.tests}
         if any(test.entry == entry and is_within(test.id, file) for test in last.tests)
     }
@@ -125,28 +125,28 @@ def _outlasts(slot: MergedTest, mended: Mapping[_File, float]) -> bool:
     if when is None:
         return True
     failed = any(attempt.outcome in RED for attempt in slot.attempts)
-    if failed and slot.attempts[-1].ended != when:
-        slot.attempts.append(Attempt(Outcome.PASSED, when))
+    if failed and slot.attempts[-1].time != when:
+        slot.attempts.append(Attempt(Outcome.PASSED, time=when))
     return failed
 
 
-def _own_problems(parts: Sequence[RunPart]) -> list[Problem]:
+def _own_problems(parts: Sequence[RunPart]) -> list[CellProblem]:
     """For each shard and filter, those of its latest try that came to an end."""
     tries: dict[tuple[tuple[int, int], str | None], list[RunPart]] = defaultdict(list)
     for part in parts:
-        tries[part.shard, part.run.header["request"] if part.run.header["filtered"] else None].append(part)
+        tries[part.shard, part.run.header.request if part.run.header.filtered else None].append(part)
     problems = []
     for same in tries.values():
         last = next((part for part in reversed(same) if _came_to_an_end(part)), same[-1])
         problems += last.problems
         problems += [p for part in same if part is not last and part.run.resumed for p in part.problems if p.lasting]
         if not _came_to_an_end(last):
-            problems.append(Problem("incomplete", _why_unfinished(last)))
+            problems.append(CellProblem("incomplete", _why_unfinished(last)))
     return list(dict.fromkeys(problems))
 
 
 def _came_to_an_end(part: RunPart) -> bool:
-    return part.finished and (part.run.ended or part.run.resumed)
+    return part.finished is not None and (part.run.ended or part.run.resumed)
 
 
 def _why_unfinished(part: RunPart) -> str:
@@ -158,14 +158,14 @@ def _why_unfinished(part: RunPart) -> str:
     return f"{'the run' if count == 1 else f'shard {index}/{count}'} ends early: it was killed, or its log is cut off"
 
 
-def _disagreements(planned: Sequence[RunPart], standing: Sequence[RunPart]) -> list[Problem]:
+def _disagreements(planned: Sequence[RunPart], standing: Sequence[RunPart]) -> list[CellProblem]:
     """`standing` lacks the tries whose collection a retry has made good."""
-    problems = [Problem("incomplete", reason)] if (reason := about_cell(planned)) else []
+    problems = [CellProblem("incomplete", reason)] if (reason := about_cell(planned)) else []
     sharded = [part for part in standing if part.shard[1] > 1]
     for part in sharded[1:]:
         if reason := _difference(sharded[0], part):
             names = ["{} ({}/{})".format(one.run.name, *one.shard) for one in (sharded[0], part)]
-            return [*problems, Problem("incomplete", f"the shards in {names[0]} and {names[1]} {reason}")]
+            return [*problems, CellProblem("incomplete", f"the shards in {names[0]} and {names[1]} {reason}")]
     return problems
 
 
@@ -173,16 +173,16 @@ def _difference(one: RunPart, other: RunPart) -> str | None:
     assert one.plan is not None and other.plan is not None
     if one.shard[1] != other.shard[1]:
         return "split the tests into different numbers of shards"
-    if one.plan["collection"] != other.plan["collection"]:
+    if one.plan.collection != other.plan.collection:
         odd = sorted({test.id for test in one.tests} ^ {test.id for test in other.tests})
         return "collected different tests" + (f", such as {odd[0]}" if odd else "")
-    if one.plan["digest"] != other.plan["digest"]:
+    if one.plan.digest != other.plan.digest:
         return "followed different plans: give every shard the same --history"
     return None
 
 
-def _absent_shards(parts: Sequence[RunPart]) -> list[Problem]:
-    if any(part.shard[1] == 1 and not part.run.header["filtered"] for part in parts):
+def _absent_shards(parts: Sequence[RunPart]) -> list[CellProblem]:
+    if any(part.shard[1] == 1 and not part.run.header.filtered for part in parts):
         return []
     count = max(part.shard[1] for part in parts)
     present = {part.shard[0] for part in parts if part.shard[1] == count}
@@ -190,16 +190,7 @@ def _absent_shards(parts: Sequence[RunPart]) -> list[Problem]:
     if not absent:
         return []
     named = ", ".join(absent[:8]) + (f" and {len(absent) - 8} more" if len(absent) > 8 else "")
-    return [Problem("incomplete", f"shard {named} is absent" if len(absent) == 1 else f"shards {named} are absent")]
-
-
-EVERYTHING = "."
-
-
-def scope_of(run: Run) -> Scope:
-    if "scope" in run.header:
-        return msgspec.convert(run.header["scope"], Scope)
-    return Scope([] if run.header["filtered"] else [EVERYTHING])
+    return [CellProblem("incomplete", f"shard {named} is absent" if len(absent) == 1 else f"shards {named} are absent")]
 
 
 def collects(scope: Scope, entry: str | None, name: str) -> bool:
@@ -209,10 +200,10 @@ def collects(scope: Scope, entry: str | None, name: str) -> bool:
 
 def cover(planned: Sequence[RunPart], names: Sequence[str]) -> bool:
     """Whether every test within those names is in the plan of one of them."""
-    if any(not part.run.header["filtered"] or part.listing["commands"] for part in planned):
+    if any(not part.run.header.filtered or part.listing.commands for part in planned):
         return True
-    scopes = [(part, scope_of(part.run)) for part in planned]
-    for entry in {entry for part in planned if part.plan for entry in part.plan["entries"]}:
+    scopes = [(part, part.run.scope) for part in planned]
+    for entry in {entry for part in planned if part.plan for entry in part.plan.entries}:
         seen = {test.id for part, scope in scopes if _has_entry(scope, entry) for test in part.tests}
         for name in names:
             is_one_test = name in seen and "::" in name
@@ -226,6 +217,6 @@ def _has_entry(scope: Scope, entry: str | None) -> bool:
 
 
 def _lacks_nothing(part: RunPart, scope: Scope, entry: str | None, name: str, seen: set[str]) -> bool:
-    left_out = part.left_out if scope.deselects else ()
+    left_out = part.plan.deselected if part.plan and scope.deselects else ()
     is_made_up_for = all(test in seen for test in left_out if is_within(test, name))
     return not scope.failed and collects(scope, entry, name) and is_made_up_for

@@ -11,8 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from gpumatrix.errors import ExitCode
-from gpumatrix.events.types import NOT_RUN, RED, Attempt, Outcome
-from gpumatrix.matrix.model import Waiver
+from gpumatrix.events.types import NOT_RUN, RED, Attempt, Outcome, WaiverListing
 
 
 class CellStatus(str, Enum):
@@ -117,9 +116,7 @@ class Finding:
     expected: bool = False  # a waiver covers it, or a target that the report lacks may settle it
 
 
-@dataclass(frozen=True)
-class WaiverUse:
-    waiver: Waiver
+class WaiverUse(WaiverListing):
     waived: int  # results
     expired: bool
 

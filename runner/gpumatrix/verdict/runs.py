@@ -6,18 +6,19 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from gpumatrix.events.log import Event
-from gpumatrix.events.types import Attempt, PlannedTest
+from gpumatrix.events import types as events
+from gpumatrix.events.types import EVERYTHING, Attempt, CellListing, PlannedTest, Scope
 
-CellKey = tuple[str, str]
+CellKey = tuple[str, str]  # target, group
 
 
 @dataclass(frozen=True)
-class Problem:
+class CellProblem:
     status: str  # failed or incomplete
     reason: str
     detail: str = ""
     lasting: bool = False  # resuming the run does not undo it
+    by_cluster: bool = False
 
 
 @dataclass
@@ -25,133 +26,125 @@ class RunPart:
     """What one run did in one cell."""
 
     run: Run
-    listing: Event  # the cell as the run's header has it
-    image: Event = field(default_factory=dict)
-    installed: Event = field(default_factory=dict)
-    plan: Event | None = None
-    tests: list[PlannedTest] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)  # the ids that pytest deselected under a filter
+    listing: CellListing
+    image: events.ImageEvent | None = None
+    installed: events.PackagesEvent | None = None
+    plan: events.PlanEvent | None = None
+    tests: list[PlannedTest] = field(default_factory=list)  # the plan's, and the cases that were added to it
     gone: list[int] = field(default_factory=list)  # places of cases that the GPUs which they need do not have
-    by_value: frozenset[str] = frozenset()  # the functions whose ids may go to other values next time
+    by_value: frozenset[str] = frozenset()  # as in the plan, but quick to search
     attempts: list[Attempt] = field(default_factory=list)
     leaked: list[str] = field(default_factory=list)  # the commands of processes that outlived a worker
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[CellProblem] = field(default_factory=list)
     gpus: set[str] = field(default_factory=set)
     touched_gpu: bool = False  # a process that is no worker was seen to
     builds: dict[str, str | None] = field(default_factory=dict)  # the GPU libraries loaded, and why each is unfit
     last_peaks: dict[int, int] = field(default_factory=dict)  # by worker
-    started: float | None = None
-    last_heard: float = 0.0
-    took: float | None = None  # once it has finished
     covered: list[str] = field(default_factory=list)  # packed pieces of coverage
-    pieces: int = 0  # how many of them were logged, once it has finished
-
-    @property
-    def finished(self) -> bool:
-        return self.took is not None
+    started: float | None = None
+    last_event: float = 0.0
+    finished: events.FinishedEvent | None = None
 
     @property
     def seconds(self) -> float:
-        if self.took is not None:
-            return self.took
-        return 0.0 if self.started is None else self.last_heard - self.started
+        if self.finished:
+            return self.finished.seconds
+        return 0.0 if self.started is None else self.last_event - self.started
 
     @property
     def shard(self) -> tuple[int, int]:
-        index, count = self.run.header["shard"] or (1, 1)
-        return index, count
+        return self.run.header.shard or (1, 1)
 
 
 @dataclass
 class Run:
-    header: Event
+    header: events.RunEvent
     name: str  # of its folder, for messages
     parts: dict[CellKey, RunPart] = field(default_factory=dict)
     runtime: str | None = None
     advice: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
-    test_files: dict[str, list[str]] | None = None  # with the groups that name each
+    test_files: dict[str, list[str]] = field(default_factory=dict)  # with the groups that name each
     ended: bool = False
     interrupted: bool = False
     resumed: bool = False  # a later run in the same log went on with it
 
+    @property
+    def scope(self) -> Scope:
+        return self.header.scope or Scope([] if self.header.filtered else [EVERYTHING])
 
-def read_runs(events: Iterable[Event | Attempt], name: str = ".") -> list[Run]:
+
+def read_runs(log: Iterable[events.Event], name: str = ".") -> list[Run]:
     runs: list[Run] = []
-    parts: list[RunPart] = []
-    for event in events:
+    parts: dict[int, RunPart] = {}
+    for event in log:
         try:
-            if isinstance(event, Attempt):
+            if type(event) is Attempt:
                 _add_attempt(parts[event.cell], event)
-            elif event["event"] == "run":
+            elif isinstance(event, events.CellEvent):
+                _apply_to_part(parts[event.cell], event)
+            elif isinstance(event, events.RunEvent):
                 run = Run(event, name)
-                parts = [RunPart(run, cell) for cell in event["cells"]]
-                run.parts = {(part.listing["target"], part.listing["group"]): part for part in parts}
+                parts = dict(enumerate(RunPart(run, listing) for listing in event.cells))
+                run.parts = {(part.listing.target, part.listing.group): part for part in parts.values()}
                 for earlier in runs:
                     earlier.resumed = True
                 runs.append(run)
-            elif runs and "cell" in event:
-                _apply_to_part(parts[event["cell"]], event)
             elif runs:
                 _apply_to_run(runs[-1], event)
-        except IndexError:  # it names a cell or a test that the run lacks
+        except LookupError:  # it names a cell or a test that the run lacks
             if runs:
-                _apply_to_run(runs[-1], {"event": "damaged"})
+                _apply_to_run(runs[-1], events.DamagedEvent())
     return runs
 
 
-def _apply_to_run(run: Run, event: Event) -> None:
-    match event["event"]:
-        case "runtime":
-            run.runtime = event["name"]
-        case "advice":
-            run.advice[event["cause"]] = event["text"]
-        case "problem":
-            run.problems.append(event["reason"])
-        case "survey":
-            run.test_files = event["files"]
-        case "damaged":
+def _apply_to_run(run: Run, event: events.Event) -> None:
+    match event:
+        case events.RuntimeEvent():
+            run.runtime = event.name
+        case events.AdviceEvent():
+            run.advice[event.cause] = event.text
+        case events.RunProblemEvent():
+            run.problems.append(event.reason)
+        case events.SurveyEvent():
+            run.test_files = event.files
+        case events.DamagedEvent():
             run.problems.append(f"the event log in {run.name} is cut off or damaged")
-        case "end":
-            run.ended, run.interrupted = True, event["interrupted"]
+        case events.EndEvent():
+            run.ended, run.interrupted = True, event.interrupted
 
 
-def _apply_to_part(part: RunPart, event: Event) -> None:
-    part.last_heard = event["time"]
-    match event["event"]:
-        case "remark":
-            latest = next((attempt for attempt in reversed(part.attempts) if attempt.test == event["test"]), None)
-            if latest is not None:
-                latest.remark = event["text"]
-        case "image":
+def _apply_to_part(part: RunPart, event: events.CellEvent) -> None:
+    part.last_event = event.time
+    match event:
+        case events.RemarkEvent():
+            if latest := next((attempt for attempt in reversed(part.attempts) if attempt.test == event.test), None):
+                latest.remark = event.text
+        case events.ImageEvent():
             part.image = event
-        case "packages":
-            part.installed = {"python": event["python"], "packages": dict(event["packages"])}
-        case "gpu_use":
-            part.touched_gpu |= event["touched"]
-            part.builds |= event["builds"]
-        case "started":
-            part.started = event["time"]
-        case "proven":
-            part.gpus.update(event["gpus"])
-        case "plan":
-            part.plan, part.tests = event, event.pop("tests")
-            part.by_value = frozenset(event.get("by_value", ()))
-            if part.run.header["filtered"]:  # the group's own arguments may not be the reason
-                part.left_out, event["deselected"] = event["deselected"], []
-        case "cases":
-            part.gone += [place for place in event["gone"] if place < len(part.tests)]
-            part.tests = part.tests + event["tests"]
-        case "problem":
-            lasting = event["status"] == "failed" and bool(part.attempts)
-            part.problems.append(Problem(event["status"], event["reason"], event["detail"], lasting))
-        case "leaked":
-            part.leaked += event["commands"]
-        case "covered":
-            part.covered.append(event["data"])
-        case "finished":
-            part.pieces = event.get("pieces", 0)
-            part.took = event["seconds"]
+        case events.PackagesEvent():
+            part.installed = event
+        case events.GpuUseEvent():
+            part.touched_gpu |= event.touched
+            part.builds |= event.builds
+        case events.StartedEvent():
+            part.started = event.time
+        case events.ProvenEvent():
+            part.gpus.update(event.gpus)
+        case events.PlanEvent():
+            part.plan, part.tests, part.by_value = event, event.tests, frozenset(event.by_value)
+        case events.CasesEvent():
+            part.gone += [place for place in event.gone if place < len(part.tests)]
+            part.tests = part.tests + event.tests  # a new list, since other shards share the plan's
+        case events.CellProblemEvent():
+            lasting = event.status == "failed" and bool(part.attempts)
+            part.problems.append(CellProblem(event.status, event.reason, event.detail, lasting, event.by_cluster))
+        case events.LeakedEvent():
+            part.leaked += event.commands
+        case events.CoveredEvent():
+            part.covered.append(event.data)
+        case events.FinishedEvent():
+            part.finished = event
 
 
 @functools.cache
@@ -160,11 +153,11 @@ def _one_copy(gpus: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _add_attempt(part: RunPart, attempt: Attempt) -> None:
-    if attempt.cell < 0 or not 0 <= attempt.test < len(part.tests):
+    if not 0 <= attempt.test < len(part.tests):
         raise IndexError(attempt.test)
     attempt.gpus = _one_copy(attempt.gpus)
     if peak := attempt.peak_memory_mib:
         attempt.inherited_peak = part.last_peaks.get(attempt.worker) == peak
         part.last_peaks[attempt.worker] = peak
     part.attempts.append(attempt)
-    part.last_heard = attempt.ended
+    part.last_event = attempt.time

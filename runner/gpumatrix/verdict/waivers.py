@@ -7,17 +7,7 @@ import re
 from collections.abc import Sequence
 from datetime import date
 
-from gpumatrix.events.log import Event
 from gpumatrix.matrix.model import Waiver
-
-
-def to_event(waiver: Waiver) -> Event:
-    return {**vars(waiver), "until": waiver.until and waiver.until.isoformat()}
-
-
-def from_event(event: Event) -> Waiver:
-    until = date.fromisoformat(event["until"]) if event["until"] else None
-    return Waiver(event["test"], event["reason"], until, tuple(event["targets"]), tuple(event["groups"]))
 
 
 @functools.cache

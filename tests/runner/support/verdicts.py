@@ -34,7 +34,7 @@ tests/dcp/test_merge.py:41: AssertionError"""
 
 
 def attempt(outcome="failed", *, started=1_700_000_000.0, duration=0.5, **fields):
-    return Attempt(Outcome(outcome), started + duration, duration=duration, **fields)
+    return Attempt(Outcome(outcome), time=started + duration, duration=duration, **fields)
 
 
 def result(test, outcome="passed", *, target="hopper", group="dcp", traceback=None, log=None, **fields):

@@ -17,8 +17,9 @@ from typing import TextIO
 from gpumatrix.checkout.state import read_state
 from gpumatrix.commands.report import report
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
-from gpumatrix.events.log import Event, EventLog
-from gpumatrix.events.secrets import masker_for
+from gpumatrix.events.log import EventLog
+from gpumatrix.events.secrets import Masker, masker_for
+from gpumatrix.events.types import CellProblemEvent, RunEvent
 from gpumatrix.execution.header import run_header
 from gpumatrix.execution.loop import stop_signals
 from gpumatrix.execution.rerun import runs_in
@@ -150,7 +151,6 @@ class _Watch:
             self._waiting, self._silent = waiting, 0
 
 
-_MARK = "Slurm job "
 _TAIL_BYTES = 4000
 _MEANINGS = {
     "TIMEOUT": ("hit its time limit", "Ask for more --time, or give the group more `shards`."),
@@ -173,34 +173,44 @@ def account_for(submission: Submission, job_id: str, status: Status | None) -> s
     folder, key = job.folder(submission.out), (job.target, job.group)
     runs = runs_in(folder)
     for problem in runs[-1].parts[key].problems if runs else ():
-        if problem.reason.startswith(_MARK):
+        if problem.by_cluster:
             return problem.reason
     if runs and runs[-1].ended and not runs[-1].interrupted:
         cell = next(cell for cell in judge(runs, Criteria()).cells if (cell.target, cell.group) == key)
         return one_line("; ".join(filter(None, [", ".join(count_phrases(cell.counts)), cell.reason])) or "no tests")
     reason, detail = _explain(job_id, status, slurm_log(submission.out, job_id), began=bool(runs))
     folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.closing(EventLog(folder)) as log:
+    with contextlib.closing(EventLog(folder, _masker(submission))) as log:
         header = runs[-1].header if runs else _stand_in(submission, job)
         if not runs:
             log.begin(header)
-        cell_index = [(cell["target"], cell["group"]) for cell in header["cells"]].index(key)
-        log.add("problem", {"cell": cell_index, "status": "incomplete", "reason": reason, "detail": detail})
+        cell_index = [(cell.target, cell.group) for cell in header.cells].index(key)
+        log.add(CellProblemEvent("incomplete", reason, detail, by_cluster=True, cell=cell_index))
         log.flush()
     return reason
+
+
+def _masker(submission: Submission) -> Masker:
+    try:
+        return masker_for(matrix_for(Request(submission.matrix)))
+    except UsageError:  # the checkout has moved on, and Slurm's reason must not be lost for that
+        return Masker(())
 
 
 def _explain(job_id: str, status: Status | None, log: Path, *, began: bool) -> tuple[str, str]:
     tail = _tail(log)
     status = status or client.remembered(job_id) or _from_last_words(tail)
     if status is None:
-        reason, advice = f"{_MARK}{job_id} is gone{'' if tail else ' and left no log'}, and Slurm does not say why", ""
+        reason, advice = (
+            f"Slurm job {job_id} is gone{'' if tail else ' and left no log'}, and Slurm does not say why",
+            "",
+        )
     else:
         death = f"was killed by signal {status.signal}" if status.signal else f"exited with code {status.exit_code}"
         what, advice = _MEANINGS.get(status.state, (death, "" if began else _UNSHARED))
         if status.state == "FAILED" and not log.exists():
             what = "could not write its log"
-        reason = f"{_MARK}{job_id} {what} ({status.state}{f' on {status.nodes}' if status.nodes else ''})"
+        reason = f"Slurm job {job_id} {what} ({status.state}{f' on {status.nodes}' if status.nodes else ''})"
     return reason, "\n".join(filter(None, [advice, tail and f"The end of {log}:\n{tail}"]))
 
 
@@ -220,7 +230,7 @@ def _tail(log: Path) -> str:
         return ""
 
 
-def _stand_in(submission: Submission, job: Job) -> Event:
+def _stand_in(submission: Submission, job: Job) -> RunEvent:
     """The first event of a run that never began."""
     selection = replace(submission.selection, targets=(job.target,), groups=(job.group,), tags=())
     request = Request(submission.matrix, selection, shard=job.shard)
