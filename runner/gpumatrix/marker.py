@@ -14,7 +14,7 @@ import pytest
 
 if TYPE_CHECKING:
     from gpumatrix.hardware.gpus import Inventory
-    from gpumatrix.matrix.need import Need
+    from gpumatrix.matrix.gpu_spec import Need
 
 SIGNATURE = "needs_gpu(count=1, memory=None, capability=None, exclusive=False)"
 
@@ -40,7 +40,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 
 def _read(marks: list[pytest.Mark]) -> Need:
     """Each argument comes from the closest marker that gives it."""
-    from gpumatrix.matrix.need import ARGUMENTS, read_need
+    from gpumatrix.matrix.gpu_spec import ARGUMENTS, read_need
 
     given: dict[str, object] = {}
     for mark in reversed(marks):

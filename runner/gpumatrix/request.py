@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from gpumatrix.errors import UsageError
+from gpumatrix.errors import UsageError, did_you_mean
+from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.load import find_matrix, load_matrix
-from gpumatrix.matrix.model import Group, ImageSpec, Matrix, RuntimeName, Workers
-from gpumatrix.matrix.suggest import did_you_mean
+from gpumatrix.matrix.model import Group, Matrix, RuntimeName, Workers
 from gpumatrix.planning.selection import Selection
 from gpumatrix.reports.stream import say_on_stderr
 from gpumatrix.runtimes.interface import Runtime, choose_runtime

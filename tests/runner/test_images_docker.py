@@ -5,7 +5,7 @@ import pytest
 
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.engine import IMAGE_LABEL, connect
-from gpumatrix.matrix.model import ImageSpec
+from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.runtimes.docker import DockerRuntime
 from gpumatrix.runtimes.interface import Launch
 from support.containers import ADA, CPU, HOPPER, ask, eventually, matrix_in, write, write_boot, write_wheel

@@ -9,7 +9,8 @@ from gpumatrix.images.progress import BuildProgress, Cancellation
 from gpumatrix.images.recipe import make_recipe, repository
 from gpumatrix.images.requirements import gather_requirements
 from gpumatrix.matrix.gpu_spec import parse_capability
-from gpumatrix.matrix.model import ImageSpec, Target
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Target
 from support.containers import ADA, BLACKWELL, CPU, HOPPER, write, write_wheel
 
 

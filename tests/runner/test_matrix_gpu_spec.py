@@ -1,8 +1,8 @@
 import pytest
 
+from gpumatrix.errors import did_you_mean
 from gpumatrix.matrix.gpu_spec import GpuSpec, marker_spec, parse_capability, parse_memory
 from gpumatrix.matrix.quantities import parse_bytes, parse_duration
-from gpumatrix.matrix.suggest import did_you_mean
 
 FLEET = {
     "Tesla T4": ((7, 5), 15360),

@@ -6,9 +6,10 @@ import pytest
 
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.gpu_spec import GpuSpec
-from gpumatrix.matrix.groups import group_readers
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.keys import keys_of
 from gpumatrix.matrix.load import find_matrix, load_matrix
-from gpumatrix.matrix.model import CausePattern, Entry, Group, ImageSpec, Mount, Waiver
+from gpumatrix.matrix.model import CausePattern, Entry, Group, Mount, Waiver
 from support.matrices import load_text, matrix_text
 
 REFERENCE = Path(__file__).parents[2] / "docs" / "matrix.md"
@@ -57,8 +58,8 @@ def test_a_whole_matrix(project):
         name="dcp",
         targets=("big", "cpu"),
         images={
-            "big": ImageSpec("12.8.1", "runtime", requirements),
-            "cpu": ImageSpec("13.0.2", "runtime", requirements),
+            "big": ImageSpec("12.8.1", flavor="runtime", requirements=requirements),
+            "cpu": ImageSpec("13.0.2", flavor="runtime", requirements=requirements),
         },
         entries=(Entry(None, ("tests/dcp",)),),
         timeout=120,
@@ -126,7 +127,7 @@ def test_commands_ignore_pytest_defaults(tmp_path):
     defaults = "defaults: {tests: t, args: -q, shards: 4, workers: auto, timeout: 1m, time_limit: 1h, setup: make}"
     group = group_of(tmp_path, "commands: 'true'", defaults)
     assert group == Group(
-        "g", ("t",), {"t": ImageSpec()}, commands=("true",), setup=("make",), timeout=None, time_limit=3600
+        "g", {"t": ImageSpec()}, targets=("t",), commands=("true",), setup=("make",), timeout=None, time_limit=3600
     )
     assert group_of(tmp_path, "commands: [a, a], timeout: 5", defaults).timeout == 5
 
@@ -216,4 +217,4 @@ def test_the_reference_has_working_examples_and_every_group_key(project):
     for example in examples:
         lacking = [line for line in matrix_text().splitlines() if line.partition(":")[0] + ":" not in example]
         assert load_text(project, "\n".join([example, *lacking])).groups
-    assert [key for key in group_readers(project, {}) if f"`{key}`" not in page] == []
+    assert [key for key in keys_of(Group) if f"`{key}`" not in page] == []

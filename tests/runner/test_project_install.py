@@ -11,7 +11,7 @@ import yaml
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.images.engine import connect
 from gpumatrix.images.recipe import make_recipe
-from gpumatrix.matrix.model import ImageSpec, Install
+from gpumatrix.matrix.image import ImageSpec, Install
 from gpumatrix.runtimes.docker import DockerRuntime
 from support.containers import HOPPER, matrix_in, write
 

@@ -11,7 +11,8 @@ import pytest
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.build_apptainer import read_sif
 from gpumatrix.images.engine import connect
-from gpumatrix.matrix.model import ImageSpec, Mount
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Mount
 from gpumatrix.runtimes.apptainer import ApptainerRuntime
 from gpumatrix.runtimes.container import ContainerExit
 from gpumatrix.runtimes.docker import DockerRuntime

@@ -17,7 +17,8 @@ from gpumatrix.agent import ownership
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.images.engine import CONTAINER_LABEL, OWNER_LABEL, connect
-from gpumatrix.matrix.model import ImageSpec, Mount
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Mount
 from gpumatrix.runtimes.caller import Caller
 from gpumatrix.runtimes.container import ContainerExit
 from gpumatrix.runtimes.docker import DockerRuntime

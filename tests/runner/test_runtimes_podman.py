@@ -1,7 +1,7 @@
 import pytest
 
 from gpumatrix.images.engine import connect
-from gpumatrix.matrix.model import ImageSpec
+from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.runtimes.container import ContainerExit
 from gpumatrix.runtimes.docker import DockerRuntime
 from gpumatrix.runtimes.interface import Launch

@@ -14,7 +14,8 @@ from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.images import engine
 from gpumatrix.images.image import Image
-from gpumatrix.matrix.model import ImageSpec, Mount
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Mount
 from gpumatrix.runtimes.container import ContainerExit
 from gpumatrix.runtimes.interface import Launch, choose_runtime
 from gpumatrix.runtimes.process import ProcessRuntime

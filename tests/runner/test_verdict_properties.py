@@ -95,7 +95,7 @@ def test_a_try_that_did_not_run_or_was_crowded_replaces_nothing(tries, idle, red
 @seeded
 @given(st.lists(st.floats(0, 600), max_size=200), st.integers(0, 5))
 def test_an_outage_takes_under_twice_the_time_plus_a_minute(durations, most):
-    retries = Retries(Group("g", (), {}, retries=most), Causes(), Budget())
+    retries = Retries(Group("g", retries=most), Causes(), Budget())
     waiting, total = list(range(len(durations))), 0.0
     while waiting:
         again = []

@@ -30,7 +30,8 @@ from gpumatrix.images.engine import Engine, EngineUnavailable, connect
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, make_recipe
 from gpumatrix.images.requirements import gather_requirements
 from gpumatrix.images.store import sif_store, user_cache
-from gpumatrix.matrix.model import Group, ImageSpec, Matrix
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.planning.selection import Choice, wanted_on
 from gpumatrix.reports.escaping import plain
 from gpumatrix.reports.stream import SafeStream, say_on_stderr

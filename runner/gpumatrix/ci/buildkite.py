@@ -17,7 +17,7 @@ from gpumatrix.ci.download import TOKEN, NoReport, download_list
 from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Cell, Event, Jobs, System
 from gpumatrix.ci.plan import Plan
 from gpumatrix.errors import InfrastructureError, UsageError
-from gpumatrix.matrix.runners import BuildkiteRunner
+from gpumatrix.matrix.ci import BuildkiteRunner
 from gpumatrix.output.folder import LOGS
 
 SYSTEM = System(

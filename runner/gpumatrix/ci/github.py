@@ -14,8 +14,8 @@ from gpumatrix.ci.jobs import FOLDER, NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, 
 from gpumatrix.ci.plan import Plan
 from gpumatrix.ci.registry import PASSWORD, USER, hosts_of
 from gpumatrix.errors import UsageError
+from gpumatrix.matrix.ci import GithubRunner
 from gpumatrix.matrix.model import Group
-from gpumatrix.matrix.runners import GithubRunner
 
 SYSTEM = System(
     "github",

@@ -13,8 +13,8 @@ from gpumatrix.changed_since import Triggers
 from gpumatrix.ci.document import Document, OneLine, given
 from gpumatrix.ci.download import TOKEN, NoReport, download, download_list
 from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Build, Cell, Event, Jobs, System
+from gpumatrix.matrix.ci import GitlabRunner
 from gpumatrix.matrix.model import Group
-from gpumatrix.matrix.runners import GitlabRunner
 
 SYSTEM = System(
     "gitlab", lambda runners: runners.gitlab, GitlabRunner(image="python:3.12"), lambda target: GitlabRunner((target,))

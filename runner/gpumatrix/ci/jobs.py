@@ -12,8 +12,8 @@ from typing import Generic, TypeVar
 from gpumatrix.checkout.git import git, top_of_checkout
 from gpumatrix.errors import UsageError
 from gpumatrix.images.recipe import make_recipe
+from gpumatrix.matrix.ci import BySize, Runners, smallest
 from gpumatrix.matrix.model import Group, Matrix, Target
-from gpumatrix.matrix.runners import BySize, Runners, smallest
 
 R = TypeVar("R")
 

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gpumatrix.matrix.model import ImageSpec, Matrix
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Matrix
 
 USER, PASSWORD = "GPUMATRIX_REGISTRY_USER", "GPUMATRIX_REGISTRY_PASSWORD"
 _DOCKER_HUB = "https://index.docker.io/v1/"

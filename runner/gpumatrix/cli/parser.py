@@ -11,8 +11,7 @@ from typing import NoReturn
 from gpumatrix import __version__
 from gpumatrix.cli import adopt, ci, clean, flags, local, submit, tools
 from gpumatrix.cli.command import Command
-from gpumatrix.errors import UsageError
-from gpumatrix.matrix.suggest import did_you_mean
+from gpumatrix.errors import UsageError, did_you_mean
 
 COMMANDS = {
     "run": local.RUN,

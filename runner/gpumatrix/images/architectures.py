@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from gpumatrix.matrix.model import ImageSpec, Target
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Target
 
 # The first is the release that PyPI's torch is built with; the second still builds for the GPUs that it dropped.
 DEFAULT_CUDA = ("13.0.2", "12.9.1")

@@ -20,7 +20,8 @@ from gpumatrix.images.image import Image, Origin, address_of, content_address
 from gpumatrix.images.progress import BuildProgress
 from gpumatrix.images.recipe import Recipe, make_recipe, repository
 from gpumatrix.images.store import STORE_VARIABLE, ProjectImages, exclusively, sif_store
-from gpumatrix.matrix.model import ImageSpec, Matrix, Target
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Matrix, Target
 
 # gzip is the one kind that every kernel mounts. Its default level is several times slower, for a file little smaller.
 _QUICK_COMPRESSION = {"APPTAINER_MKSQUASHFS_ARGS": "-comp gzip -Xcompression-level 1"}

@@ -32,7 +32,8 @@ from gpumatrix.images.image import Files, Image, Origin, address_of
 from gpumatrix.images.progress import BuildProgress
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, Recipe, make_recipe, repository
 from gpumatrix.images.store import ProjectImages
-from gpumatrix.matrix.model import ImageSpec, Matrix, Target
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Matrix, Target
 
 _DOCKERFILE = ".gpumatrix.Dockerfile"
 

@@ -22,7 +22,8 @@ from gpumatrix.images.progress import BuildProgress
 from gpumatrix.images.project import ORDER, SCRIPT, SOURCES, project_files
 from gpumatrix.images.requirements import ALL_REQUIREMENTS, PYTEST_REQUIREMENT, gather_requirements
 from gpumatrix.images.store import exclusively, venv_store
-from gpumatrix.matrix.model import ImageSpec, Matrix, Target
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Matrix, Target
 
 _VIRTUALENV = (sys.executable, "-m", "virtualenv", "--quiet", "--no-periodic-update")
 _MAKE_OVERLAY = Path(__file__).with_name("inside") / "make_overlay.py"

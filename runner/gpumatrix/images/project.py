@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gpumatrix.checkout.files import files_for_build, package_files
 from gpumatrix.images.image import Files
-from gpumatrix.matrix.model import Install
+from gpumatrix.matrix.image import Install
 from gpumatrix.text import read_text
 
 SCRIPT = "install/install_project.py"

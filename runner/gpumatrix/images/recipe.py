@@ -16,7 +16,8 @@ from gpumatrix.images.dockerfile import context_files, ignore_rules, read_needs
 from gpumatrix.images.image import Files, content_address
 from gpumatrix.images.project import ORDER, SCRIPT, SOURCES, project_files, rebuild_rules
 from gpumatrix.images.requirements import RequirementsGatherer, gather_requirements
-from gpumatrix.matrix.model import ImageSpec, Target
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Target
 from gpumatrix.text import read_text
 
 LOCAL_REPOSITORY = "gpumatrix"

@@ -1,1 +1,1 @@
-"""Reads and checks matrix.yaml. load.py gives the records of model.py; most other files read one key."""
+"""Reads and checks matrix.yaml. Start at model.py, which declares its keys; load.py reads a file into those records."""

@@ -1,4 +1,4 @@
-"""From a file, however it was saved, to YAML nodes: these keep scalars as text, and know their lines."""
+"""Parses a YAML file, within limits, into nodes that keep each value as text and know their line."""
 
 from __future__ import annotations
 

@@ -1,23 +1,24 @@
-"""What a target or a test asks of a GPU, and the ways to write that."""
+"""What a target, or a test's needs_gpu marker, asks of a GPU, and the ways to write that."""
 
 from __future__ import annotations
 
 import functools
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+from gpumatrix.errors import did_you_mean
 from gpumatrix.matrix.nvidia import CARDS, FAMILIES, FIRST_CUDA, UNCOMMON, Capability, can_build, dotted
 from gpumatrix.matrix.quantities import format_bytes, parse_bytes
-from gpumatrix.matrix.suggest import did_you_mean
 
 CAPABILITY_FORM = (
     f'a family ({", ".join(FAMILIES)}), a card such as H100, or a compute capability such as 9.0 or ">=8.9,<12.0"'
 )
 MEMORY_FORM = 'a minimum with a unit, such as 80GB, or bounds such as ">=16GB,<20GB"'
+ARGUMENTS = ("count", "memory", "capability", "exclusive")  # of needs_gpu, in order
 
 _COMPARE: dict[str, Callable[[Any, Any], bool]] = {
     "==": operator.eq,
@@ -113,6 +114,32 @@ def parse_memory(text: str) -> tuple[tuple[str, int], ...]:
     if floors and ceilings and max(floors) >= min(ceilings):
         raise ValueError(f'no GPU meets all of "{text}"; expected {MEMORY_FORM}')
     return bounds
+
+
+@dataclass(frozen=True)
+class Need:
+    """What a test asks for with the needs_gpu marker."""
+
+    count: int = 1
+    spec: GpuSpec = GpuSpec()
+    exclusive: bool = False
+
+
+def read_need(given: Mapping[str, object]) -> Need:
+    """From the marker's arguments by name. Raises ValueError for a mistake in them."""
+    if unknown := given.keys() - set(ARGUMENTS):
+        raise ValueError(f"needs_gpu takes {', '.join(ARGUMENTS)}, not {', '.join(sorted(unknown))}")
+    exclusive = given.get("exclusive", False)
+    if not isinstance(exclusive, bool):
+        raise ValueError(f"exclusive: expected True or False, not {exclusive!r}")
+    spec = marker_spec(given.get("memory"), given.get("capability"))
+    return Need(gpu_count(given.get("count", 1), "count"), spec, exclusive)
+
+
+def gpu_count(value: object, argument: str) -> int:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{argument}: expected a whole number from 1, not {value!r}")
+    return value
 
 
 def marker_spec(memory: object, capability: object) -> GpuSpec:

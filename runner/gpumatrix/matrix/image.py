@@ -1,154 +1,87 @@
-"""The `image` key, and how one such mapping overrides another."""
+"""The `image` key: its own keys, the lists that make several targets of one, and how one image overrides another."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
-from gpumatrix.matrix import axes, values
-from gpumatrix.matrix.fields import Field, Reader, Section
+from gpumatrix.matrix import kinds
 from gpumatrix.matrix.gpu_spec import GpuSpec
-from gpumatrix.matrix.install import read_install
-from gpumatrix.matrix.model import ImageSpec
+from gpumatrix.matrix.keys import TEXT, Key, Kind, key, kind, read_keys
 from gpumatrix.matrix.nvidia import CUDA_TAGS, dotted, first_cuda
-from gpumatrix.matrix.suggest import did_you_mean
+from gpumatrix.matrix.values import YamlMapping, YamlValue
 
-# For each source of an image: the keys that mean nothing beside it, and why.
-_EXCLUDES = {
-    "name": (
-        (
-            "dockerfile",
-            "base",
-            "flavor",
-            "python",
-            "requirements",
-            "install",
-            "apt",
-            "run",
-            "context",
-            "args",
-            "registry",
-        ),
-        'a prebuilt image is used as it is; to build on top of one, give it as "base"',
-    ),
-    "dockerfile": (("name", "base", "flavor", "apt", "run"), "that file decides what is in the image"),
-    "base": (("name", "dockerfile", "context", "flavor"), "that image replaces the nvidia/cuda one"),
-}
+T = TypeVar("T")
+
 _REFERENCE = r"\w[\w./:@-]*"
-_INSTALLS = {"python", "requirements", "install", "apt", "run"}
+_APT_PACKAGE = r"[a-z0-9][\w.+:=~*/-]*"
+_INSTALLING_KEYS = ("python", "requirements", "install", "apt", "run")
+# For each source of an image: the keys that mean nothing beside it, and why.
+EXCLUDES = {
+    "name": ["dockerfile", "base", "flavor", *_INSTALLING_KEYS, "context", "args", "registry"],
+    "dockerfile": ["name", "base", "flavor", "apt", "run"],
+    "base": ["name", "dockerfile", "context", "flavor"],
+}
+_WHY_EXCLUDED = {
+    "name": 'a prebuilt image is used as it is; to build on top of one, give it as "base"',
+    "dockerfile": "that file decides what is in the image",
+    "base": "that image replaces the nvidia/cuda one",
+}
 
 
-def image_reader(root: Path, *, with_axes: bool = False) -> Reader[Section]:
-    readers: dict[str, Reader[Any]] = {
-        "cuda": _cuda,
-        "python": values.matching(r"3\.(9|[1-9][0-9])", 'a Python version from 3.9 on, such as "3.12"'),
-        "flavor": values.choice(("runtime", "devel")),
-        "requirements": values.set_of(_existing(root, "file")),
-        "install": lambda field: read_install(field, root),
-        "apt": _packages,
-        "run": values.commands,
-        "base": values.matching(_REFERENCE, "an image such as ubuntu:24.04"),
-        "dockerfile": _existing(root, "file"),
-        "context": _existing(root, "folder"),
-        "args": values.variables,
-        "network": values.matching(r"\w[\w.:-]*", "a network such as host or none"),
-        "registry": values.matching(r"\w[\w.-]*(:[0-9]+)?(/[a-z0-9._-]+)*/?", "a repository such as ghcr.io/team/ci"),
-        "name": lambda field: _prebuilt(field, root),
-    }
-    if with_axes:
-        readers |= {key: axes.one_or_axis(readers[key], key) for key in axes.KEYS}
-        readers["args"] = lambda field: values.by_variable(
-            field, lambda name: axes.one_or_axis(values.one_value, "args", name)
-        )
-    clearable = {key: _or_null(reader) for key, reader in readers.items()}
+@dataclass(frozen=True)
+class Variant:
+    """One value in a list that makes a target of each."""
 
-    def read(field: Field) -> Section:
-        if not field.is_mapping and not field.is_null:
-            raise field.expected('a mapping such as {cuda: "13.0.2"}, or {name: IMAGE} for a prebuilt image')
-        return _without_contradictions(field.section(clearable))
+    key: str
+    argument: str | None  # for the key `args`
+    value: str
+    label: str  # its part of the target's name
 
-    return read
+    def holds_in(self, image: ImageSpec) -> bool:
+        if self.argument:
+            return image.args.get(self.argument) == self.value
+        # What is installed over a prebuilt image makes that the base.
+        return self.value in (getattr(image, self.key), image.base if self.key == "name" else None)
 
 
-def resolve_image(layers: Iterable[Section], target: str, gpu: GpuSpec | None) -> ImageSpec:
-    """Apply `image` mappings, the most general first, and check that the result suits the target."""
-    keys: dict[str, Any] = {}
-    written: dict[str, Field] = {}
-    for layer in layers:
-        _override(keys, layer)
-        written.update(layer.fields)
-    if "context" in keys and "dockerfile" not in written:
-        written["context"].complain('a context is for a Dockerfile of your own; add "dockerfile", or remove this key')
-    image = ImageSpec(**keys)
-    if gpu is not None and image.cuda is not None and image.name is None:
-        _check_cuda(written["cuda"], image.cuda, target, gpu)
-    return image
+def _variant(full_key: str, written: str, meant: str) -> Variant:
+    *_, parent, name = full_key.split(".")
+    if parent == "args":
+        label = re.sub("_version$", "", name.lower()) + written
+    else:  # of an image, only the tag
+        label = {"cuda": "cuda", "python": "py"}.get(name, "") + re.split("[:/]", written.removesuffix(".sif"))[-1]
+    label = re.sub(r"[^A-Za-z0-9.]+", "_", label).strip("_.")
+    return Variant("args", name, meant, label) if parent == "args" else Variant(name, None, meant, label)
 
 
-def _without_contradictions(layer: Section) -> Section:
-    kept = dict(layer.values)
-    for source, (excluded, why) in _EXCLUDES.items():
-        for key in excluded:
-            if kept.get(source) is not None and kept.get(key) is not None:
-                layer.fields[key].complain(f'this key cannot go with "{source}": {why}')
-                del kept[key]
-    return Section(layer.fields, kept)
+def _varying(inner: Kind[str]) -> Kind[Any]:
+    """One value, or a list of Variants, of which targets.py picks one for each target."""
+
+    def parse(value: YamlValue, form: str) -> str | list[Variant]:
+        if not value.is_list or value.key.startswith(("groups.", "defaults.")):  # only targets vary
+            return inner(value)
+        items = value.items()
+        if not items:
+            raise ValueError("expected at least one value")
+        if len(items) == 1:
+            return inner(items[0])
+        variants: dict[str, Variant] = {}
+        for item in items:
+            if (meant := item.read(inner)) is not None:
+                variants.setdefault(meant, _variant(value.key, item.node.value, meant))
+        return list(variants.values())
+
+    return Kind(f"{inner.form}, or a list of them", parse, kinds.one_or_more(inner.schema))
 
 
-def _override(keys: dict[str, Any], layer: Section) -> None:
-    given = {key: value for key, value in layer.values.items() if value is not None}
-    # Keys that are cleared, and keys with a mistake, whose inherited value would only cause further mistakes.
-    for key in layer.fields.keys() - given.keys():
-        keys.pop(key, None)
-        if key == "dockerfile":
-            keys.pop("context", None)
-    if source := next((source for source in _EXCLUDES if source in given), None):
-        _drop_for(source, keys)
-    elif "name" in keys and given.keys() & {"cuda", "flavor"}:
-        del keys["name"]
-    elif "name" in keys and given.keys() & _INSTALLS:
-        keys["base"] = keys.pop("name")
-        if keys["base"].endswith(".sif"):
-            layer.fields[min(given.keys() & _INSTALLS)].complain(
-                'nothing can be built on the inherited .sif file. To drop that, add "name: null"'
-            )
-    for source, (excluded, why) in _EXCLUDES.items():
-        for key in given.keys() & excluded if source in keys else ():
-            layer.fields[key].complain(
-                f'this key cannot go with the inherited "{source}": {why}. To drop that, add "{source}: null"'
-            )
-    keys.update(given)
-
-
-def _drop_for(source: str, keys: dict[str, Any]) -> None:
-    """Forget what was inherited for another source."""
-    # These stay, since the process runtime needs them whatever the image.
-    stale = set(_EXCLUDES[source][0]) - {"python", "requirements", "install"}
-    if source != "dockerfile":
-        stale.add("cuda")  # it was the version of another image
-    for key in stale:
-        keys.pop(key, None)
-
-
-def _check_cuda(field: Field, cuda: str, target: str, gpu: GpuSpec) -> None:
-    wanted = gpu.architectures(None)
-    if not wanted or gpu.architectures(cuda):
-        return
-    first = min(map(first_cuda, wanted))
-    too_old = tuple(map(int, cuda.split("."))) < first
-    fix = f"CUDA {dotted(first)} or later" if too_old else "a CUDA version before 13"
-    field.complain(f'CUDA {cuda} cannot build for target "{target}", which needs {gpu.describe()}; use {fix}')
-
-
-def _or_null(reader: Reader[Any]) -> Reader[Any]:
-    return lambda field: None if field.is_null else reader(field)
-
-
-def _cuda(field: Field) -> str:
-    form = 'a CUDA version such as "13.0.2"'
-    version = values.matching(r"[1-9][0-9]?\.[0-9]{1,2}(\.[0-9]{1,2})?", form)(field)
+@kind('a CUDA version such as "13.0.2"', kinds.such_as(*CUDA_TAGS.values()))
+def _cuda(value: YamlValue, form: str) -> str:
+    version = kinds.matching(r"[1-9][0-9]?\.[0-9]{1,2}(\.[0-9]{1,2})?", form)(value)
     if version.count(".") == 2:
         return version
     if version not in CUDA_TAGS:
@@ -159,33 +92,176 @@ def _cuda(field: Field) -> str:
     return CUDA_TAGS[version]
 
 
-def _packages(field: Field) -> tuple[str, ...]:
-    package = r"[a-z0-9][\w.+:=~*/-]*"
-    lines = values.list_of(values.matching(rf"{package}(\s+{package})*", "Debian packages such as git or libaio-dev"))
-    return tuple(dict.fromkeys(name for line in lines(field) for name in line.split()))
+@kind("Debian packages such as git or libaio-dev", kinds.one_or_more(TEXT))
+def _packages(value: YamlValue, form: str) -> tuple[str, ...]:
+    lines = kinds.list_of(kinds.matching(rf"{_APT_PACKAGE}(\s+{_APT_PACKAGE})*", form))(value)
+    return tuple(dict.fromkeys(name for line in lines for name in line.split()))
 
 
-def _prebuilt(field: Field, root: Path) -> str:
-    form = "an image such as ghcr.io/team/ci:1.2, or the path of a .sif file"
-    if field.text(form).endswith(".sif"):
+@kind("an image such as ghcr.io/team/ci:1.2, or the path of a .sif file")
+def _prebuilt(value: YamlValue, form: str) -> str:
+    if value.text(form).endswith(".sif"):
         # It need not exist here: a cluster's files are seldom on the machine that plans or merges.
-        return str(values.host_path(root, values.one_line(form)(field)))
-    return values.matching(_REFERENCE, form)(field)
+        return str(value.file.host_path(kinds.one_line(form)(value)))
+    return kinds.matching(_REFERENCE, form)(value)
 
 
-def _existing(root: Path, kind: str) -> Reader[Path]:
-    exists = os.path.isdir if kind == "folder" else os.path.isfile
+@dataclass(frozen=True)
+class Install:
+    """The project under test, as pip is to install it."""
 
-    def read(field: Field) -> Path:
-        written = field.text(f"the path of a {kind}")
-        path = values.host_path(root, written)
-        if exists(path):
-            return path
-        try:
-            siblings = [name for name in os.listdir(path.parent) if exists(path.parent / name)]
-        except OSError:
-            siblings = []
-        hint = did_you_mean(written, [os.path.join(os.path.dirname(written), name) for name in siblings])
-        raise ValueError(f"expected the path of a {kind}, relative to the matrix, but {path} is not one.{hint}")
+    folder: Path
+    path: ClassVar[Key] = Key(kinds.one_line("a folder"), ".")
+    """The project's folder, which must hold a `pyproject.toml` or a `setup.py`."""
+    extras: tuple[str, ...] = key(kinds.set_of(kinds.matching(kinds.NAME, "the name of an extra")), ())
+    """The project's extras to install with it."""
+    options: tuple[str, ...] = key(kinds.arguments, ())
+    """Further options for `pip install`, such as `--no-build-isolation`."""
+    inputs: tuple[str, ...] = key(kinds.set_of(kinds.one_line("a glob")), ())
+    """More files whose change makes gpumatrix install the project again, relative to the project's folder."""
 
-    return read
+
+@kind(
+    'true, false, the project\'s folder as pip takes it (".[test]"), or a mapping of path, extras, options and inputs',
+    kinds.either(TEXT, {"$ref": Install}),
+)
+def _install(value: YamlValue, form: str) -> Install | None:
+    keys: dict[str, Any] = read_keys(value, Install).values if value.is_mapping else {"path": value.text(form)}
+    path = keys.pop("path", ".")
+    if not value.is_mapping and path.lower() in kinds.BOOLEANS:
+        if not kinds.boolean(value):
+            return None
+        path = "."
+    if with_extras := re.fullmatch(r"(.*)\[([\w\s.,-]*)\]", path):
+        path, keys["extras"] = with_extras[1], (*with_extras[2].replace(",", " ").split(), *keys.get("extras", ()))
+    folder = value.file.host_path(path.strip())
+    if not any(os.path.isfile(folder / name) for name in ("pyproject.toml", "setup.py")):
+        raise ValueError(f"expected the project's folder, but {folder} has no pyproject.toml or setup.py")
+    return Install(folder, **keys)
+
+
+def _image_key(inner: Kind[T], default: T | None = None) -> T:
+    """A key of an image also takes null, which drops the inherited value."""
+
+    def parse(value: YamlValue, form: str) -> T | None:
+        return None if value.is_null else inner(value)
+
+    return cast(T, key(Kind(inner.form, parse, kinds.nullable(inner.schema)), default))
+
+
+_python = kinds.matching(r"3\.(9|[1-9][0-9])", 'a Python version from 3.9 on, such as "3.12"', ["3.12"])
+_network = kinds.matching(r"\w[\w.:-]*", "a network such as host or none", ["host", "none"])
+_registry = kinds.matching(r"\w[\w.-]*(:[0-9]+)?(/[a-z0-9._-]+)*/?", "a repository such as ghcr.io/team/ci")
+
+
+@dataclass(frozen=True)
+class ImageSpec:
+    """How to get an image. Paths are absolute, and `cuda` has three parts."""
+
+    cuda: str | None = _image_key(_varying(_cuda))
+    """The CUDA version, which picks the `nvidia/cuda` image to build on. Beside `name`, `base` or `dockerfile`, it
+    states which version that image has."""
+    python: str | None = _image_key(_varying(_python))
+    """The Python version to use in place of the base image's own."""
+    flavor: Literal["runtime", "devel"] = _image_key(kinds.choice(("runtime", "devel")), "runtime")
+    """Which `nvidia/cuda` image to build on. Choose `devel` if you need the `nvcc` compiler."""
+    requirements: tuple[Path, ...] = _image_key(kinds.set_of(kinds.existing("file")), ())
+    """The pip requirements files to install, which must exist. The process runtime installs them too."""
+    install: Install | None = _image_key(_install)
+    """Installs the project under test with pip. `true` installs the folder that holds the matrix."""
+    apt: tuple[str, ...] = _image_key(_packages, ())
+    """The system packages to install."""
+    run: tuple[str, ...] = _image_key(kinds.commands, ())
+    """Shell commands to run while the image is built."""
+    base: str | None = _image_key(_varying(kinds.matching(_REFERENCE, "an image such as ubuntu:24.04")))
+    """An image to build on, in place of `nvidia/cuda`."""
+    dockerfile: Path | None = _image_key(kinds.existing("file"))
+    """A Dockerfile of your own to build the image from. It must exist."""
+    context: Path | None = _image_key(kinds.existing("folder"))
+    """The build folder of your `dockerfile`. It must exist."""
+    args: Mapping[str, str] = _image_key(kinds.variables_of(_varying(Kind("one value", YamlValue.verbatim))), {})
+    """The build arguments. A list as an argument's value makes a target of each item."""
+    network: str | None = _image_key(_network)
+    """The network that the build and the containers use."""
+    registry: str | None = _image_key(_registry)
+    """A repository to pull the image from before building it. `--push` pushes there."""
+    name: str | None = _image_key(_varying(_prebuilt))
+    """A prebuilt image to use as it is, so that nothing is built."""
+
+    @property
+    def is_pushed(self) -> bool:
+        return self.registry is not None and self.name is None
+
+
+@kind('a mapping such as {cuda: "13.0.2"}, or {name: IMAGE} for a prebuilt image', {"$ref": ImageSpec})
+def image_layer(value: YamlValue, form: str) -> Any:
+    """One `image` mapping, as a YamlMapping. `resolve_image` makes an ImageSpec of several."""
+    if not value.is_mapping and not value.is_null:
+        raise value.expected(form)
+    layer = read_keys(value, ImageSpec)
+    for source, excluded in EXCLUDES.items():
+        for name in excluded:
+            if layer.values.get(source) is not None and layer.values.get(name) is not None:
+                layer.written[name].reject(f'this key cannot go with "{source}": {_WHY_EXCLUDED[source]}')
+                del layer.values[name]
+    return layer
+
+
+def resolve_image(layers: Iterable[YamlMapping], target: str, gpu: GpuSpec | None) -> ImageSpec:
+    """Applies `image` mappings, the most general first, and checks that the result suits the target."""
+    keys: dict[str, Any] = {}
+    written: dict[str, YamlValue] = {}
+    for layer in layers:
+        _override(keys, layer)
+        written.update(layer.written)
+    if "context" in keys and "dockerfile" not in written:
+        written["context"].reject('a context is for a Dockerfile of your own; add "dockerfile", or remove this key')
+    image = ImageSpec(**keys)
+    if gpu is not None and image.cuda is not None and image.name is None:
+        _check_cuda(written["cuda"], image.cuda, target, gpu)
+    return image
+
+
+def _override(keys: dict[str, Any], layer: YamlMapping) -> None:
+    given = {name: value for name, value in layer.values.items() if value is not None}
+    # Keys that are cleared, and keys with a mistake, whose inherited value would only cause further mistakes.
+    for name in layer.written.keys() - given.keys():
+        keys.pop(name, None)
+        if name == "dockerfile":
+            keys.pop("context", None)
+    if source := next((source for source in EXCLUDES if source in given), None):
+        _drop_for(source, keys)
+    elif "name" in keys and given.keys() & {"cuda", "flavor"}:
+        del keys["name"]
+    elif "name" in keys and given.keys() & _INSTALLING_KEYS:
+        keys["base"] = keys.pop("name")
+        if keys["base"].endswith(".sif"):
+            layer.written[min(given.keys() & _INSTALLING_KEYS)].reject(
+                'nothing can be built on the inherited .sif file. To drop that, add "name: null"'
+            )
+    for source, why in _WHY_EXCLUDED.items():
+        for name in given.keys() & EXCLUDES[source] if source in keys else ():
+            layer.written[name].reject(
+                f'this key cannot go with the inherited "{source}": {why}. To drop that, add "{source}: null"'
+            )
+    keys.update(given)
+
+
+def _drop_for(source: str, keys: dict[str, Any]) -> None:
+    """Forgets what was inherited for another source."""
+    # These stay, since the process runtime needs them whatever the image.
+    stale = set(EXCLUDES[source]) - {"python", "requirements", "install"}
+    if source != "dockerfile":
+        stale.add("cuda")  # it was the version of another image
+    for name in stale:
+        keys.pop(name, None)
+
+
+def _check_cuda(value: YamlValue, cuda: str, target: str, gpu: GpuSpec) -> None:
+    wanted = gpu.architectures(None)
+    if not wanted or gpu.architectures(cuda):
+        return
+    first = min(map(first_cuda, wanted))
+    too_old = tuple(map(int, cuda.split("."))) < first
+    fix = f"CUDA {dotted(first)} or later" if too_old else "a CUDA version before 13"
+    value.reject(f'CUDA {cuda} cannot build for target "{target}", which needs {gpu.describe()}; use {fix}')

@@ -1,27 +1,21 @@
-"""Find matrix.yaml, and read it into checked records."""
+"""Finds matrix.yaml, and reads it into the records of model.py."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from gpumatrix.errors import UsageError
-from gpumatrix.matrix import values
-from gpumatrix.matrix.ci import read_ci
 from gpumatrix.matrix.document import Unreadable, line_of, read_document
-from gpumatrix.matrix.fields import Field, Mistakes, Reader, Section
-from gpumatrix.matrix.groups import build_group, group_readers, read_defaults
-from gpumatrix.matrix.image import image_reader
-from gpumatrix.matrix.model import Group, Matrix, RuntimeName, target_names
-from gpumatrix.matrix.mounts import read_cache, read_mounts, read_project_mount
-from gpumatrix.matrix.rulings import read_cause, read_waiver
-from gpumatrix.matrix.targets import MAX_TARGETS, TargetDraft, read_target
+from gpumatrix.matrix.groups import read_groups
+from gpumatrix.matrix.keys import keys_of, read_keys
+from gpumatrix.matrix.model import Matrix, target_names
+from gpumatrix.matrix.targets import read_targets
+from gpumatrix.matrix.values import MatrixFile, YamlMapping, YamlValue
 
 FILE_NAME = "matrix.yaml"
-MAX_GROUPS = 1000
-_TAKEN_AS_READ = ("causes", "runtime", "mount", "mounts", "caches", "ci")
 
 
 def find_matrix(given: Path | None, start: Path) -> Path:
@@ -45,17 +39,17 @@ def find_matrix(given: Path | None, start: Path) -> Path:
 
 def load_matrix(path: Path) -> Matrix:
     """Raises UsageError with every mistake in the file."""
-    mistakes = Mistakes(str(path))
+    file = MatrixFile(path)
     try:
         node = read_document(path)
     except OSError as error:
         raise UsageError(f"Cannot read the matrix {path}: {error.strerror}.") from None
     except Unreadable as error:
-        mistakes.add(error.line, "", str(error))
-        raise mistakes.error() from None
-    matrix = Field(node, "", line_of(node), mistakes).read(lambda field: _read_matrix(field, _absolute(path)))
-    if matrix is None or mistakes:
-        raise mistakes.error()
+        file.add_mistake(error.line, "", str(error))
+        raise file.error() from None
+    matrix = YamlValue(node, "", line_of(node), file).read(_read_matrix)
+    if matrix is None or file.mistakes:
+        raise file.error()
     return matrix
 
 
@@ -64,111 +58,31 @@ def _absolute(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
-def _read_matrix(document: Field, path: Path) -> Matrix | None:
-    root = path.parent
-    version = document.pairs("a mapping with the keys version, targets and groups").get("version")
-    # The other keys of an unknown version are not ours to judge.
-    if version is not None and version.read(_is_known_version) is False:
-        return None
-    top = document.section(
-        {
-            "version": _later,
-            "targets": lambda field: _named(field, "target", MAX_TARGETS),
-            "groups": lambda field: _named(field, "group", MAX_GROUPS),
-            "image": image_reader(root, with_axes=True),
-            "defaults": _later,
-            "waivers": _later,
-            "causes": values.list_of(read_cause),
-            "runtime": values.choice(get_args(RuntimeName)),
-            "mount": read_project_mount,
-            "mounts": lambda field: read_mounts(field, root),
-            "caches": values.set_of(read_cache),
-            "ci": read_ci,
-        },
-        required=["version", "targets", "groups"],
-    )
-    group_fields = top.values.get("groups", {})
-    targets = _read_targets(top.values.get("targets", {}), root, top.values.get("image"))
-    names = target_names(draft.target for draft in targets.values())
-    readers = group_readers(root, names)
-    defaults = top.read("defaults", lambda field: read_defaults(field, readers)) or Section()
-    groups = _read_groups(group_fields, readers, defaults, targets)
+def _read_matrix(document: YamlValue) -> Matrix:
+    _check_version(document)
+    # `defaults` and `waivers` name targets and groups, so they wait until those names are known.
+    top = read_keys(document, Matrix, postponed=("version", "defaults", "waivers"))
+
+    def read_postponed(name: str) -> Any:
+        return top.written[name].read(keys_of(Matrix)[name].kind) if name in top.written else None
+
+    targets = read_targets(top.values.get("targets", {}), top.values.get("image"))
+    document.file.names["target"] = target_names(draft.target for draft in targets.values())
+    document.file.names["group"] = {name: [name] for name in top.values.get("groups", {})}
+    groups = read_groups(top.values.get("groups", {}), read_postponed("defaults") or YamlMapping(), targets)
     if top.values.get("mount") is False and any(image.install for g in groups.values() for image in g.images.values()):
-        top.fields["mount"].complain(
+        top.written["mount"].reject(
             'with "image.install" the project\'s Python files come from the mounted checkout; remove one of the two'
         )
-    waivers = top.read("waivers", values.list_of(lambda field: read_waiver(field, names, group_fields)))
-    return Matrix(
-        path=path,
-        targets={name: draft.target for name, draft in targets.items()},
-        groups=groups,
-        waivers=waivers or (),
-        **{key: top.values[key] for key in _TAKEN_AS_READ if key in top.values},
-    )
+    settings = {field.name: top.values[field.name] for field in fields(Matrix) if field.name in top.values}
+    settings["targets"] = {name: draft.target for name, draft in targets.items()}
+    settings["groups"] = groups
+    settings["waivers"] = read_postponed("waivers") or ()
+    return Matrix(_absolute(document.file.path), **settings)
 
 
-def _later(field: Field) -> None:
-    """For a key that is read on its own, in its turn."""
-
-
-def _is_known_version(field: Field) -> bool:
-    version = values.matching(r"[0-9]+(\.[0-9]+)*", "1")(field)
-    known = version in ("1", "1.0")
-    if not known:
-        field.complain(f"this gpumatrix reads version 1, not {version}; write version: 1, or upgrade gpumatrix")
-    return known
-
-
-def _named(field: Field, kind: str, limit: int) -> dict[str, Field]:
-    children = field.pairs(f"a mapping from each {kind}'s name to its settings")
-    if not children:
-        raise ValueError(f"expected at least one {kind}")
-    if len(children) > limit:
-        raise ValueError(f"expected at most {limit:,} {kind}s, not {len(children):,}")
-    spellings: dict[str, str] = {}
-    for name, child in children.items():
-        if not values.NAME.fullmatch(name):
-            child.complain(f"expected {values.NAME_FORM}")
-        elif (first := spellings.setdefault(name.lower(), name)) != name:
-            child.complain(f'this name differs from "{first}" only in case; rename one of them')
-    return children
-
-
-def _read_targets(fields: Mapping[str, Field], root: Path, image: Section | None) -> dict[str, TargetDraft]:
-    targets = {}
-    taken = {name.lower() for name in fields}
-    for field_name, field in fields.items():
-        for draft in read_target(field_name, field, root, image):
-            name = draft.target.name
-            if draft.points and (name.lower() in taken or not values.NAME.fullmatch(name)):
-                problem = "is taken" if name.lower() in taken else "is too long"
-                field.complain(f'its lists make the name "{name}", which {problem}; write these as separate targets')
-            taken.add(name.lower())
-            targets[name] = draft
-        if len(targets) > MAX_TARGETS:
-            field.complain(f"with this one, lists make over {MAX_TARGETS} targets, the limit")
-            raise field.mistakes.error()
-    return targets
-
-
-def _read_groups(
-    fields: Mapping[str, Field],
-    readers: Mapping[str, Reader[Any]],
-    defaults: Section,
-    targets: Mapping[str, TargetDraft],
-) -> dict[str, Group]:
-    groups = {}
-    cells: dict[str, tuple[str, str]] = {}
-    for name, field in fields.items():
-        own = field.read(lambda field: field.section(readers))
-        if own is None:
-            continue
-        groups[name] = build_group(name, field, own, defaults, targets)
-        for target in groups[name].targets:
-            other_target, other_group = cells.setdefault(f"{target}-{name}".lower(), (target, name))
-            if other_group.lower() != name.lower():
-                field.complain(
-                    f'on target "{target}" its cell is named "{target}-{name}", '
-                    f'as is that of group "{other_group}" on "{other_target}"; rename one of them'
-                )
-    return groups
+def _check_version(document: YamlValue) -> None:
+    value = document.pairs("a mapping with the keys version, targets and groups").get("version")
+    if value and (version := value.read(keys_of(Matrix)["version"].kind)) not in (None, "1", "1.0"):
+        value.reject(f"this gpumatrix reads version 1, not {version}; write version: 1, or upgrade gpumatrix")
+        raise document.file.error()  # the other keys of an unknown version are not ours to judge

@@ -1,22 +1,18 @@
-"""One entry of the `targets` key."""
+"""Reads the targets, and makes several of one whose image has lists."""
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from typing import Any
 
-from gpumatrix.matrix import axes, values
-from gpumatrix.matrix.fields import Field, Section
-from gpumatrix.matrix.gpu_spec import CAPABILITY_FORM, MEMORY_FORM, GpuSpec, parse_capability, parse_memory
-from gpumatrix.matrix.image import image_reader, resolve_image
-from gpumatrix.matrix.model import Target
-from gpumatrix.matrix.nvidia import CARDS, FAMILIES
-from gpumatrix.matrix.runners import Runners, read_runners
-
-MAX_TARGETS = 100
-_GPU_FORM = f"none, any, a mapping of capability, memory, name and mig, {CAPABILITY_FORM}"
+from gpumatrix.matrix.image import Variant, resolve_image
+from gpumatrix.matrix.keys import read_keys
+from gpumatrix.matrix.kinds import NAME
+from gpumatrix.matrix.model import MAX_TARGETS, Target
+from gpumatrix.matrix.values import YamlMapping, YamlValue
 
 
 @dataclass(frozen=True)
@@ -24,65 +20,58 @@ class TargetDraft:
     """A target with the `image` mappings that made its image, for groups to override further."""
 
     target: Target
-    image_layers: tuple[Section, ...]
-    points: tuple[axes.Point, ...] = ()  # what its name promises
+    image_layers: Sequence[YamlMapping]
+    variants: Sequence[Variant]  # what its name promises
 
 
-def read_target(name: str, field: Field, root: Path, top_image: Section | None) -> list[TargetDraft]:
-    """Several where its image has lists."""
+def read_targets(written: Mapping[str, YamlValue], top_image: YamlMapping | None) -> dict[str, TargetDraft]:
+    targets = {}
+    taken = {name.lower() for name in written}
+    for written_name, value in written.items():
+        for draft in _expand(written_name, value, top_image):
+            name = draft.target.name
+            if draft.variants and (name.lower() in taken or not NAME.fullmatch(name)):
+                problem = "is taken" if name.lower() in taken else "is too long"
+                value.reject(f'its lists make the name "{name}", which {problem}; write these as separate targets')
+            taken.add(name.lower())
+            targets[name] = draft
+        if len(targets) > MAX_TARGETS:
+            value.reject(f"with this one, lists make over {MAX_TARGETS} targets, the limit")
+            raise value.file.error()
+    return targets
 
-    def read_keys(field: Field) -> Section:
-        if not field.is_mapping:
-            raise field.expected("a mapping such as {gpu: hopper} or {gpu: none}")
-        image = image_reader(root, with_axes=True)
-        return field.section({"gpu": _gpu, "image": image, "runners": read_runners}, required=["gpu"])
 
-    keys = (field.read(read_keys) or Section()).values
-    layers = tuple(layer for layer in (top_image, keys.get("image")) if layer is not None)
+def _expand(name: str, value: YamlValue, top_image: YamlMapping | None) -> list[TargetDraft]:
+    if not value.is_mapping:
+        value.reject(str(value.expected("a mapping such as {gpu: hopper} or {gpu: none}")))
+    keys: dict[str, Any] = {"gpu": None} | (read_keys(value, Target).values if value.is_mapping else {})
+    layers = [layer for layer in (top_image, keys.pop("image", None)) if layer is not None]
 
-    def draft(*points: axes.Point) -> TargetDraft:
-        own = axes.pinned(layers, points)
-        target = Target(
-            "-".join([name, *(point.label for point in points)]),
-            keys.get("gpu"),
-            resolve_image(own, name, keys.get("gpu")),
-            keys.get("runners", Runners()),
-            name if points else None,
-        )
-        return TargetDraft(target, own, points)
+    def draft(*variants: Variant) -> TargetDraft:
+        own = [replace(layer, values=_pick(layer.values, variants)) for layer in layers]
+        full_name = "-".join([name, *(variant.label for variant in variants)])
+        image = resolve_image(own, name, keys["gpu"])
+        return TargetDraft(Target(full_name, image=image, family=name if variants else None, **keys), own, variants)
 
     # A target that picks another source of its image drops some of the top level's keys, and their lists too.
-    in_force = [axis for axis in axes.axes_in(layers) if axis[0].holds_in(draft(axis[0]).target.image)]
-    if (count := math.prod(map(len, in_force))) > MAX_TARGETS:
-        field.complain(f"its lists make {count:,} targets, and the limit is {MAX_TARGETS}")
+    lists = [each for each in _lists_in(layers) if each[0].holds_in(draft(each[0]).target.image)]
+    if (count := math.prod(map(len, lists))) > MAX_TARGETS:
+        value.reject(f"its lists make {count:,} targets, and the limit is {MAX_TARGETS}")
         return [draft()]
-    return [draft(*points) for points in itertools.product(*in_force)]
+    return [draft(*variants) for variants in itertools.product(*lists)]
 
 
-def _gpu(field: Field) -> GpuSpec | None:
-    if field.is_mapping:
-        return _gpu_mapping(field)
-    word = field.text(_GPU_FORM)
-    if word.lower() == "none":
-        return None
-    if word.lower() == "any":
-        return GpuSpec()
-    try:
-        return parse_capability(word)
-    except ValueError:
-        if word[0].isalpha():
-            raise field.expected(_GPU_FORM, ["none", "any", *FAMILIES, *CARDS]) from None
-        raise
+def _lists_in(layers: Sequence[YamlMapping]) -> list[list[Variant]]:
+    """Those that no later layer overrides, in the order in which they were written."""
+    last = {key: layer.values.get(key) for layer in layers for key in layer.written}
+    settings = [item for value in last.values() for item in (value.values() if isinstance(value, dict) else [value])]
+    return [setting for setting in settings if isinstance(setting, list) and setting]
 
 
-def _gpu_mapping(field: Field) -> GpuSpec:
-    keys = field.section(
-        {
-            "capability": lambda child: parse_capability(child.text(CAPABILITY_FORM)),
-            "memory": lambda child: parse_memory(child.text(MEMORY_FORM)),
-            "name": values.one_line('a pattern such as "*H200*"'),
-            "mig": values.boolean,
-        }
-    ).values
-    spec: GpuSpec = keys.get("capability", GpuSpec())
-    return replace(spec, memory_bounds=keys.get("memory", ()), name=keys.get("name", spec.name), mig=keys.get("mig"))
+def _pick(setting: Any, variants: Sequence[Variant]) -> Any:
+    """The setting with one value in the place of each list: the one among `variants`, or else its first."""
+    if isinstance(setting, dict):
+        return {key: _pick(item, variants) for key, item in setting.items() if item != []}
+    if isinstance(setting, list):
+        return next((variant for variant in setting if variant in variants), setting[0]).value
+    return setting

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gpumatrix.hardware.gpus import Gpu, largest_set, matching
-from gpumatrix.matrix.gpu_spec import GpuSpec
+from gpumatrix.matrix.gpu_spec import GpuSpec, Need
 from gpumatrix.matrix.model import Target
-from gpumatrix.matrix.need import Need
 
 
 @dataclass(frozen=True)

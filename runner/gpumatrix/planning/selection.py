@@ -6,10 +6,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from gpumatrix.errors import UsageError
+from gpumatrix.errors import UsageError, did_you_mean
 from gpumatrix.hardware.gpus import Gpu, Inventory, largest_set, matching, why_unavailable
 from gpumatrix.matrix.model import Group, Matrix, Target, target_names
-from gpumatrix.matrix.suggest import did_you_mean
 
 CellKey = tuple[str, str]  # target, group
 

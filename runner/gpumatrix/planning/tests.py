@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpumatrix.matrix.need import Need, gpu_count, read_need
+from gpumatrix.matrix.gpu_spec import Need, gpu_count, read_need
 
 
 @dataclass(frozen=True, slots=True)

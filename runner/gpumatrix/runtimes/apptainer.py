@@ -17,7 +17,8 @@ from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.build_apptainer import prepare_sif, read_sif
 from gpumatrix.images.image import Image
 from gpumatrix.images.progress import BuildProgress
-from gpumatrix.matrix.model import ImageSpec, Matrix, Mount, Target
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Matrix, Mount, Target
 from gpumatrix.runtimes.caches import CACHE_FOLDER
 from gpumatrix.runtimes.caller import ROOT, Caller, variables_without_secrets
 from gpumatrix.runtimes.container import (

@@ -36,7 +36,8 @@ from gpumatrix.images.engine import (
 )
 from gpumatrix.images.image import Image
 from gpumatrix.images.progress import BuildProgress
-from gpumatrix.matrix.model import ImageSpec, Matrix, Mount, Target
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Matrix, Mount, Target
 from gpumatrix.runtimes.caches import CACHE_FOLDER
 from gpumatrix.runtimes.caller import ROOT, Caller
 from gpumatrix.runtimes.container import (

@@ -17,7 +17,8 @@ from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.images.engine import EngineUnavailable, connect
 from gpumatrix.images.image import Image
 from gpumatrix.images.progress import Cancellation
-from gpumatrix.matrix.model import ImageSpec, Matrix, RuntimeName, Target
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Matrix, RuntimeName, Target
 from gpumatrix.runtimes.container import BOOT_SCRIPT, RunningContainer
 
 

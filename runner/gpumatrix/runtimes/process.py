@@ -17,7 +17,8 @@ from gpumatrix.images.architectures import architecture_flags
 from gpumatrix.images.build_venv import make_overlay, prepare_venv, with_project
 from gpumatrix.images.image import Image
 from gpumatrix.images.progress import BuildProgress
-from gpumatrix.matrix.model import ImageSpec, Matrix, Target
+from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.model import Matrix, Target
 from gpumatrix.runtimes.caches import cache_store
 from gpumatrix.runtimes.caller import ROOT, variables_without_secrets
 from gpumatrix.runtimes.container import BOOT_SCRIPT, ProcessContainer, RunningContainer, run_on_terminal, starting

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpumatrix.matrix.need import Need
+from gpumatrix.matrix.gpu_spec import Need
 from gpumatrix.planning.fit import Fit, fit, might_fit
 from gpumatrix.planning.shards import units
 from gpumatrix.planning.tests import Test

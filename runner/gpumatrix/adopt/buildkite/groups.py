@@ -22,8 +22,8 @@ from gpumatrix.adopt.buildkite.script import (
 )
 from gpumatrix.adopt.buildkite.steps import Step, as_mapping
 from gpumatrix.adopt.matrix_text import name_from, without_blanks
+from gpumatrix.matrix.kinds import VARIABLE
 from gpumatrix.matrix.nvidia import CARDS, FAMILIES
-from gpumatrix.matrix.values import VARIABLE
 
 VLLM_WORKSPACE = "/vllm-workspace"
 _VLLM_WORKDIR = "tests"

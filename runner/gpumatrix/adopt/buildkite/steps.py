@@ -13,7 +13,7 @@ import yaml
 
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.document import Unreadable, line_of, read_document
-from gpumatrix.matrix.values import BOOLEANS
+from gpumatrix.matrix.kinds import BOOLEANS
 from gpumatrix.text import read_text
 
 _SUFFIXES = (".yaml", ".yml", ".json")

@@ -17,8 +17,8 @@ from gpumatrix.events.log import cannot_write
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.history import load_history
 from gpumatrix.images.store import STORE_VARIABLE, sif_store
+from gpumatrix.matrix.ci import SlurmRunner, smallest
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.matrix.runners import SlurmRunner, smallest
 from gpumatrix.output import folder
 from gpumatrix.output.folder import JOBS_FOLDER
 from gpumatrix.output.ownership import remove_matching

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpumatrix.errors import UsageError
-from gpumatrix.matrix.runners import SlurmRunner, smallest
+from gpumatrix.matrix.ci import SlurmRunner, smallest
 from gpumatrix.planning.selection import Choice
 from gpumatrix.remote.slurm.client import JOB_PREFIX
 from gpumatrix.remote.slurm.submission import Job, slurm_log
