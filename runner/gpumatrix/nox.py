@@ -17,16 +17,16 @@ import nox
 import nox.command
 
 from gpumatrix.checkout.state import read_state, state_folder
-from gpumatrix.cli.destination import read_leniently, state_folder_of
-from gpumatrix.cli.parser import flags_by_command
+from gpumatrix.cli.parser import flags_by_command, peek
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.events import json_files
 from gpumatrix.events.secrets import masker_for
-from gpumatrix.execution.rerun import runs_in
 from gpumatrix.matrix.load import find_matrix, load_matrix
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.ownership import is_report
-from gpumatrix.output.stale import withdraw
+from gpumatrix.output.runs import runs_in
+from gpumatrix.output.stale import state_dir_of, withdraw
+from gpumatrix.signals import interrupted_by
 from gpumatrix.verdict.agreement import differs_from_source
 from gpumatrix.verdict.judge import NO_MATCH, Criteria, judge
 from gpumatrix.verdict.model import CellStatus
@@ -45,8 +45,7 @@ def sessions(matrix: str | os.PathLike[str] | None = None) -> None:
         loaded = load_matrix(find_matrix(None if matrix is None else Path(matrix), Path.cwd()))
     except GpumatrixError as error:
         if not {"-l", "--list", "--list-sessions"} & set(sys.argv):
-            given = read_leniently(sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else [])
-            withdraw_all(state_folder_of(None if matrix is None else os.fspath(matrix)), given.out, given.inputs)
+            _withdraw_all(state_dir_of(matrix))
         print(f"gpumatrix: {error}", file=sys.stderr)
         raise SystemExit(int(error.exit_code)) from None
     cells = [
@@ -78,15 +77,22 @@ def sessions(matrix: str | os.PathLike[str] | None = None) -> None:
     )
     def test(session: nox.Session, target: str, group: str) -> None:
         """Run one group on one target."""
-        out = session_folder(loaded, target, group, value_of("--out", session.posargs))
+        given = peek(session.posargs)
+        out = Path(given.out or state_folder(loaded, "sessions"), f"{target}-{group}")
         ran.append(out)
-        if any(value_of(flag, session.posargs) for flag in ("--target", "--group", "--tag")):
-            withdraw(out, read_leniently(session.posargs).inputs, runs_tests=True)
+        if any(word.partition("=")[0] in ("--target", "--group", "--tag") for word in session.posargs):
+            withdraw(out, given.inputs, runs_tests=True)
             session.error("this session is one cell; choose sessions with -s or -t, or pass that to -s matrix")
         try:
-            _call(session, loaded, "run", session.posargs, ["--target", target, "--group", group, "--out", _shown(out)])
+            _call(
+                session,
+                loaded,
+                "run",
+                session.posargs,
+                ["--target", target, "--group", group, "--out", _short_path(out)],
+            )
         except nox.command.CommandFailed as failure:
-            if not matched_nothing(out):
+            if not _matched_nothing(out):
                 raise
             # As with pytest, a filter need only match somewhere. The report fails if it matched nowhere.
             try:
@@ -98,14 +104,13 @@ def sessions(matrix: str | os.PathLike[str] | None = None) -> None:
     @nox.session(python=False, default=False)
     def report(session: nox.Session) -> None:
         """Merge the test sessions' results, or the folders given after --."""
-        out = value_of("--out", session.posargs)
-        given = [] if ran else [word for word in session.posargs if os.path.isdir(word) and word != out]
-        folders = [] if given else ran or current_folders(loaded)
-        if not given and not folders:
-            inputs = read_leniently(session.posargs).inputs
-            withdraw(Path(out) if out else loaded.state_dir / "report", inputs, runs_tests=False)
+        given = peek(session.posargs)
+        names_folders = not ran and any(os.path.isdir(word) and word != given.out for word in session.posargs)
+        folders = [] if names_folders else ran or _current_folders(loaded)
+        if not names_folders and not folders:
+            withdraw(Path(given.out or loaded.state_dir / "report"), given.inputs, runs_tests=False)
             session.error("no test session has run on this source; run some first, or name folders after --")
-        _call(session, loaded, "report", session.posargs, list(map(_shown, folders)), keep_words=not ran)
+        _call(session, loaded, "report", session.posargs, list(map(_short_path, folders)), keep_words=not ran)
 
 
 def _call(
@@ -116,56 +121,21 @@ def _call(
     own: Sequence[str] = (),
     keep_words: bool = False,
 ) -> None:
-    where = [] if matrix.path == Path.cwd() / "matrix.yaml" else ["--matrix", _shown(matrix.path)]
-    arguments = [command, *where, *for_command(command, posargs, own, keep_words=keep_words)]
+    where = [] if matrix.path == Path.cwd() / "matrix.yaml" else ["--matrix", _short_path(matrix.path)]
+    arguments = [command, *where, *_arguments_for(command, posargs, own, keep_words=keep_words)]
     # A signal may reach nox alone. It passes on a KeyboardInterrupt, as SIGTERM, and nothing else.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    with interrupted_by(signal.SIGTERM):
         program = [sys.executable, "-m", "gpumatrix"]
         session.run(*program, *arguments, external=True, interrupt_timeout=0, terminate_timeout=_STOP_SECONDS)
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
-def _shown(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+def _arguments_for(
+    command: str, posargs: Sequence[str], fixed: Sequence[str], *, keep_words: bool = False
+) -> list[str]:
+    """Sorts what follows `nox --` into this command's flags and pytest's arguments. `fixed` ones win.
 
-
-def session_folder(matrix: Matrix, target: str, group: str, out: str | None) -> Path:
-    return (Path(out) if out else state_folder(matrix, "sessions")) / f"{target}-{group}"
-
-
-def current_folders(matrix: Matrix) -> list[Path]:
-    """Those whose run was of the source as it is now."""
-    source = read_state(matrix, is_report)
-    now = source.commit, source.digest, masker_for(matrix).data(source.checkout)
-    folders = sorted(state_folder(matrix, "sessions").glob("*"))
-    return [folder for folder in folders if any(not differs_from_source(run.header, *now) for run in runs_in(folder))]
-
-
-def withdraw_all(state: Path, out: str | None, inputs: Sequence[Path]) -> None:
-    """When no session can start, and it is not known which were asked for."""
-    for folder in [Path(out)] if out else [state / "run", state / "report", *state.glob("sessions/*")]:
-        withdraw(folder, inputs, runs_tests=True)
-
-
-def matched_nothing(folder: Path) -> bool:
-    """Whether all that is wrong with its run is that a filter left it no test."""
-    if not (folder / json_files.FILE_NAME).exists():
-        return False
-    verdict = judge(runs_in(folder), Criteria())
-    return verdict.problems == (NO_MATCH,) and all(cell.status is CellStatus.DESELECTED for cell in verdict.cells)
-
-
-def value_of(flag: str, posargs: Sequence[str]) -> str | None:
-    for word, following in zip(posargs, [*posargs[1:], ""], strict=False):
-        if word.partition("=")[0] == flag:
-            return word.partition("=")[2] or following
-    return None
-
-
-def for_command(command: str, posargs: Sequence[str], fixed: Sequence[str], *, keep_words: bool = False) -> list[str]:
-    """Every selected session gets the same arguments, so each takes those that it knows. `fixed` ones win."""
+    Every selected session gets the same arguments, so the flags of other commands are dropped.
+    """
     flags = flags_by_command()
     takes_value = {flag: takes for known in flags.values() for flag, takes in known.items()}
     own: list[str] = []
@@ -184,3 +154,31 @@ def for_command(command: str, posargs: Sequence[str], fixed: Sequence[str], *, k
     if command == "run":
         return [*own, "--", *rest] if rest else own
     return [*rest, *own] if keep_words else own
+
+
+def _short_path(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def _current_folders(matrix: Matrix) -> list[Path]:
+    """The folders of earlier test sessions whose run was of the source as it is now."""
+    source = read_state(matrix, is_report)
+    now = source.commit, source.digest, masker_for(matrix).data(source.checkout)
+    folders = sorted(state_folder(matrix, "sessions").glob("*"))
+    return [folder for folder in folders if any(not differs_from_source(run.header, *now) for run in runs_in(folder))]
+
+
+def _matched_nothing(folder: Path) -> bool:
+    """Whether all that is wrong with its run is that a filter left it no test."""
+    if not (folder / json_files.FILE_NAME).exists():
+        return False
+    verdict = judge(runs_in(folder), Criteria())
+    return verdict.problems == (NO_MATCH,) and all(cell.status is CellStatus.DESELECTED for cell in verdict.cells)
+
+
+def _withdraw_all(state_dir: Path) -> None:
+    """When no session can start, and it is not known which were asked for."""
+    given = peek(sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else [])
+    usual = [state_dir / "run", state_dir / "report", *state_dir.glob("sessions/*")]
+    for folder in [Path(given.out)] if given.out else usual:
+        withdraw(folder, given.inputs, runs_tests=True)

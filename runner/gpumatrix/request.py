@@ -1,4 +1,4 @@
-"""What a command asks for, and the matrix and runtime that follow from it."""
+"""What a command line asks for, and the matrix, selection and runtime that follow from it."""
 
 from __future__ import annotations
 
@@ -38,73 +38,68 @@ class Request:
     repeat: int = 1
     max_failures: int | None = None
     changed_since: str | None = None
-    in_pipeline: bool = False
+    in_pipeline: bool = False  # under --ci-plan
 
     @property
     def awaits_merge(self) -> bool:
         return self.in_pipeline or (self.shard is not None and self.shard[1] > 1)
 
+    def load_matrix(self) -> Matrix:
+        """The matrix, with the command line's overrides."""
+        matrix = load_matrix(find_matrix(self.matrix, Path.cwd()))
+        for target in self.images:
+            if members := [other.name for other in matrix.targets.values() if target and other.family == target]:
+                raise UsageError(f'--image: "{target}" stands for several targets. Name one of {", ".join(members)}.')
+            if target is not None and target not in matrix.targets:
+                raise UsageError(f'--image: there is no target "{target}".{did_you_mean(target, list(matrix.targets))}')
+        return replace(matrix, groups={name: self._overridden(group) for name, group in matrix.groups.items()})
 
-def matrix_for(request: Request) -> Matrix:
-    """The matrix, with the command line's overrides."""
-    matrix = load_matrix(find_matrix(request.matrix, Path.cwd()))
-    for target in request.images:
-        if members := [other.name for other in matrix.targets.values() if target and other.family == target]:
-            raise UsageError(f'--image: "{target}" stands for several targets. Name one of {", ".join(members)}.')
-        if target is not None and target not in matrix.targets:
-            raise UsageError(f'--image: there is no target "{target}".{did_you_mean(target, list(matrix.targets))}')
-    return replace(matrix, groups={name: _overridden(group, request) for name, group in matrix.groups.items()})
+    def load_matrix_if_any(self) -> Matrix | None:
+        if self.matrix is None and self.selection == Selection() and self.changed_since is None:
+            try:
+                find_matrix(None, Path.cwd())
+            except UsageError:
+                return None
+        return self.load_matrix()
 
+    def selection_in(self, matrix: Matrix) -> Selection:
+        """With test names relative to the matrix file, wherever the command was typed."""
 
-def matrix_if_any(request: Request) -> Matrix | None:
-    if request.matrix is None and request.selection == Selection() and request.changed_since is None:
-        try:
-            find_matrix(None, Path.cwd())
-        except UsageError:
-            return None
-    return matrix_for(request)
+        def relative(name: str) -> str:
+            path, separator, rest = name.partition("::")
+            in_project = not os.path.isabs(path) and (matrix.root / path).exists() and path not in (".", "..")
+            if not in_project and os.path.exists(path):
+                path = os.path.relpath(os.path.realpath(path), os.path.realpath(matrix.root))
+            return os.path.normpath(path) + separator + rest
 
-
-def _overridden(group: Group, request: Request) -> Group:
-    images = dict(group.images)
-    for target, spec in images.items():
-        if name := request.images.get(target) or request.images.get(None):
-            images[target] = ImageSpec(name=name, network=spec.network)
-    workers = group.workers if request.workers is None or group.commands else request.workers
-    retries = group.retries if request.retries is None else request.retries
-    return replace(group, images=images, workers=workers, retries=retries)
-
-
-def selection_for(request: Request, matrix: Matrix) -> Selection:
-    """With test names relative to the matrix file, wherever the command was typed."""
-
-    def relative(name: str) -> str:
-        path, separator, rest = name.partition("::")
-        in_project = not os.path.isabs(path) and (matrix.root / path).exists() and path not in (".", "..")
-        if not in_project and os.path.exists(path):
-            path = os.path.relpath(os.path.realpath(path), os.path.realpath(matrix.root))
-        return os.path.normpath(path) + separator + rest
-
-    narrowing = request.selection.narrowing
-    narrowing = replace(
-        narrowing, tests=tuple(map(relative, narrowing.tests)), paths=tuple(map(relative, narrowing.paths))
-    )
-    left_out = request.selection.left_out
-    if request.changed_since is not None:
-        from gpumatrix.changed_since import left_out_since
-
-        changes = left_out_since(matrix, request.changed_since, say_on_stderr)
-        left_out = {**changes, **left_out}
-    return replace(request.selection, narrowing=narrowing, left_out=left_out)
-
-
-def runtime_for(request: Request, matrix: Matrix, say: Callable[[str], None]) -> Runtime:
-    name = request.runtime or ("auto" if request.python else matrix.runtime)
-    if request.images and (name == "process" or request.python):
-        raise UsageError(
-            "--image names a container image, which the process runtime cannot use. "
-            "Use `--runtime docker` or `--runtime apptainer`."
+        narrowing = self.selection.narrowing
+        narrowing = replace(
+            narrowing, tests=tuple(map(relative, narrowing.tests)), paths=tuple(map(relative, narrowing.paths))
         )
-    if request.images and name == "auto":
-        name = "apptainer" if any(image.endswith(".sif") for image in request.images.values()) else "docker"
-    return choose_runtime(name, matrix, request.python, say)
+        left_out = self.selection.left_out
+        if self.changed_since is not None:
+            from gpumatrix.changed_since import left_out_since
+
+            changes = left_out_since(matrix, self.changed_since, say_on_stderr)
+            left_out = {**changes, **left_out}
+        return replace(self.selection, narrowing=narrowing, left_out=left_out)
+
+    def choose_runtime(self, matrix: Matrix, say: Callable[[str], None]) -> Runtime:
+        name = self.runtime or ("auto" if self.python else matrix.runtime)
+        if self.images and (name == "process" or self.python):
+            raise UsageError(
+                "--image names a container image, which the process runtime cannot use. "
+                "Use `--runtime docker` or `--runtime apptainer`."
+            )
+        if self.images and name == "auto":
+            name = "apptainer" if any(image.endswith(".sif") for image in self.images.values()) else "docker"
+        return choose_runtime(name, matrix, self.python, say)
+
+    def _overridden(self, group: Group) -> Group:
+        images = dict(group.images)
+        for target, spec in images.items():
+            if name := self.images.get(target) or self.images.get(None):
+                images[target] = ImageSpec(name=name, network=spec.network)
+        workers = group.workers if self.workers is None or group.commands else self.workers
+        retries = group.retries if self.retries is None else self.retries
+        return replace(group, images=images, workers=workers, retries=retries)

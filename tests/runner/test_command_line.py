@@ -24,7 +24,7 @@ def test_help_has_examples_that_parse(name, capsys):
     examples = re.findall(r"^  gpumatrix (.*?)(?:  .*| > .*)?$", capsys.readouterr().out, re.MULTILINE)
     assert examples
     for example in examples:
-        assert name in ("", parse(shlex.split(example))[0].command)
+        assert name in ("", parse(shlex.split(example)).command)
 
 
 @pytest.mark.parametrize(

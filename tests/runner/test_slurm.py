@@ -12,9 +12,9 @@ import pytest
 
 from gpumatrix.matrix.load import load_matrix
 from gpumatrix.planning.selection import Selection, select
-from gpumatrix.remote.slurm.scripts import Order, batches_for
-from gpumatrix.remote.slurm.submission import Job, Submission, read_submission
-from gpumatrix.remote.slurm.wait import account_for
+from gpumatrix.remote.slurm.scripts import JobSettings, batches_for
+from gpumatrix.remote.slurm.submission import SlurmJob, Submission, read_submission
+from gpumatrix.remote.slurm.wait import record_ending
 from support.engine import require_engine
 from support.fleet import Fleet
 from support.project import Finished, Project, wait_for
@@ -244,7 +244,7 @@ def test_a_dry_run_prints_what_a_shell_can_queue(cluster):
 def test_what_a_job_asks_for(project, runners, group, asked):
     project.matrix({"targets": {"hopper": {"gpu": "hopper", "runners": runners}}}, **group)
     choices = select(load_matrix(project.root / "matrix.yaml"), Selection())
-    (batch,) = batches_for(choices, Order(project.root, project.root, (), (), {}, ()), largest_array=0)
+    (batch,) = batches_for(choices, JobSettings(project.root, project.root, (), (), {}, ()), largest_array=0)
     assert " ".join(batch.options).partition("--export=ALL ")[2] == asked
     assert list(batch.ids("7")) == ["7"] and "ARRAY" not in batch.script
 
@@ -291,9 +291,9 @@ def test_the_log_tells_why_a_forgotten_job_ended(project, monkeypatch, cause, sa
         "out/gpumatrix-jobs/slurm-7.log", f"error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00{cause} ***"
     )
     monkeypatch.setenv("PATH", str(project.root))
-    jobs = {"7": Job("cpu", "unit", 1, 1)}
+    jobs = {"7": SlurmJob("cpu", "unit", 1, 1)}
     submission = Submission(project.root / "out", project.root / "matrix.yaml", Selection(), False, jobs)
-    assert account_for(submission, "7", None) == f"Slurm job 7 {said}"
+    assert record_ending(submission, "7", None) == f"Slurm job 7 {said}"
 
 
 def test_a_new_submission_replaces_the_old_jobs_results_and_no_other_file(cluster):

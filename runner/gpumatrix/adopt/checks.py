@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import glob
-import json
 import os
 import platform
 import shutil
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
 from gpumatrix.adopt.cuda import newest_cuda, release
 from gpumatrix.agent.protocol import Message, MessageReader, encode
-from gpumatrix.errors import ExitCode, GpumatrixError, InfrastructureError, UsageError
+from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.events.secrets import masker_for
 from gpumatrix.execution.machine import launch_for
 from gpumatrix.hardware.gpus import Gpu, Inventory, largest_set, pick
@@ -33,9 +31,8 @@ from gpumatrix.images.store import sif_store, user_cache
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.planning.selection import Choice, wanted_on
-from gpumatrix.reports.escaping import plain
-from gpumatrix.reports.stream import SafeStream, say_on_stderr
-from gpumatrix.request import Request, matrix_if_any, runtime_for
+from gpumatrix.reports.stream import say_on_stderr
+from gpumatrix.request import Request
 from gpumatrix.runtimes.container import RunningContainer
 from gpumatrix.runtimes.gpu_access import device_nodes, ways_to_pass
 from gpumatrix.runtimes.interface import Runtime
@@ -59,32 +56,12 @@ def from_error(subject: str, error: GpumatrixError | str, status: Status = "prob
     return Check(subject, status, text, fix) if text else Check(subject, status, fix)
 
 
-_MARGIN = " " * 9
-
-
-def doctor(request: Request, *, build: bool, as_json: bool) -> ExitCode:
-    out = SafeStream(sys.stdout)
-    checks = []
-    for check in _checks(request, build):
-        checks.append(check)
-        if not as_json:
-            out.write(_shown(check))
-    problems, warnings = (sum(check.status == status for check in checks) for status in ("problem", "warning"))
-    if as_json:
-        out.write(json.dumps({"version": 1, "checks": [asdict(check) for check in checks]}, indent=1) + "\n")
-    else:
-        out.write(f"\nProblems: {problems}. Warnings: {warnings}.\n")
-    if any(check.subject == "matrix" and check.status == "problem" for check in checks):
-        return ExitCode.USAGE
-    return ExitCode.INCOMPLETE if problems else ExitCode.GREEN
-
-
-def _checks(request: Request, build: bool) -> Iterator[Check]:
+def run_checks(request: Request, build: bool) -> Iterator[Check]:
     inventory = read_inventory(os.environ)
     matrix: Matrix | None = None
     choices = []
     try:
-        matrix = matrix_if_any(request)
+        matrix = request.load_matrix_if_any()
         if matrix is None:
             yield Check("matrix", "warning", "there is no matrix.yaml here or above", "Run `gpumatrix init`.")
         else:
@@ -109,7 +86,7 @@ def _checks(request: Request, build: bool) -> Iterator[Check]:
     runtime = None
     try:
         if engine or wanted != "docker":
-            runtime = runtime_for(request, matrix, lambda _: None)
+            runtime = request.choose_runtime(matrix, lambda _: None)
             yield Check("runtime", "ok", runtime.name)
     except GpumatrixError as error:
         yield from_error("runtime", error)
@@ -127,11 +104,6 @@ def _checks(request: Request, build: bool) -> Iterator[Check]:
             )
     finally:
         runtime.cancel()
-
-
-def _shown(check: Check) -> str:
-    lines = [f"{check.subject}: {check.text}", *([f"fix: {check.fix}"] if check.fix else [])]
-    return plain(check.status.ljust(len(_MARGIN)) + "\n".join(lines).replace("\n", f"\n{_MARGIN}")) + "\n"
 
 
 _NO_PERMISSION = 4  # NVML's code

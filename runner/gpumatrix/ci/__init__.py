@@ -1,1 +1,1 @@
-"""The matrix on the schedulers that teams already have: CI pipelines, and Slurm."""
+"""Pipelines for GitHub Actions, GitLab and Buildkite. Start at jobs.py, and then read the file of one system."""

@@ -12,15 +12,15 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 from gpumatrix.checkout.git import git
-from gpumatrix.ci.document import Document, dump, given, script
+from gpumatrix.ci.document import Document, dump, non_empty, script
 from gpumatrix.ci.download import TOKEN, NoReport, download_list
-from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Cell, Event, Jobs, System
-from gpumatrix.ci.plan import Plan
+from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, CellJob, CiSystem, Jobs, PipelineEvent
+from gpumatrix.ci.plan import PipelinePlan
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.matrix.ci import BuildkiteRunner
 from gpumatrix.output.folder import LOGS
 
-SYSTEM = System(
+SYSTEM = CiSystem(
     "buildkite", lambda runners: runners.buildkite, BuildkiteRunner(), lambda target: BuildkiteRunner({"queue": target})
 )
 MOST_IN_AN_UPLOAD = 500
@@ -60,16 +60,16 @@ def count_jobs(jobs: BuildkiteJobs) -> int:
     return count
 
 
-def read_event() -> Event:
+def read_event() -> PipelineEvent:
     env = os.environ
     nightly = env.get("BUILDKITE_SOURCE") == "schedule"
     branch = env.get("BUILDKITE_PULL_REQUEST_BASE_BRANCH")
     if env.get("BUILDKITE_PULL_REQUEST", "false") == "false" or not branch:
-        return Event(nightly=nightly)
+        return PipelineEvent(nightly=nightly)
     # An agent fetches only the commit that it builds.
     git(Path.cwd(), "fetch", "--quiet", "origin", f"+refs/heads/{branch}:refs/remotes/origin/{branch}")
     ours = env.get("BUILDKITE_REPO", "")
-    return Event(
+    return PipelineEvent(
         f"origin/{branch}", nightly, _repository(env.get("BUILDKITE_PULL_REQUEST_REPO") or ours) != _repository(ours)
     )
 
@@ -97,7 +97,7 @@ def last_report() -> bytes | None:
     return None
 
 
-def upload(jobs: BuildkiteJobs, plan: Plan) -> None:
+def upload(jobs: BuildkiteJobs, plan: PipelinePlan) -> None:
     """The plan goes first, since the steps may start at once."""
     calls: list[tuple[Sequence[str], str]] = [(("artifact", "upload", f"{PLAN}/*"), "")]
     calls += [(("pipeline", "upload"), dump({"steps": steps})) for steps in _uploads(_steps(jobs, plan))]
@@ -135,7 +135,7 @@ def _jobs_in(step: Document) -> int:
     return int(step.get("parallelism", 1))
 
 
-def _steps(jobs: BuildkiteJobs, plan: Plan | None) -> list[Document]:
+def _steps(jobs: BuildkiteJobs, plan: PipelinePlan | None) -> list[Document]:
     """All that follow the plan step; with no plan, for any build."""
     due = [c for c in jobs.cells if (c.group.name in plan.groups if plan else not c.group.optional)]
     on_request = [c for c in jobs.cells if c.group.optional and (plan is None or c.group.name in plan.left_out)]
@@ -166,7 +166,9 @@ def _steps(jobs: BuildkiteJobs, plan: Plan | None) -> list[Document]:
 
 def _step(jobs: BuildkiteJobs, label: str, key: str, lines: Sequence[str]) -> Document:
     command = _as_text(script(*[_STRICT] * bool(jobs.matrix.ci.setup), *jobs.preparation(), *lines))
-    return given(label=label, key=key, agents=_agents(jobs.runner), timeout_in_minutes=jobs.minutes, command=command)
+    return non_empty(
+        label=label, key=key, agents=_agents(jobs.runner), timeout_in_minutes=jobs.minutes, command=command
+    )
 
 
 def _agents(runner: BuildkiteRunner) -> dict[str, str]:
@@ -183,7 +185,7 @@ def _plan_step(jobs: BuildkiteJobs, *more: str) -> Document:
     return _step(jobs, "gpumatrix plan", _PLAN_KEY, [jobs.plan(*more)])
 
 
-def _test_step(jobs: BuildkiteJobs, cell: Cell[BuildkiteRunner], after: Sequence[str]) -> Document:
+def _test_step(jobs: BuildkiteJobs, cell: CellJob[BuildkiteRunner], after: Sequence[str]) -> Document:
     shards = cell.group.shards
     shard = f'"$((BUILDKITE_PARALLEL_JOB + 1))/{shards}"' if shards > 1 else None
     folder = f"{cell.name}-$BUILDKITE_JOB_ID"
@@ -194,11 +196,13 @@ def _test_step(jobs: BuildkiteJobs, cell: Cell[BuildkiteRunner], after: Sequence
     ]
     step = _step(jobs, f"{cell.target} {cell.group.name}", _key("test", cell.name), lines)
     step |= {"agents": _agents(cell.runner), "timeout_in_minutes": cell.minutes}
-    step = given(**step, parallelism=shards * (shards > 1), env=NO_SUMMARY, artifact_paths=f"{RUNS}/*.tgz")
+    step = non_empty(**step, parallelism=shards * (shards > 1), env=NO_SUMMARY, artifact_paths=f"{RUNS}/*.tgz")
     return {**step, "depends_on": tuple(after)}
 
 
-def _report_step(jobs: BuildkiteJobs, key: str, after: list[str], cells: Sequence[Cell[BuildkiteRunner]]) -> Document:
+def _report_step(
+    jobs: BuildkiteJobs, key: str, after: list[str], cells: Sequence[CellJob[BuildkiteRunner]]
+) -> Document:
     lines = [
         _GET_PLAN,
         # What did not arrive is for the report to judge.

@@ -41,8 +41,7 @@ def dump(document: Mapping[str, Any]) -> str:
     )
 
 
-def given(**keys: Any) -> Document:
-    """Those that are not empty."""
+def non_empty(**keys: Any) -> Document:
     return {key: value for key, value in keys.items() if value}
 
 

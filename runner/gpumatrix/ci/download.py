@@ -9,7 +9,7 @@ import urllib.request
 from typing import Any
 
 TOKEN = "GPUMATRIX_API_TOKEN"
-_PATIENCE = 60
+_TIMEOUT_SECONDS = 60
 
 
 class NoReport(Exception):
@@ -20,7 +20,7 @@ def download(url: str, header: str, token: str) -> bytes:
     request = urllib.request.Request(url)
     request.add_unredirected_header(header, token.strip())  # the file itself comes from a storage service
     try:
-        with urllib.request.urlopen(request, timeout=_PATIENCE) as answer:
+        with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as answer:
             return bytes(answer.read())
     except urllib.error.HTTPError as error:
         raise NoReport(f"{url} answers {error.code} {error.reason}") from None

@@ -9,15 +9,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpumatrix.ci.document import Document, OneLine, given, script
-from gpumatrix.ci.jobs import FOLDER, NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Build, Cell, Event, Jobs, System
-from gpumatrix.ci.plan import Plan
+from gpumatrix.ci.document import Document, OneLine, non_empty, script
+from gpumatrix.ci.jobs import (
+    FOLDER,
+    NO_SUMMARY,
+    OPTIONAL,
+    PLAN,
+    REPORT,
+    RUNS,
+    BuildJob,
+    CellJob,
+    CiSystem,
+    Jobs,
+    PipelineEvent,
+)
+from gpumatrix.ci.plan import PipelinePlan
 from gpumatrix.ci.registry import PASSWORD, USER, hosts_of
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.ci import GithubRunner
 from gpumatrix.matrix.model import Group
 
-SYSTEM = System(
+SYSTEM = CiSystem(
     "github",
     lambda runners: runners.github,
     GithubRunner(("ubuntu-24.04",)),
@@ -40,9 +52,9 @@ _ATTEMPT = "${{ needs.plan.outputs.attempt }}"
 
 
 @dataclass(frozen=True)
-class _Lane:
+class _MatrixJob:
     id: str
-    shards: list[tuple[Cell[GithubRunner], OneLine]]
+    shards: list[tuple[CellJob[GithubRunner], OneLine]]
 
 
 def pipeline(jobs: Jobs[GithubRunner]) -> Document:
@@ -50,7 +62,7 @@ def pipeline(jobs: Jobs[GithubRunner]) -> Document:
     if any("${{" in line for line in (*jobs.preparation(), jobs.report())):
         raise UsageError('GitHub would expand the "${{" in ci.setup, ci.install or the matrix\'s path. Use a variable.')
     button = {"description": "Optional groups to run too", "type": "choice", "options": ("none", "all", *jobs.optional)}
-    lanes = _lanes(jobs)
+    matrix_jobs = _matrix_jobs(jobs)
     return {
         "name": jobs.name,
         "on": {
@@ -69,21 +81,21 @@ def pipeline(jobs: Jobs[GithubRunner]) -> Document:
         "jobs": {
             "plan": _plan_job(jobs),
             **{_build_id(jobs, build): _build_job(jobs, build) for build in jobs.builds},
-            **{lane.id: _test_job(jobs, lane) for lane in lanes},
-            "report": _report_job(jobs, lanes),
+            **{matrix_job.id: _test_job(jobs, matrix_job) for matrix_job in matrix_jobs},
+            "report": _report_job(jobs, matrix_jobs),
         },
     }
 
 
-def read_event() -> Event:
+def read_event() -> PipelineEvent:
     name = os.environ.get("GITHUB_EVENT_NAME")
     if name != "pull_request":
-        return Event(nightly=name == "schedule")
+        return PipelineEvent(nightly=name == "schedule")
     request = json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes())["pull_request"]
     head, base = ((request[end]["repo"] or {}).get("id") for end in ("head", "base"))
     # GitHub keeps the repository's secrets from Dependabot as from a fork, also when somebody else re-runs it.
-    is_stranger = head != base or os.environ.get("GITHUB_ACTOR") == "dependabot[bot]"
-    return Event(f"origin/{os.environ['GITHUB_BASE_REF']}", fork=is_stranger)
+    is_fork = head != base or os.environ.get("GITHUB_ACTOR") == "dependabot[bot]"
+    return PipelineEvent(f"origin/{os.environ['GITHUB_BASE_REF']}", fork=is_fork)
 
 
 def last_report() -> bytes | None:
@@ -91,47 +103,52 @@ def last_report() -> bytes | None:
     return next((Path(path).read_bytes() for path in (_SET_ASIDE, _LAST_REPORT) if os.path.exists(path)), None)
 
 
-def announce(jobs: Jobs[GithubRunner], plan: Plan) -> None:
-    due = [(lane.id, cell) for lane in _lanes(jobs) for cell, _ in lane.shards if cell.group.name in plan.groups]
+def write_outputs(jobs: Jobs[GithubRunner], plan: PipelinePlan) -> None:
+    due = [
+        (matrix_job.id, cell)
+        for matrix_job in _matrix_jobs(jobs)
+        for cell, _ in matrix_job.shards
+        if cell.group.name in plan.groups
+    ]
     builds = [_build_id(jobs, cell.build) for _, cell in due if cell.build and not plan.fork]
     outputs = {
-        "jobs": list(dict.fromkeys([*builds, *(lane for lane, _ in due)])),
+        "jobs": list(dict.fromkeys([*builds, *(matrix_job for matrix_job, _ in due)])),
         "left-out": [{"job": job} for name in plan.left_out for job in _matrix_items(jobs.matrix.groups[name])],
     }
     with open(os.environ["GITHUB_OUTPUT"], "a", encoding="utf-8") as file:
         file.writelines(f"{name}={json.dumps(value)}\n" for name, value in outputs.items())
 
 
-def _lanes(jobs: Jobs[GithubRunner]) -> list[_Lane]:
-    alike: dict[object, list[tuple[Cell[GithubRunner], OneLine]]] = {}
+def _matrix_jobs(jobs: Jobs[GithubRunner]) -> list[_MatrixJob]:
+    alike: dict[object, list[tuple[CellJob[GithubRunner], OneLine]]] = {}
     for cell in jobs.cells:
         key = cell.target, cell.runner, cell.build, frozenset(cell.group.secrets), cell.minutes
         alike.setdefault(key, []).extend((cell, job) for job in _matrix_items(cell.group))
-    lanes = []
+    matrix_jobs = []
     seen: Counter[str] = Counter()
     for shards in alike.values():
         for start in range(0, len(shards), _MOST_IN_A_MATRIX):
             target = shards[0][0].target.replace(".", "_").lower()
             seen[target] += 1
             number = seen[target] if seen[target] > 1 else ""
-            lanes.append(_Lane(f"test{number}-{target}", shards[start : start + _MOST_IN_A_MATRIX]))
-    return lanes
+            matrix_jobs.append(_MatrixJob(f"test{number}-{target}", shards[start : start + _MOST_IN_A_MATRIX]))
+    return matrix_jobs
 
 
 def _matrix_items(group: Group) -> list[OneLine]:
     return [OneLine(group=group.name, shard=index + 1, of=group.shards) for index in range(group.shards)]
 
 
-def _build_id(jobs: Jobs[GithubRunner], build: Build) -> str:
+def _build_id(jobs: Jobs[GithubRunner], build: BuildJob) -> str:
     return f"build-{jobs.builds.index(build) + 1}"
 
 
 def _job(name: str, runner: GithubRunner, minutes: int, packages: str | None = None) -> Document:
     return {
         "name": name,
-        "runs-on": given(group=runner.group, labels=runner.labels) if runner.group else runner.labels,
+        "runs-on": non_empty(group=runner.group, labels=runner.labels) if runner.group else runner.labels,
         "timeout-minutes": minutes,
-        "permissions": given(contents="read", packages=packages),
+        "permissions": non_empty(contents="read", packages=packages),
     }
 
 
@@ -153,20 +170,20 @@ def _plan_job(jobs: Jobs[GithubRunner]) -> Document:
     }
 
 
-def _build_job(jobs: Jobs[GithubRunner], build: Build) -> Document:
+def _build_job(jobs: Jobs[GithubRunner], build: BuildJob) -> Document:
     specs = [cell.group.images[cell.target] for cell in jobs.cells if cell.build == build]
     login, on_github = _login(hosts_of(specs))
     return {
         **_job(f"build {', '.join(build.targets)}", jobs.runner, jobs.minutes, "write" * on_github),
         "needs": ("plan",),
         "if": _is_due(_build_id(jobs, build)),
-        "steps": [_checkout(jobs), _download_plan(), _run(jobs, "Build and push", jobs.build(build), login)],
+        "steps": [_checkout(jobs), _download_plan(), _run(jobs, "BuildJob and push", jobs.build(build), login)],
     }
 
 
-def _test_job(jobs: Jobs[GithubRunner], lane: _Lane) -> Document:
-    first = lane.shards[0][0]
-    login, on_github = _login(hosts_of(cell.group.images[cell.target] for cell, _ in lane.shards))
+def _test_job(jobs: Jobs[GithubRunner], matrix_job: _MatrixJob) -> Document:
+    first = matrix_job.shards[0][0]
+    login, on_github = _login(hosts_of(cell.group.images[cell.target] for cell, _ in matrix_job.shards))
     env = {
         "GPUMATRIX_GROUP": "${{ matrix.job.group }}",
         "GPUMATRIX_SHARD": "${{ matrix.job.shard }}",
@@ -182,7 +199,7 @@ def _test_job(jobs: Jobs[GithubRunner], lane: _Lane) -> Document:
     name = first.target + " ${{ matrix.job.group }} ${{ matrix.job.shard }}/${{ matrix.job.of }}"
     artifact = f"gpumatrix-run-{_ATTEMPT}-{first.target}"
     artifact += "-${{ matrix.job.group }}-${{ matrix.job.shard }}-${{ github.run_attempt }}"
-    needs, condition = ["plan"], _is_due(lane.id)
+    needs, condition = ["plan"], _is_due(matrix_job.id)
     if first.build:
         # A fork's build is skipped, and then each job builds for itself.
         needs.append(_build_id(jobs, first.build))
@@ -194,7 +211,7 @@ def _test_job(jobs: Jobs[GithubRunner], lane: _Lane) -> Document:
         "strategy": {
             "fail-fast": False,
             "matrix": {
-                "job": [job for _, job in lane.shards],
+                "job": [job for _, job in matrix_job.shards],
                 "exclude": "${{ fromJSON(needs.plan.outputs.left-out) }}",
             },
         },
@@ -207,13 +224,13 @@ def _test_job(jobs: Jobs[GithubRunner], lane: _Lane) -> Document:
     }
 
 
-def _report_job(jobs: Jobs[GithubRunner], lanes: list[_Lane]) -> Document:
+def _report_job(jobs: Jobs[GithubRunner], matrix_jobs: list[_MatrixJob]) -> Document:
     runs = {"pattern": f"gpumatrix-run-{_ATTEMPT}-*", "path": RUNS, "merge-multiple": True}
     # A scheduled run is always of the default branch, though its event may not name that.
     on_default = "github.event_name == 'schedule' || github.ref_name == github.event.repository.default_branch"
     return {
         **_job(f"{jobs.name} report", jobs.runner, jobs.minutes),
-        "needs": ["plan", *(lane.id for lane in lanes)],
+        "needs": ["plan", *(matrix_job.id for matrix_job in matrix_jobs)],
         # GitHub counts a required check that was skipped as passed.
         "if": "always()",
         "steps": [
@@ -250,7 +267,7 @@ def _login(hosts: list[str]) -> tuple[dict[str, str], bool]:
 
 
 def _checkout(jobs: Jobs[GithubRunner], **more: Any) -> Document:
-    more |= given(submodules="recursive" * jobs.clones_submodules)
+    more |= non_empty(submodules="recursive" * jobs.clones_submodules)
     return {"uses": _CHECKOUT, "with": {"persist-credentials": False, **more}}
 
 
@@ -272,4 +289,4 @@ def _upload(name: str, path: str) -> Document:
 
 
 def _run(jobs: Jobs[GithubRunner], name: str, command: str, env: dict[str, str]) -> Document:
-    return given(name=name, env=env, run=script(*jobs.preparation(), command))
+    return non_empty(name=name, env=env, run=script(*jobs.preparation(), command))

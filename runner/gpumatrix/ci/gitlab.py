@@ -10,13 +10,13 @@ from collections.abc import Iterator
 from urllib.parse import quote
 
 from gpumatrix.changed_since import Triggers
-from gpumatrix.ci.document import Document, OneLine, given
+from gpumatrix.ci.document import Document, OneLine, non_empty
 from gpumatrix.ci.download import TOKEN, NoReport, download, download_list
-from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, Build, Cell, Event, Jobs, System
+from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, BuildJob, CellJob, CiSystem, Jobs, PipelineEvent
 from gpumatrix.matrix.ci import GitlabRunner
 from gpumatrix.matrix.model import Group
 
-SYSTEM = System(
+SYSTEM = CiSystem(
     "gitlab", lambda runners: runners.gitlab, GitlabRunner(image="python:3.12"), lambda target: GitlabRunner((target,))
 )
 _MOST_PARALLEL = 200
@@ -45,11 +45,11 @@ def pipeline(jobs: Jobs[GitlabRunner]) -> Document:
             ],
         },
         "stages": ("plan", "build", "test", "report"),
-        **given(variables={OPTIONAL: button} if jobs.optional else {}),
-        _BASE: given(
+        **non_empty(variables={OPTIONAL: button} if jobs.optional else {}),
+        _BASE: non_empty(
             interruptible=True,
             timeout=f"{jobs.minutes} minutes",
-            variables=given(GIT_SUBMODULE_STRATEGY="recursive" * jobs.clones_submodules),
+            variables=non_empty(GIT_SUBMODULE_STRATEGY="recursive" * jobs.clones_submodules),
             before_script=jobs.preparation(),
         ),
         **{f"{_BASE} {group.name}": _group_template(jobs, group, triggers) for group in jobs.matrix.groups.values()},
@@ -70,12 +70,12 @@ def pipeline(jobs: Jobs[GitlabRunner]) -> Document:
     }
 
 
-def read_event() -> Event:
+def read_event() -> PipelineEvent:
     env = os.environ
     # Only a merged-results pipeline has the first, and its HEAD holds the target branch too.
     base = env.get("CI_MERGE_REQUEST_TARGET_BRANCH_SHA") or env.get("CI_MERGE_REQUEST_DIFF_BASE_SHA")
     fork = env.get("CI_MERGE_REQUEST_SOURCE_PROJECT_ID") != env.get("CI_MERGE_REQUEST_PROJECT_ID")
-    return Event(base or None, env.get("CI_PIPELINE_SOURCE") == "schedule", fork)
+    return PipelineEvent(base or None, env.get("CI_PIPELINE_SOURCE") == "schedule", fork)
 
 
 def last_report() -> bytes | None:
@@ -101,14 +101,14 @@ def _last_red_or_green(api: str, branch: str, token: str) -> bytes | None:
 
 
 def _job(stage: str, runner: GitlabRunner) -> Document:
-    return given(extends=_BASE, stage=stage, tags=runner.tags, image=runner.image)
+    return non_empty(extends=_BASE, stage=stage, tags=runner.tags, image=runner.image)
 
 
-def _build_name(build: Build) -> str:
+def _build_name(build: BuildJob) -> str:
     return f"build {build.name}"
 
 
-def _build_job(jobs: Jobs[GitlabRunner], build: Build) -> Document:
+def _build_job(jobs: Jobs[GitlabRunner], build: BuildJob) -> Document:
     engine = _ENGINE if jobs.runner is SYSTEM.without_gpu else {}
     return {**_job("build", jobs.runner), "needs": (_PLAN_JOB,), **engine, "script": [jobs.build(build)]}
 
@@ -123,7 +123,7 @@ def _group_template(jobs: Jobs[GitlabRunner], group: Group, triggers: Triggers) 
         rules = [{"if": f'{_IS_REQUEST.replace("==", "!=")} || ${OPTIONAL} == "all"'}]
         rules += [{"changes": globs[at : at + _MOST_PATTERNS]} for at in range(0, len(globs), _MOST_PATTERNS)]
     minutes = jobs.minutes_for(group)
-    return given(
+    return non_empty(
         extends=_BASE,
         stage="test",
         rules=rules,
@@ -135,9 +135,9 @@ def _group_template(jobs: Jobs[GitlabRunner], group: Group, triggers: Triggers) 
     )
 
 
-def _test_job(jobs: Jobs[GitlabRunner], cell: Cell[GitlabRunner]) -> Document:
+def _test_job(jobs: Jobs[GitlabRunner], cell: CellJob[GitlabRunner]) -> Document:
     shard = '"$CI_NODE_INDEX/$CI_NODE_TOTAL"' if cell.group.shards > 1 else None
-    return given(
+    return non_empty(
         extends=f"{_BASE} {cell.group.name}",
         tags=cell.runner.tags,
         image=cell.runner.image,

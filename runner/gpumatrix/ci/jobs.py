@@ -22,12 +22,12 @@ FOLDER = ".gpumatrix/ci"
 PLAN, RUNS, REPORT = (f"{FOLDER}/{name}" for name in ("plan", "runs", "report"))
 OPTIONAL = "GPUMATRIX_OPTIONAL"
 NO_SUMMARY = {"GPUMATRIX_CI_SUMMARY": "false"}  # only the last job annotates
-_FOR_THE_IMAGE = 3600
+_IMAGE_SECONDS = 3600  # added to a group's `time_limit`, for a pull or a build
 
 
 @dataclass(frozen=True)
-class System(Generic[R]):
-    """How one CI system names runners."""
+class CiSystem(Generic[R]):
+    """One CI system's name, and how it names runners."""
 
     name: str
     runners: Callable[[Runners], BySize[R]]
@@ -36,7 +36,16 @@ class System(Generic[R]):
 
 
 @dataclass(frozen=True)
-class Build:
+class PipelineEvent:
+    """Why a pipeline runs, as its CI system tells the first job."""
+
+    base: str | None = None  # of a pull request
+    nightly: bool = False
+    fork: bool = False
+
+
+@dataclass(frozen=True)
+class BuildJob:
     targets: tuple[str, ...]  # several where they share an image
 
     @property
@@ -45,11 +54,11 @@ class Build:
 
 
 @dataclass(frozen=True)
-class Cell(Generic[R]):
+class CellJob(Generic[R]):
     target: str
     group: Group
     runner: R
-    build: Build | None  # None where there is no image to wait for
+    build: BuildJob | None  # None where there is no image to wait for
     minutes: int
 
     @property
@@ -58,7 +67,7 @@ class Cell(Generic[R]):
 
 
 class Jobs(Generic[R]):
-    def __init__(self, matrix: Matrix, system: System[R], install: str | None) -> None:
+    def __init__(self, matrix: Matrix, system: CiSystem[R], install: str | None) -> None:
         self.matrix = matrix
         self.system = system
         self.install = install
@@ -98,7 +107,7 @@ class Jobs(Generic[R]):
     def plan(self, *more: str) -> str:
         return self.command("ci", self.system.name, "--start", PLAN, *more)
 
-    def build(self, build: Build) -> str:
+    def build(self, build: BuildJob) -> str:
         targets = [word for target in build.targets for word in ("--target", target)]
         return self.command("build", *targets, "--push", "--runtime", "docker", "--ci-plan", PLAN)
 
@@ -113,7 +122,7 @@ class Jobs(Generic[R]):
         return self.command("report", RUNS, "--all", *strict, "--ci-plan", PLAN, "--out", REPORT)
 
     def minutes_for(self, group: Group) -> int:
-        return math.ceil((group.time_limit + _FOR_THE_IMAGE) / 60) if group.time_limit else self.minutes
+        return math.ceil((group.time_limit + _IMAGE_SECONDS) / 60) if group.time_limit else self.minutes
 
     def check_shards(self, most: int) -> None:
         for cell in self.cells:
@@ -123,13 +132,13 @@ class Jobs(Generic[R]):
                     f"into at most {most}. Lower `shards`, or divide the group."
                 )
 
-    def _cells(self) -> Iterator[Cell[R]]:
+    def _cells(self) -> Iterator[CellJob[R]]:
         build_of = {target: build for build in self.builds for target in build.targets}
         for target in self.matrix.targets.values():
             for group in self.matrix.groups.values():
                 if target.name in group.targets:
                     build = build_of.get(target.name) if group.images[target.name].is_pushed else None
-                    yield Cell(target.name, group, self._runner_for(target, group), build, self.minutes_for(group))
+                    yield CellJob(target.name, group, self._runner_for(target, group), build, self.minutes_for(group))
 
     def _runner_for(self, target: Target, group: Group) -> R:
         runners = self.system.runners(target.runners)
@@ -147,7 +156,7 @@ class Jobs(Generic[R]):
         return runner
 
 
-def _builds(matrix: Matrix) -> list[Build]:
+def _builds(matrix: Matrix) -> list[BuildJob]:
     """One for each target that has an image to push. Targets that share an image share the job."""
     found: list[tuple[list[str], set[str]]] = []
     for target in matrix.targets.values() if matrix.runtime != "process" else ():
@@ -158,11 +167,4 @@ def _builds(matrix: Matrix) -> list[Build]:
             names = [name for names, _ in sharing for name in names]
             found = [entry for entry in found if entry not in sharing]
             found.append(([*names, target.name], addresses.union(*(known for _, known in sharing))))
-    return [Build(tuple(names)) for names, _ in found]
-
-
-@dataclass(frozen=True)
-class Event:
-    base: str | None = None  # of a pull request
-    nightly: bool = False
-    fork: bool = False
+    return [BuildJob(tuple(names)) for names, _ in found]

@@ -13,48 +13,63 @@ RUNTIMES = ("auto", "docker", "apptainer", "process")
 _MOST_SHARDS = 1024
 
 
-def repeatable(parser: argparse.ArgumentParser, flag: str, metavar: str, text: str) -> None:
+def add_repeatable(parser: argparse.ArgumentParser, flag: str, metavar: str, text: str) -> None:
     parser.add_argument(flag, action="append", default=[], metavar=metavar, help=f"{text} (repeatable)")
 
 
-def cells(parser: argparse.ArgumentParser) -> None:
-    repeatable(parser, "--target", "NAME", "only this target, which must run")
-    repeatable(parser, "--group", "NAME", "only this group, which must run on some target")
-    repeatable(parser, "--tag", "NAME", "only the groups with this tag")
+def add_matrix(parser: argparse.ArgumentParser, default: object) -> None:
+    text = "the matrix (default: matrix.yaml, searched upwards)"
+    parser.add_argument("--matrix", type=path, default=default, metavar="FILE", help=text)
+
+
+def add_cells(parser: argparse.ArgumentParser) -> None:
+    add_repeatable(parser, "--target", "NAME", "only this target, which must run")
+    add_repeatable(parser, "--group", "NAME", "only this group, which must run on some target")
+    add_repeatable(parser, "--tag", "NAME", "only the groups with this tag")
     parser.add_argument("--all", action="store_true", help="every selected cell must run")
     parser.add_argument("--optional", action="store_true", help="include the optional groups")
 
 
-def changes(parser: argparse.ArgumentParser) -> None:
+def add_changed_since(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--changed-since", metavar="REF", help="only the groups that the changes since REF concern")
 
 
-def test_names(parser: argparse.ArgumentParser) -> None:
-    repeatable(parser, "--test", "ID", "only this test, function, class, file or folder")
+def add_test(parser: argparse.ArgumentParser) -> None:
+    add_repeatable(parser, "--test", "ID", "only this test, function, class, file or folder")
 
 
-def tests(parser: argparse.ArgumentParser) -> None:
-    repeatable(parser, "--entry", "NAME", "only this named entry of a group's `tests`")
+def add_scheduling(parser: argparse.ArgumentParser) -> None:
+    add_repeatable(parser, "--entry", "NAME", "only this named entry of a group's `tests`")
     parser.add_argument("--shard", type=_shard, metavar="I/N", help="only shard I of N, counted from 1")
-    history(parser, "a report.json or pytest-split file, to balance shards")
+    add_history(parser)
     parser.add_argument("--workers", type=_workers, metavar="N|auto", help="tests at a time on each GPU")
     parser.add_argument("--retries", type=count(0, 100), metavar="N", help="further tries after a transient failure")
 
 
-def history(parser: argparse.ArgumentParser, text: str) -> None:
+def add_history(
+    parser: argparse.ArgumentParser, text: str = "a report.json or pytest-split file, to balance shards"
+) -> None:
     parser.add_argument("--history", type=path, metavar="FILE", help=text)
 
 
-def environment(parser: argparse.ArgumentParser) -> None:
+def add_runtime(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--runtime", type=_runtime, metavar="|".join(RUNTIMES), help="default: the matrix's, or auto")
     parser.add_argument("--python", metavar="PATH", help="run as processes, with this interpreter")
-    repeatable(parser, "--image", "[TARGET=]REF", "use this image, and build none")
+    add_repeatable(parser, "--image", "[TARGET=]REF", "use this image, and build none")
 
 
-def verdict(parser: argparse.ArgumentParser) -> None:
+def add_reporting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--baseline", type=path, metavar="REPORT", help="an earlier report.json, to tell what is new")
     parser.add_argument("--strict", action="store_true", help="exit 3 on audit findings that no waiver covers")
     parser.add_argument("--out", type=path, metavar="DIR", help="where the reports go (default: under .gpumatrix/)")
+
+
+def add_ci_plan(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--ci-plan", type=path, metavar="DIR", help="in a pipeline: follow what `ci --start` decided")
+
+
+def allow_pytest_args(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(pytest_args=[])
 
 
 def path(text: str) -> Path:

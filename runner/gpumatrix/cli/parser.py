@@ -1,33 +1,25 @@
-"""From the words of a command line to a command and its options."""
+"""Parses a command line, and completes one for a shell."""
 
 from __future__ import annotations
 
 import argparse
+import functools
+import importlib
 import os
-import textwrap
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn, Protocol
 
 from gpumatrix import __version__
-from gpumatrix.cli import adopt, ci, clean, flags, local, submit, tools
-from gpumatrix.cli.command import Command
-from gpumatrix.errors import UsageError, did_you_mean
+from gpumatrix.cli import flags
+from gpumatrix.errors import GpumatrixError, UsageError, did_you_mean
 
-COMMANDS = {
-    "run": local.RUN,
-    "plan": local.PLAN,
-    "report": local.REPORT,
-    "build": local.BUILD,
-    "shell": local.SHELL,
-    "gpus": local.GPUS,
-    "ci": ci.CI,
-    "submit": submit.SUBMIT,
-    "clean": clean.CLEAN,
-    **adopt.COMMANDS,
-    "schema": tools.SCHEMA,
-    "completion": tools.COMPLETION,
-}
-_EXAMPLES = """\
+# In the order of --help. Each is a file in commands/.
+COMMANDS = (
+    *("run", "plan", "report", "build", "shell", "gpus", "ci", "submit", "clean"),
+    *("init", "doctor", "audit", "import", "schema", "completion"),
+)
+_EPILOG = """\
 examples:
   gpumatrix run                                   whatever this machine can run
   gpumatrix run --target hopper --group dcp       one cell, which must run
@@ -38,80 +30,127 @@ examples:
 exit codes: 0 green, 1 a test failed, 2 bad usage or matrix, 3 incomplete, 130 interrupted"""
 
 
+class CommandModule(Protocol):
+    """What each file in commands/ defines."""
+
+    SUMMARY: str
+    EXAMPLES: Mapping[str, str]  # from the arguments to what they do
+
+    def add_flags(self, parser: argparse.ArgumentParser) -> None: ...
+    def main(self, options: argparse.Namespace) -> int: ...
+
+
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse(arguments: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
-    """The options, and what follows `--`."""
+def load_command(name: str) -> CommandModule:
+    return importlib.import_module(f"gpumatrix.commands.{name}")
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """What follows `--` goes into `pytest_args`."""
     cut = arguments.index("--") if "--" in arguments else len(arguments)
-    own, for_pytest = list(arguments[:cut]), list(arguments[cut + 1 :])
-    parser, commands = _build()
-    if "_ARGCOMPLETE" in os.environ:
-        tools.complete(parser, commands.values())
+    own, pytest_args = list(arguments[:cut]), list(arguments[cut + 1 :])
     if own[:1] == ["help"]:
         own = [*own[1:], "--help"]
-    if own and not own[0].startswith("-") and own[0] not in commands:
-        _refuse(own[0], "command", list(commands), " See `gpumatrix --help`.")
+    parser, commands = build_parsers(own[:1] if own and own[0] in COMMANDS else COMMANDS)
+    if "_ARGCOMPLETE" in os.environ:
+        _complete(parser, commands.values())
+    if own and not own[0].startswith("-") and own[0] not in COMMANDS:
+        _unknown("command", own[0], COMMANDS, "See `gpumatrix --help`.")
     options, unknown = parser.parse_known_args(own)
     if options.command is None:
-        raise UsageError(f"Name a command: {', '.join(commands)}. See `gpumatrix --help`.")
-    takes_pytest = COMMANDS[options.command].takes_pytest
+        raise UsageError(f"Name a command: {', '.join(COMMANDS)}. See `gpumatrix --help`.")
+    takes_pytest = "pytest_args" in options
     if unknown:
-        known = list(flags_by_command()[options.command])
         hint = "pytest's own arguments go after `--`." if takes_pytest else f"See `gpumatrix {options.command} --help`."
-        _refuse(unknown[0].partition("=")[0], "argument", known, f" {hint}")
-    if for_pytest and not takes_pytest:
+        _unknown("argument", unknown[0].partition("=")[0], flags_by_command()[options.command], hint)
+    if pytest_args and not takes_pytest:
         raise UsageError(f"`gpumatrix {options.command}` takes no pytest arguments. Leave out what follows `--`.")
-    return options, for_pytest
+    options.pytest_args = pytest_args
+    return options
+
+
+def peek(arguments: Sequence[str]) -> argparse.Namespace:
+    """The command and the files that it names. `parse` stops at the first mistake, and this at none."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--out", "--matrix"):
+        parser.add_argument(flag, nargs="?", const="")
+    parser.add_argument("--history", "--baseline", nargs="?", action="append", default=[], dest="inputs")
+    given, rest = parser.parse_known_args(arguments[: arguments.index("--")] if "--" in arguments else arguments)
+    given.inputs = [Path(path) for path in given.inputs if path]
+    given.command = next((word for word in rest if not word.startswith("-")), None)
+    given.rest = set(rest)
+    return given
+
+
+def build_parsers(names: Iterable[str] = COMMANDS) -> tuple[_Parser, dict[str, _Parser]]:
+    """The main parser, and those of these commands."""
+    parser = _Parser(
+        prog="gpumatrix",
+        description="Run a pytest suite on every GPU architecture that a project supports.",
+        epilog=_EPILOG,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"gpumatrix {__version__}")
+    flags.add_matrix(parser, default=None)
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name in names:
+        command = load_command(name)
+        examples = [f"  gpumatrix {arguments}\n      {meaning}" for arguments, meaning in command.EXAMPLES.items()]
+        subparser = subparsers.add_parser(
+            name,
+            help=command.SUMMARY,
+            description=f"{command.SUMMARY[0].upper()}{command.SUMMARY[1:]}.",
+            epilog="\n".join(["examples:", *examples]),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        flags.add_matrix(subparser, default=argparse.SUPPRESS)  # or it would undo one before the command
+        command.add_flags(subparser)
+    return parser, dict(subparsers.choices)
 
 
 def flags_by_command() -> dict[str, dict[str, bool]]:
     """Each command's flags, and whether each takes a value."""
     return {
         name: {flag: action.nargs != 0 for action in command._actions for flag in action.option_strings}
-        for name, command in _build()[1].items()
+        for name, command in build_parsers()[1].items()
     }
 
 
-def _refuse(word: str, kind: str, known: list[str], otherwise: str) -> NoReturn:
+def _unknown(kind: str, word: str, known: Iterable[str], otherwise: str) -> NoReturn:
     # Flags share their dashes, which makes any two of them look a little alike.
-    hint = did_you_mean(word, known, likeness=0.65) or otherwise
+    hint = did_you_mean(word, list(known), likeness=0.65) or f" {otherwise}"
     raise UsageError(f'Unknown {kind} "{word}".{hint}')
 
 
-def _build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    parser = _Parser(
-        prog="gpumatrix",
-        description="Run a pytest suite on every GPU architecture that a project supports.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    parser.add_argument("--version", action="version", version=f"gpumatrix {__version__}")
-    _matrix(parser, None)
-    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
-    for name, command in COMMANDS.items():
-        sentence = f"{command.summary[0].upper()}{command.summary[1:]}."
-        added = subparsers.add_parser(
-            name,
-            help=command.summary,
-            description=sentence,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
-        _matrix(added, argparse.SUPPRESS)
-        command.add_flags(added)
-        added.epilog = "\n\n".join(filter(None, [textwrap.fill(added.epilog or "", 78), _examples(command)]))
-    return parser, dict(subparsers.choices)
+def _complete(parser: argparse.ArgumentParser, commands: Iterable[argparse.ArgumentParser]) -> None:
+    """Answers the shell, and exits."""
+    import argcomplete
+
+    for action in (action for command in commands for action in command._actions):
+        if action.dest in ("target", "group", "tag", "entry", "runtime"):
+            action.completer = functools.partial(_values_of, action.dest)  # type: ignore[attr-defined]
+    argcomplete.autocomplete(parser, always_complete_options=False)
 
 
-def _examples(command: Command) -> str:
-    lines = [f"  gpumatrix {arguments}\n      {meaning}" for arguments, meaning in command.examples]
-    return "\n".join(["examples:", *lines]) if lines else ""
+def _values_of(flag: str, parsed_args: argparse.Namespace, **_: object) -> Sequence[str]:
+    from gpumatrix.matrix.load import find_matrix, load_matrix
+    from gpumatrix.matrix.model import target_names
 
-
-def _matrix(parser: argparse.ArgumentParser, default: object) -> None:
-    text = "the matrix (default: matrix.yaml, searched upwards)"
-    parser.add_argument("--matrix", type=flags.path, default=default, metavar="FILE", help=text)
+    if flag == "runtime":
+        return flags.RUNTIMES
+    try:
+        matrix = load_matrix(find_matrix(getattr(parsed_args, "matrix", None), Path.cwd()))
+    except GpumatrixError:
+        return ()
+    return {
+        "target": list(target_names(matrix.targets.values())),
+        "group": list(matrix.groups),
+        "tag": [tag for group in matrix.groups.values() for tag in group.tags],
+        "entry": [entry.name for group in matrix.groups.values() for entry in group.entries if entry.name],
+    }[flag]

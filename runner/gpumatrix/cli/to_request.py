@@ -1,4 +1,4 @@
-"""From parsed flags, and the arguments meant for pytest, to a Request."""
+"""Turns parsed flags, and pytest's arguments after `--`, into a Request."""
 
 from __future__ import annotations
 
@@ -16,10 +16,18 @@ from gpumatrix.planning.command_lines import TAKES_A_VALUE, TAKES_NOTHING
 from gpumatrix.planning.selection import Narrowing, Selection
 from gpumatrix.request import Request
 
+_UNSUPPORTED = {
+    ("--collect-only", "--co", "--setup-only", "--setup-plan", "--fixtures", "--markers"): "use `gpumatrix plan`",
+    ("--lf", "--last-failed", "--ff", "--failed-first", "--sw", "--stepwise"): "use --failed",
+    ("-n", "--numprocesses", "--dist"): "use --workers",
+    ("--pdb", "--trace"): "tests have no terminal; use `gpumatrix shell`, and run pytest there",
+    ("-h", "--help", "-V", "--version"): "ask pytest itself",
+}
 
-def to_request(options: argparse.Namespace, for_pytest: Sequence[str]) -> Request:
+
+def to_request(options: argparse.Namespace) -> Request:
     given = vars(options)
-    narrowing, max_failures = read_narrowing(for_pytest)
+    narrowing, max_failures = _read_pytest_args(options.pytest_args)
     if "" in given.get("test", ()):
         raise UsageError("--test is empty. Give a test's id, such as tests/test_a.py::test_x.")
     if given.get("resume") and (given["failed"] or given["repeat"] > 1):
@@ -52,16 +60,7 @@ def _image(text: str) -> tuple[str | None, str]:
     return target or None, os.path.abspath(os.path.expanduser(name)) if name.endswith(".sif") else name
 
 
-_INSTEAD = {
-    ("--collect-only", "--co", "--setup-only", "--setup-plan", "--fixtures", "--markers"): "use `gpumatrix plan`",
-    ("--lf", "--last-failed", "--ff", "--failed-first", "--sw", "--stepwise"): "use --failed",
-    ("-n", "--numprocesses", "--dist"): "use --workers",
-    ("--pdb", "--trace"): "tests have no terminal; use `gpumatrix shell`, and run pytest there",
-    ("-h", "--help", "-V", "--version"): "ask pytest itself",
-}
-
-
-def read_narrowing(arguments: Sequence[str]) -> tuple[Narrowing, int | None]:
+def _read_pytest_args(arguments: Sequence[str]) -> tuple[Narrowing, int | None]:
     """Takes out what chooses tests or stops the run, since those must hold across groups and workers."""
     expressions: dict[str, list[str]] = {"-k": [], "-m": []}
     paths, rest = [], []
@@ -70,7 +69,7 @@ def read_narrowing(arguments: Sequence[str]) -> tuple[Narrowing, int | None]:
     before = ""
     for word in words:
         option, equals, value = word.partition("=")
-        _refuse_if_meaningless("-n" if re.fullmatch(r"-n(\d+|auto|logical)", word) else option)
+        _refuse_unsupported("-n" if re.fullmatch(r"-n(\d+|auto|logical)", word) else option)
         if cluster := re.fullmatch(r"-([vqsxl]+)([km].*)?", word, re.DOTALL):
             max_failures = 1 if "x" in cluster[1] else max_failures
             rest += [f"-{flags}"] if (flags := cluster[1].replace("x", "")) else []
@@ -96,8 +95,8 @@ def read_narrowing(arguments: Sequence[str]) -> tuple[Narrowing, int | None]:
     return Narrowing(paths=tuple(paths), keyword=keyword, markers=markers, args=tuple(rest)), max_failures
 
 
-def _refuse_if_meaningless(option: str) -> None:
-    for options, advice in _INSTEAD.items():
+def _refuse_unsupported(option: str) -> None:
+    for options, advice in _UNSUPPORTED.items():
         if option in options:
             raise UsageError(f"pytest's {option} has no meaning under gpumatrix: {advice}.")
 

@@ -1,23 +1,49 @@
-"""`gpumatrix build`: the images alone. It needs no GPU."""
+"""`gpumatrix build`: builds the images, and runs no test."""
 
 from __future__ import annotations
 
+import argparse
 import os
 import signal
 import sys
+from typing import TYPE_CHECKING
 
+from gpumatrix.cli import flags
+from gpumatrix.commands.ci import pipeline_request
 from gpumatrix.errors import ExitCode, GpumatrixError, UsageError
-from gpumatrix.execution.images import prepare_images
-from gpumatrix.planning.selection import select
-from gpumatrix.reports.progress import open_progress
-from gpumatrix.request import Request, matrix_for, runtime_for, selection_for
+
+if TYPE_CHECKING:
+    from gpumatrix.request import Request
+
+SUMMARY = "build the images; this needs no GPU"
+EXAMPLES = {"build --target blackwell --push": "one target's image, for other machines to pull"}
 
 
-def build(request: Request, *, push: bool, only_pushed: bool = False) -> ExitCode:
-    """`only_pushed` leaves the images without a registry to the machines that test."""
-    matrix = matrix_for(request)
-    choices = [choice for choice in select(matrix, selection_for(request, matrix)) if choice.state == "selected"]
-    choices = [c for c in choices if c.group.images[c.target.name].is_pushed or not only_pushed]
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_cells(parser)
+    flags.add_changed_since(parser)
+    flags.add_runtime(parser)
+    flags.add_ci_plan(parser)
+    parser.add_argument("--push", action="store_true", help="push each image to its `registry`")
+
+
+def main(options: argparse.Namespace) -> ExitCode:
+    with pipeline_request(options) as (request, plan):
+        if plan is not None and plan.fork:
+            print("a fork pushes no image, so each test job builds what it cannot pull")
+            return ExitCode.GREEN
+        return _build(request, push=options.push)
+
+
+def _build(request: Request, *, push: bool) -> ExitCode:
+    from gpumatrix.execution.images import prepare_images
+    from gpumatrix.planning.selection import select
+    from gpumatrix.reports.progress import open_progress
+
+    matrix = request.load_matrix()
+    choices = [choice for choice in select(matrix, request.selection_in(matrix)) if choice.state == "selected"]
+    if request.in_pipeline:  # images without a registry are left to the machines that test
+        choices = [choice for choice in choices if choice.group.images[choice.target.name].is_pushed]
     if not choices:
         print("no image is needed")
         return ExitCode.GREEN
@@ -25,7 +51,7 @@ def build(request: Request, *, push: bool, only_pushed: bool = False) -> ExitCod
     outcomes: dict[str, None] = {}
     code = ExitCode.GREEN
     with open_progress(sys.stdout, os.environ) as progress:
-        runtime = runtime_for(request, matrix, progress.say)
+        runtime = request.choose_runtime(matrix, progress.say)
         try:
             for choice, image in prepare_images(runtime, choices, progress.build_line, push=push):
                 if isinstance(image, UsageError):

@@ -2,31 +2,44 @@
 
 from __future__ import annotations
 
+import argparse
+import contextlib
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from gpumatrix.errors import ExitCode
-from gpumatrix.images.engine import EngineUnavailable, connect, engine_errors, explain
-from gpumatrix.images.store import ProjectImages
-from gpumatrix.matrix.model import Matrix
-from gpumatrix.reports.stream import say
-from gpumatrix.reports.wording import plural
-from gpumatrix.request import Request, matrix_for, matrix_if_any
-from gpumatrix.runtimes import leftovers
-from gpumatrix.runtimes.leftovers import Leftover
+
+if TYPE_CHECKING:
+    from gpumatrix.matrix.model import Matrix
+    from gpumatrix.runtimes.leftovers import Leftover
+
+SUMMARY = "remove the images, environments and containers that gpumatrix made for this project"
+EXAMPLES = {"clean --dry-run": "list what would go", "clean --all": "every project's images too"}
 
 _IN_USE = 409  # the engine's answer
 
 
-def clean(request: Request, *, every_project: bool, dry_run: bool) -> ExitCode:
-    matrix = matrix_if_any(request) if every_project else matrix_for(request)
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--all", action="store_true", help="also other projects' images and containers, anybody's")
+    parser.add_argument("--dry-run", action="store_true", help="list them, and remove nothing")
+
+
+def main(options: argparse.Namespace) -> ExitCode:
+    from gpumatrix.images.engine import engine_errors, explain
+    from gpumatrix.images.store import ProjectImages
+    from gpumatrix.reports.stream import say
+    from gpumatrix.reports.wording import plural
+    from gpumatrix.request import Request
+
+    request, every_project, dry_run = Request(options.matrix), options.all, options.dry_run
+    matrix = request.load_matrix_if_any() if every_project else request.load_matrix()
     removed: Counter[str] = Counter()
     gone: set[str | None] = set()
     kept: set[str | None] = set()
     code = ExitCode.GREEN
     verb = "would remove" if dry_run else "removed"
-    with ExitStack() as stack:
+    with contextlib.ExitStack() as stack:
         for found in list(_find(matrix, every_project, stack)):
             reason = found.in_use
             try:
@@ -46,8 +59,13 @@ def clean(request: Request, *, every_project: bool, dry_run: bool) -> ExitCode:
     return code
 
 
-def _find(matrix: Matrix | None, every_project: bool, stack: ExitStack) -> Iterator[Leftover]:
+def _find(matrix: Matrix | None, every_project: bool, stack: contextlib.ExitStack) -> Iterator[Leftover]:
     """Containers first, since they hold their images."""
+    from gpumatrix.images.engine import EngineUnavailable, connect
+    from gpumatrix.images.store import ProjectImages
+    from gpumatrix.reports.stream import say
+    from gpumatrix.runtimes import leftovers
+
     root, only = (None, None) if matrix is None or every_project else (matrix.root, ProjectImages(matrix).names())
     try:
         engine = connect()

@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import sys
-
-from msgspec.structs import asdict
+from dataclasses import asdict
 
 from gpumatrix.errors import ExitCode
-from gpumatrix.execution.header import describe_gpu
-from gpumatrix.hardware.gpus import matching
-from gpumatrix.hardware.inventory import read_inventory
-from gpumatrix.reports.stream import SafeStream
-from gpumatrix.request import Request, matrix_if_any
+
+SUMMARY = "list this machine's GPUs, and the targets that they serve"
+EXAMPLES = {"gpus --json": "for a script"}
 
 
-def list_gpus(request: Request, *, as_json: bool) -> ExitCode:
-    matrix = matrix_if_any(request)
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON")
+
+
+def main(options: argparse.Namespace) -> ExitCode:
+    from gpumatrix.cli.to_request import to_request
+    from gpumatrix.execution.header import describe_gpu
+    from gpumatrix.hardware.gpus import matching
+    from gpumatrix.hardware.inventory import read_inventory
+    from gpumatrix.reports.stream import SafeStream
+
+    matrix = to_request(options).load_matrix_if_any()
     targets = matrix.targets.values() if matrix else ()
     inventory = read_inventory(os.environ)
     gpus = [
@@ -27,7 +35,7 @@ def list_gpus(request: Request, *, as_json: bool) -> ExitCode:
         }
         for gpu in inventory.gpus
     ]
-    if as_json:
+    if options.json:
         facts = {key: getattr(inventory, key) for key in ("driver", "cuda", "broken", "notes")}
         lines = [json.dumps({"version": 1, "gpus": gpus, **facts}, indent=1)]
     elif gpus:

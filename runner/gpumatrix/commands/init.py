@@ -1,35 +1,36 @@
-"""Reads the project, and writes the files that are not there yet."""
+"""`gpumatrix init`: reads the project, and writes the files that are not there yet."""
 
 from __future__ import annotations
 
+import argparse
 import os
 import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpumatrix.adopt.audit import audit_files, project_files
-from gpumatrix.adopt.draft import EXTRA_REQUIREMENTS, make_draft
-from gpumatrix.adopt.suites import PACKAGE_FILES, TEST_FOLDERS, find_groups
-from gpumatrix.checkout.pytest_settings import pytest_settings
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
-from gpumatrix.hardware.inventory import read_inventory
-from gpumatrix.matrix.load import FILE_NAME, load_matrix
-from gpumatrix.matrix.model import Matrix
-from gpumatrix.reports.stream import SafeStream, say, say_on_stderr
-from gpumatrix.text import read_text
+
+SUMMARY = "write a first matrix and noxfile for the project in this folder"
+EXAMPLES = {"init": "it overwrites nothing"}
 
 
-def init(given: Path | None, *, only_print: bool) -> ExitCode:
-    path = Path(os.path.expanduser(given or FILE_NAME))
-    path = path / FILE_NAME if path.is_dir() else path
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--print", action="store_true", help="print the matrix, and write nothing")
+
+
+def main(options: argparse.Namespace) -> ExitCode:
+    from gpumatrix.adopt.audit import audit_files, project_files
+    from gpumatrix.adopt.draft import EXTRA_REQUIREMENTS, make_draft
+    from gpumatrix.adopt.suites import find_groups
+    from gpumatrix.checkout.pytest_settings import pytest_settings
+    from gpumatrix.hardware.inventory import read_inventory
+    from gpumatrix.matrix.load import FILE_NAME, load_matrix
+    from gpumatrix.matrix.model import Matrix
+    from gpumatrix.reports.stream import SafeStream, say, say_on_stderr
+
+    path = _new_matrix_path(options.matrix, may_exist=options.print)
     root = path.parent.resolve()
-    if not root.is_dir():
-        raise UsageError(f"There is no folder {root}. Check the path given to --matrix.")
-    if os.path.lexists(path) and not only_print:
-        raise UsageError(f"{path} exists, and init overwrites nothing. `gpumatrix init --print` shows a new one.")
-    if given is None and root.name in TEST_FOLDERS and any((root.parent / name).is_file() for name in PACKAGE_FILES):
-        raise UsageError(f"This is a folder of tests. Run `gpumatrix init` in the project's top folder, {root.parent}.")
     files = project_files(Matrix(root / path.name, {}, {}))
     groups = find_groups(root, files)
     if not groups:
@@ -37,34 +38,54 @@ def init(given: Path | None, *, only_print: bool) -> ExitCode:
         raise UsageError(f"No file in {root} is named {patterns}. Run `gpumatrix init` in the project's top folder.")
     inventory = read_inventory(os.environ)
     draft = make_draft(root, files, groups, inventory)
-    if only_print:
+    if options.print:
         SafeStream(sys.stdout).write(draft.text)
         if draft.packages:
             say_on_stderr(f"{EXTRA_REQUIREMENTS} must list {', '.join(draft.packages)}.")
         return ExitCode.GREEN
 
-    said = [draft.text]
+    lines = [draft.text]
     if draft.packages:
         wrote = _create(root / EXTRA_REQUIREMENTS, "".join(f"{package}\n" for package in draft.packages))
-        said.append(f"Wrote {EXTRA_REQUIREMENTS}." if wrote else f"{EXTRA_REQUIREMENTS} exists, and is left as it is.")
+        lines.append(f"Wrote {EXTRA_REQUIREMENTS}." if wrote else f"{EXTRA_REQUIREMENTS} exists, and is left as it is.")
     if not _create(path, draft.text):
         raise UsageError(f"{path} appeared while init was reading the project, and is left as it is.")
-    said += [f"Wrote {path}.", *_noxfile(root, path.name)]
+    lines += [f"Wrote {path}.", *_write_noxfile(root, path.name)]
     if draft.unread:
-        said.append(
+        lines.append(
             f"Not read: {', '.join(draft.unread)}. List what the tests need from there in `image.requirements`."
         )
     if inventory.broken:
-        said.append(f"No GPU was seen: {inventory.broken}")
+        lines.append(f"No GPU was seen: {inventory.broken}")
     flag = "" if path == Path(FILE_NAME) else f" --matrix {shlex.quote(str(path))}"
     if unnamed := audit_files(load_matrix(path), files).unnamed:
-        said.append(f"Test files in no group: {len(unnamed)}. `gpumatrix audit{flag}` lists them.")
-    said.append(f"Next: `gpumatrix doctor{flag}` checks this machine, and `gpumatrix run{flag}` runs the tests.")
-    say("\n".join(said))
+        lines.append(f"Test files in no group: {len(unnamed)}. `gpumatrix audit{flag}` lists them.")
+    lines.append(f"Next: `gpumatrix doctor{flag}` checks this machine, and `gpumatrix run{flag}` runs the tests.")
+    say("\n".join(lines))
     return ExitCode.GREEN
 
 
-def _noxfile(root: Path, matrix: str) -> Iterator[str]:
+def _new_matrix_path(given: Path | None, *, may_exist: bool) -> Path:
+    from gpumatrix.adopt.suites import PACKAGE_FILES, TEST_FOLDERS
+    from gpumatrix.matrix.load import FILE_NAME
+
+    path = Path(os.path.expanduser(given or FILE_NAME))
+    path = path / FILE_NAME if path.is_dir() else path
+    root = path.parent.resolve()
+    if not root.is_dir():
+        raise UsageError(f"There is no folder {root}. Check the path given to --matrix.")
+    if os.path.lexists(path) and not may_exist:
+        raise UsageError(f"{path} exists, and init overwrites nothing. `gpumatrix init --print` shows a new one.")
+    if given is None and root.name in TEST_FOLDERS and any((root.parent / name).is_file() for name in PACKAGE_FILES):
+        raise UsageError(f"This is a folder of tests. Run `gpumatrix init` in the project's top folder, {root.parent}.")
+    return path
+
+
+def _write_noxfile(root: Path, matrix: str) -> Iterator[str]:
+    """Yields what to tell the user."""
+    from gpumatrix.matrix.load import FILE_NAME
+    from gpumatrix.text import read_text
+
     lines = ["import gpumatrix.nox", "", f"gpumatrix.nox.sessions({repr(matrix) * (matrix != FILE_NAME)})"]
     noxfile = root / "noxfile.py"
     if _create(noxfile, "".join(f"{line}\n" for line in lines)):

@@ -2,84 +2,63 @@
 
 from __future__ import annotations
 
+import argparse
 import json
 import os
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
-from gpumatrix.causes.classify import Causes
-from gpumatrix.checkout.state import record_activity
+from gpumatrix.cli import flags
 from gpumatrix.errors import ExitCode
-from gpumatrix.events.secrets import Masker, masker_for
-from gpumatrix.events.types import Outcome
-from gpumatrix.execution.jobs import jobs_for
-from gpumatrix.execution.loop import run_jobs, stop_signals
-from gpumatrix.hardware.inventory import read_inventory
-from gpumatrix.output.history import history_for
-from gpumatrix.planning.estimates import ShardEstimates, estimate
-from gpumatrix.planning.selection import CellKey, wanted_on
-from gpumatrix.planning.shards import Plan
-from gpumatrix.planning.tests import Test
-from gpumatrix.reports.escaping import one_line
-from gpumatrix.reports.progress import Progress, open_progress
-from gpumatrix.reports.stream import SafeStream
-from gpumatrix.reports.wording import duration, plural
-from gpumatrix.request import Request, matrix_for, runtime_for, selection_for
-from gpumatrix.scheduling.ports import Job
-from gpumatrix.verdict.judge import NO_MATCH
+
+SUMMARY = "collect, and show the shards without running a test"
+EXAMPLES = {"plan --history report.json --deadline 20m": "how many shards finish in 20 minutes"}
 
 
-class _PlanJournal:
-    def __init__(self, progress: Progress, masker: Masker) -> None:
-        self._progress, self._masker = progress, masker
-        self.plans: dict[CellKey, Plan] = {}
-        self.statuses: set[str] = set()
-
-    def say(self, text: str) -> None:
-        self._progress.say(self._masker.text(text))
-
-    def record(self, cell: CellKey, kind: str, fields: dict[str, Any]) -> None:
-        if kind == "problem":
-            self.statuses.add(fields["status"])
-            self.say(f"[{'/'.join(cell)}] {fields['reason']}\n{fields['detail']}".rstrip())
-
-    def planned(self, cell: CellKey, plan: Plan, to_run: int, fields: dict[str, Any]) -> None:
-        self.plans[cell] = plan
-        for test in plan.tests:
-            if test.settled and test.settled["outcome"] == "failed":
-                self.statuses.add("failed")
-                self.say(f"[{'/'.join(cell)}] {one_line(test.id)} cannot run: {one_line(test.settled['message'])}")
-
-    def revised(self, cell: CellKey, new: Sequence[Test], shard: int, gone: Sequence[int], growth: int) -> None:
-        raise AssertionError("a plan runs no test")
-
-    def test_started(self, cell: CellKey, worker: int, test: Test) -> None:
-        raise AssertionError("a plan runs no test")
-
-    def test_finished(
-        self, cell: CellKey, worker: int, test: Test, outcome: Outcome, final: bool, fields: dict[str, Any]
-    ) -> None:
-        raise AssertionError("a plan runs no test")
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_cells(parser)
+    flags.add_changed_since(parser)
+    flags.add_test(parser)
+    flags.add_scheduling(parser)
+    flags.add_runtime(parser)
+    parser.add_argument(
+        "--deadline", type=flags.duration, metavar="DURATION", help="say how many shards it takes to finish in time"
+    )
+    parser.add_argument("--json", action="store_true", help="print JSON, with each shard's tests")
+    flags.allow_pytest_args(parser)
 
 
-def plan(request: Request, *, as_json: bool) -> ExitCode:
-    matrix = matrix_for(request)
-    selection = selection_for(request, matrix)
+def main(options: argparse.Namespace) -> ExitCode:
+    from gpumatrix.causes.classify import Causes
+    from gpumatrix.checkout.state import record_activity
+    from gpumatrix.cli.to_request import to_request
+    from gpumatrix.events.secrets import masker_for
+    from gpumatrix.execution import preview
+    from gpumatrix.execution.jobs import jobs_for
+    from gpumatrix.execution.loop import run_jobs
+    from gpumatrix.hardware.inventory import read_inventory
+    from gpumatrix.output.history import history_for
+    from gpumatrix.planning.selection import wanted_on
+    from gpumatrix.reports.progress import open_progress
+    from gpumatrix.reports.stream import SafeStream
+    from gpumatrix.signals import stop_signals
+    from gpumatrix.verdict.judge import NO_MATCH
+
+    request = to_request(options)
+    matrix = request.load_matrix()
+    selection = request.selection_in(matrix)
     choices = wanted_on(read_inventory(os.environ), matrix, selection)
     with open_progress(sys.stderr, os.environ) as progress, stop_signals() as stop, record_activity(matrix):
-        history = history_for(request, matrix, progress.say)
+        history = history_for(request.history, matrix, progress.say)
         jobs = [
             replace(job, plan_only=True, shard=request.shard or (1, job.choice.group.shards))
             for job in jobs_for(request, matrix, selection, choices, history, progress.say)
         ]
         masker = masker_for(matrix)
-        journal = _PlanJournal(progress, masker)
+        journal = preview.PlanJournal(progress, masker)
         if absent := ", ".join(dict.fromkeys(c.target.name for c in choices if c.state == "unavailable")):
             progress.say(f"approximate for {absent}: collected without a GPU, since this machine has none that fits")
-        run_jobs(jobs, runtime_for(request, matrix, progress.say), journal, Causes(), progress, stop)
+        run_jobs(jobs, request.choose_runtime(matrix, progress.say), journal, Causes(), progress, stop)
         if stop.is_set():
             return ExitCode.INTERRUPTED
         planned = [(job, journal.plans[job.choice.key]) for job in jobs if job.choice.key in journal.plans]
@@ -87,96 +66,14 @@ def plan(request: Request, *, as_json: bool) -> ExitCode:
         nothing_matches = selection.narrowing.must_match and not any(plan.tests for plan in journal.plans.values())
         if nothing_matches:
             progress.say(NO_MATCH)
-    table = timetable(planned, request, masker.text)
-    text = json.dumps(table, indent=1) if as_json else as_text(table, balanced_by_time=bool(request.history))
-    if as_json or not journal.statuses or any(plan.tests for _, plan in planned):  # an empty table reads like a result
+    table = preview.shard_table(planned, request, masker.text)
+    text = (
+        json.dumps(table, indent=1) if options.json else preview.as_text(table, balanced_by_time=bool(request.history))
+    )
+    if (
+        options.json or not journal.statuses or any(plan.tests for _, plan in planned)
+    ):  # an empty table reads like a result
         SafeStream(sys.stdout).write(text + "\n")
     if "failed" in journal.statuses:
         return ExitCode.FAILED
     return ExitCode.INCOMPLETE if journal.statuses or nothing_matches else ExitCode.GREEN
-
-
-Row = dict[str, Any]
-
-
-def timetable(planned: Sequence[tuple[Job, Plan]], request: Request, mask: Callable[[str], str]) -> Row:
-    shards, cells = [], []
-    gpu_minutes: dict[str, float] = defaultdict(float)
-    for job, plan in planned:
-        target, group = job.choice.target, job.choice.group
-        estimates, count = _estimates(job, plan), job.shard[1]
-        timed = any(test.id in job.timings[test.entry] for test in plan.tests)
-        wall = estimates.wall_seconds(plan, count)
-        for index in [job.shard[0]] if request.shard else range(1, count + 1):
-            places = plan.places_in(index)
-            shards.append(
-                {
-                    "target": target.name,
-                    "group": group.name,
-                    "index": index,
-                    "count": count,
-                    "tests": [mask(plan.tests[place].id) for place in places],
-                    "seconds": round(sum(plan.seconds[place] for place in places), 3),
-                    "minutes": round(wall[index - 1] / 60, 3) if timed else None,
-                    "approximate": job.choice.state == "unavailable",
-                }
-            )
-            if timed and target.gpu is not None:
-                gpu_minutes[target.name] += wall[index - 1] / 60 * group.gpus
-        if request.deadline is not None and timed:
-            most = 1 if group.commands else max(1, len(plan.tests))
-            cells.append(
-                {
-                    "target": target.name,
-                    "group": group.name,
-                    "shards": estimates.shards_for(request.deadline, most),
-                    "least_minutes": round(estimates.slowest(most) / 60, 3),
-                }
-            )
-    found = {"version": 1, "shards": shards, "gpu_minutes": {name: round(n, 3) for name, n in gpu_minutes.items()}}
-    return found if request.deadline is None else {**found, "deadline": {"seconds": request.deadline, "cells": cells}}
-
-
-def _estimates(job: Job, plan: Plan) -> ShardEstimates:
-    group, record = job.choice.group, job.records[0]
-    overlap = record.overlap if group.workers == "auto" else group.workers
-    return ShardEstimates(plan, group.shard_split, estimate(plan.tests, job.timings), overlap, record.startup)
-
-
-def as_text(table: Row, *, balanced_by_time: bool) -> str:
-    from tabulate import tabulate
-
-    shards = table["shards"]
-    timed = any(shard["minutes"] is not None for shard in shards)
-    rows = [
-        [
-            shard["target"] + " (approximate)" * shard["approximate"],
-            shard["group"],
-            f"{shard['index']}/{shard['count']}",
-            f"{len(shard['tests']):,}",
-            *["unknown" if shard["minutes"] is None else _minutes(shard["minutes"])] * timed,
-        ]
-        for shard in shards
-    ]
-    parts = [tabulate(rows, ["target", "group", "shard", "tests", *["minutes"] * timed], disable_numparse=True)]
-    parts.append("\n".join(f"{name}: {_minutes(n)} GPU-minutes" for name, n in table["gpu_minutes"].items()))
-    if "deadline" in table:
-        parts.append(_deadline_text(table["deadline"]))
-    if not balanced_by_time:
-        parts.append("Balanced by count. Pass --history with an earlier report.json to balance by time.")
-    return "\n\n".join(filter(None, parts))
-
-
-def _deadline_text(deadline: Row) -> str:
-    lines = [f"To finish within {duration(deadline['seconds'])}:"]
-    for cell in deadline["cells"]:
-        needs = f"needs {plural(cell['shards'], 'shard')}" if cell["shards"] else None
-        least = f"cannot: its start-up and longest piece take {duration(60 * cell['least_minutes'])}"
-        lines.append(f"  {cell['target']}/{cell['group']} {needs or least}")
-    if not deadline["cells"]:
-        lines.append("  no test's time is known yet; run them once, or pass --history")
-    return "\n".join(lines)
-
-
-def _minutes(minutes: float) -> str:
-    return f"{minutes:,.1f}" if minutes >= 0.1 else "under 0.1"

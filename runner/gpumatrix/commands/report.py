@@ -2,49 +2,71 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from gpumatrix.checkout.state import record_activity, state_folder
+from gpumatrix.cli import flags
+from gpumatrix.commands.ci import pipeline_request
 from gpumatrix.errors import ExitCode
-from gpumatrix.events.secrets import Masker, masker_for
-from gpumatrix.execution.header import listings
-from gpumatrix.matrix.model import Matrix
-from gpumatrix.output import folder
-from gpumatrix.output.coverage import with_coverage
-from gpumatrix.output.history import given_history, with_history
-from gpumatrix.output.publish import publish, without_garbage_collection
-from gpumatrix.output.runs import bring_files, gather
-from gpumatrix.planning.selection import Selection, select
-from gpumatrix.reports.baseline import load_baseline
-from gpumatrix.reports.stream import say_on_stderr
-from gpumatrix.request import Request, matrix_if_any, selection_for
-from gpumatrix.verdict.judge import Criteria, judge
+
+if TYPE_CHECKING:
+    from gpumatrix.matrix.model import Matrix
+    from gpumatrix.planning.selection import Selection
+    from gpumatrix.request import Request
+    from gpumatrix.verdict.judge import Criteria
+
+SUMMARY = "merge the runs in some folders into one report"
+EXAMPLES = {"report out --all --baseline last/report.json": "require every cell, and say what is new"}
 
 
-@without_garbage_collection()
-def report(request: Request, folders: Sequence[Path]) -> ExitCode:
-    # The logs describe their own cells, so the matrix is needed only to select from.
-    matrix = matrix_if_any(request)
-    out = request.out or (state_folder(matrix, "report") if matrix else Path(".gpumatrix", "report"))
-    baseline, history = load_baseline(request.baseline), given_history(request)
-    runs, problems = gather(folders)
-    terms = Criteria(merging=True, strict=request.strict, problems=problems, baseline=baseline)
-    if matrix is not None:
-        terms = _as_selected(terms, matrix, selection_for(request, matrix))
-    with folder.claim(out, say_on_stderr), record_activity(matrix) if matrix else contextlib.nullcontext():
-        folder.discard_reports(out)
-        bring_files(runs, out)
-        verdict = with_history(judge(runs, terms), history)
-        root, masker = (matrix.root, masker_for(matrix)) if matrix else (Path.cwd(), Masker(()))
-        verdict = with_coverage(verdict, runs, out, root, masker.text)
-        publish(verdict, out, root=matrix.root if matrix else None)
-    return verdict.exit_code
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_cells(parser)
+    flags.add_changed_since(parser)
+    flags.add_test(parser)
+    flags.add_reporting(parser)
+    flags.add_ci_plan(parser)
+    flags.add_history(parser, "an earlier report.json, whose durations the new one carries forward")
+    parser.add_argument("folders", nargs="+", type=flags.path, metavar="DIR", help="searched for runs, at any depth")
 
 
-def _as_selected(terms: Criteria, matrix: Matrix, selection: Selection) -> Criteria:
+def main(options: argparse.Namespace) -> ExitCode:
+    with pipeline_request(options) as (request, plan):
+        return merge(request, options.folders if plan is None or plan.groups else [])
+
+
+def merge(request: Request, folders: Sequence[Path]) -> ExitCode:
+    from gpumatrix.checkout.state import record_activity, state_folder
+    from gpumatrix.output import folder
+    from gpumatrix.output.history import given_history
+    from gpumatrix.output.publish import judge_and_publish, without_garbage_collection
+    from gpumatrix.output.runs import copy_logs, find_runs
+    from gpumatrix.reports.baseline import load_baseline
+    from gpumatrix.reports.stream import say_on_stderr
+    from gpumatrix.verdict.judge import Criteria
+
+    with without_garbage_collection():
+        # The logs describe their own cells, so the matrix is needed only to select from.
+        matrix = request.load_matrix_if_any()
+        out = request.out or (state_folder(matrix, "report") if matrix else Path(".gpumatrix", "report"))
+        baseline, history = load_baseline(request.baseline), given_history(request.history)
+        runs, problems = find_runs(folders)
+        criteria = Criteria(merging=True, strict=request.strict, problems=problems, baseline=baseline)
+        if matrix is not None:
+            criteria = _with_expected_cells(criteria, matrix, request.selection_in(matrix))
+        with folder.claim(out, say_on_stderr), record_activity(matrix) if matrix else contextlib.nullcontext():
+            folder.discard_reports(out)
+            copy_logs(runs, out)
+            return judge_and_publish(lambda: runs, criteria, history, out, matrix).exit_code
+
+
+def _with_expected_cells(criteria: Criteria, matrix: Matrix, selection: Selection) -> Criteria:
+    from gpumatrix.execution.header import listings
+    from gpumatrix.planning.selection import select
+
     asked = listings(matrix, select(matrix, replace(selection, optional=True)))
     for listing in asked:
         group = matrix.groups[listing.group]
@@ -54,4 +76,4 @@ def _as_selected(terms: Criteria, matrix: Matrix, selection: Selection) -> Crite
             listing.reason = "optional, and none of the folders ran it"
     # `submit` merges runs whose filter it gave them itself.
     in_full = selection.all and not replace(selection.narrowing, tests=()).filters
-    return replace(terms, cells=asked, waivers=matrix.waivers, only=selection.narrowing.tests, in_full=in_full)
+    return replace(criteria, cells=asked, waivers=matrix.waivers, only=selection.narrowing.tests, in_full=in_full)

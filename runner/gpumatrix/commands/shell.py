@@ -2,31 +2,48 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import functools
 import os
 import shlex
 import sys
 import time
+from typing import TYPE_CHECKING
 
-from gpumatrix.agent.shell import STOP_AT_FAILURE
+from gpumatrix.cli import flags
 from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
-from gpumatrix.execution.images import prepare_images
-from gpumatrix.execution.jobs import secrets_of
-from gpumatrix.execution.machine import launch_for
-from gpumatrix.hardware.gpus import Gpu, take_all_or_none, waiting_for
-from gpumatrix.hardware.inventory import read_inventory
-from gpumatrix.hardware.leases import Leases
-from gpumatrix.matrix.model import Group
-from gpumatrix.planning.selection import Choice, wanted_on
-from gpumatrix.reports.progress import Progress, open_progress
-from gpumatrix.request import Request, matrix_for, runtime_for
-from gpumatrix.runtimes.caches import throwaway_caches
-from gpumatrix.scheduling.sessions import environment
+
+if TYPE_CHECKING:
+    from gpumatrix.hardware.gpus import Gpu
+    from gpumatrix.hardware.leases import Leases
+    from gpumatrix.matrix.model import Group
+    from gpumatrix.planning.selection import Choice
+    from gpumatrix.reports.progress import Progress
+
+SUMMARY = "open a prompt in the container that a cell's tests get"
+EXAMPLES = {"shell --target hopper --group dcp": "with that group's GPUs, variables and setup"}
 
 
-def shell(request: Request) -> int:
-    matrix = matrix_for(request)
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_cells(parser)
+    flags.add_runtime(parser)
+
+
+def main(options: argparse.Namespace) -> int:
+    from gpumatrix.cli.to_request import to_request
+    from gpumatrix.execution.images import prepare_images
+    from gpumatrix.execution.jobs import secrets_of
+    from gpumatrix.execution.machine import launch_for
+    from gpumatrix.hardware.inventory import read_inventory
+    from gpumatrix.hardware.leases import Leases
+    from gpumatrix.planning.selection import wanted_on
+    from gpumatrix.reports.progress import open_progress
+    from gpumatrix.runtimes.caches import throwaway_caches
+    from gpumatrix.scheduling.sessions import environment
+
+    request = to_request(options)
+    matrix = request.load_matrix()
     wanted = wanted_on(read_inventory(os.environ), matrix, request.selection)
     possible = [choice for choice in wanted if choice.state == "selected"]
     if not possible:
@@ -37,7 +54,7 @@ def shell(request: Request) -> int:
     (choice,), group = possible, possible[0].group
     with contextlib.closing(Leases()) as leases:
         with open_progress(sys.stderr, os.environ) as progress:
-            runtime = runtime_for(request, matrix, progress.say)
+            runtime = request.choose_runtime(matrix, progress.say)
             ((_, image),) = prepare_images(runtime, [choice], progress.build_line)
             if isinstance(image, GpumatrixError):
                 raise image
@@ -49,6 +66,8 @@ def shell(request: Request) -> int:
 
 def _script(group: Group) -> str:
     """Setup stops where a run's would, but the prompt still comes, since it is the place to find out why."""
+    from gpumatrix.agent.shell import STOP_AT_FAILURE
+
     enter = f"cd {shlex.quote(group.workdir)}"
     setup = "".join(f"set -e; eval {shlex.quote(command)}\n" for command in group.setup)
     return f"""set -o pipefail; __root="$PWD"; {enter} 2>/dev/null
@@ -61,6 +80,8 @@ exec bash --norc"""
 
 
 def _wait_for_gpus(choice: Choice, leases: Leases, progress: Progress) -> tuple[Gpu, ...]:
+    from gpumatrix.hardware.gpus import take_all_or_none, waiting_for
+
     lease = functools.partial(leases.acquire, purpose=f"a shell in {choice.label}")
     told = False
     while choice.gpus:

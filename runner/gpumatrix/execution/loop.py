@@ -6,7 +6,7 @@ import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from queue import Empty
 
 from gpumatrix.causes.classify import Causes
@@ -20,20 +20,6 @@ from gpumatrix.scheduling.scheduler import Scheduler
 _TICK_SECONDS = 0.05
 _NEWS_PER_TURN = 64
 _SIGNAL_LAG_SECONDS = 0.5
-
-
-@contextlib.contextmanager
-def stop_signals() -> Iterator[threading.Event]:
-    """Within it, Ctrl-C and its like only set the event, so that containers are removed and reports written."""
-    stop = threading.Event()
-    # One that was ignored, as under nohup, stays so.
-    numbers = [signal.SIGINT, signal.SIGTERM] + [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)
-    before = {number: signal.signal(number, lambda *_: stop.set()) for number in numbers}
-    try:
-        yield stop
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
 
 
 def run_jobs(

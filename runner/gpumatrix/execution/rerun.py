@@ -1,4 +1,4 @@
-"""Runs failures again: those that the output folder remembers, or the one of a repro command."""
+"""Runs that build on the one in the output folder: --failed, --case and --resume."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from pathlib import Path
 
 from gpumatrix.errors import GpumatrixError, UsageError
 from gpumatrix.events import json_files
-from gpumatrix.events.log import FILE_NAME, is_event_log, read_events
 from gpumatrix.events.types import (
     EVERYTHING,
     Attempt,
@@ -26,6 +25,7 @@ from gpumatrix.execution.journal import FileJournal
 from gpumatrix.images.image import identity
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.folder import LOGS
+from gpumatrix.output.runs import runs_in
 from gpumatrix.planning.selection import CellKey, Choice
 from gpumatrix.planning.shards import Plan
 from gpumatrix.planning.tests import Test
@@ -38,13 +38,14 @@ from gpumatrix.verdict.judge import Criteria, judge, judge_cells
 from gpumatrix.verdict.last_failed import home_of, key_of, names_above, remembered_after
 from gpumatrix.verdict.merge import MergedTest, merge, places_in
 from gpumatrix.verdict.model import CoverageStatus, RunStatus
-from gpumatrix.verdict.runs import Run, read_runs
+from gpumatrix.verdict.runs import Run
 
-Memory = Mapping[CellKey, Sequence[RememberedTest]]
+Failures = Mapping[CellKey, Sequence[RememberedTest]]
+_PASSES = (Outcome.PASSED, Outcome.FLAKY)
 _MOST_NAMES = 200  # the agent holds each test against each name
 
 
-def memory_of(runs: Sequence[Run], matrix: Matrix) -> Memory:
+def remembered_failures(runs: Sequence[Run], matrix: Matrix) -> Failures:
     remembered = remembered_after(runs[0], judge_cells(runs, Criteria())) if runs else {}
     cells = {(target, group.name) for group in matrix.groups.values() for target in group.targets}
     return {cell: tests for cell, tests in remembered.items() if cell in cells}
@@ -59,16 +60,16 @@ def earlier_runs(folder: Path, request: Request) -> list[Run]:
         return []
 
 
-def narrowed_to_failures(request: Request, folder: Path, runs: Sequence[Run], memory: Memory) -> Request:
+def narrowed_to_failures(request: Request, folder: Path, runs: Sequence[Run], failures: Failures) -> Request:
     if not runs:
         raise UsageError(
             f"--failed: {folder} holds no earlier run. Run the tests first, or name its folder with --out."
         )
-    if not memory and judge(runs, Criteria()).status is not RunStatus.PASSED:
+    if not failures and judge(runs, Criteria()).status is not RunStatus.PASSED:
         raise UsageError(f"--failed: nothing failed in the run in {folder}, but it is incomplete. Use --resume.")
-    if not memory and (shortfall := _coverage_shortfall(folder)):
+    if not failures and (shortfall := _coverage_shortfall(folder)):
         raise UsageError(f"--failed: no test failed in the run in {folder}, but {shortfall}. Leave out --failed.")
-    narrowing = replace(request.selection.narrowing, failed={cell: _names(tests) for cell, tests in memory.items()})
+    narrowing = replace(request.selection.narrowing, failed={cell: _names(tests) for cell, tests in failures.items()})
     request = replace(request, selection=replace(request.selection, narrowing=narrowing))
     # A shard's own failures are not split again.
     if request.shard == (runs[0].header.shard or runs[0].scope.of_shard or ()):
@@ -84,8 +85,8 @@ def with_only_failures(job: Job, remembered: Sequence[RememberedTest]) -> Job:
 
     def keep(tests: list[Test]) -> list[Test]:
         keys = [(entries[test.entry], test.function, test.case) for test in tests]
-        blurred = {test.function for test in tests if test.whole}
-        found = {key for key in keys if key[1] not in blurred}
+        run_whole = {test.function for test in tests if test.whole}
+        found = {key for key in keys if key[1] not in run_whole}
         widened = {home_of(test) for test in remembered if key_of(test) not in found}
         return [
             test
@@ -128,29 +129,21 @@ def _coverage_shortfall(folder: Path) -> str | None:
         return coverage["summary"] if coverage and CoverageStatus(coverage["status"]).is_red else None
 
 
-_PASSES = (Outcome.PASSED, Outcome.FLAKY)
-
-
-def runs_in(folder: Path) -> list[Run]:
-    log = folder / FILE_NAME
-    return read_runs(read_events(log), str(folder)) if is_event_log(log) else []
-
-
-def cannot_resume(folder: Path, why: str) -> UsageError:
+def _cannot_resume(folder: Path, why: str) -> UsageError:
     return UsageError(f"Cannot resume the run in {folder}: {why}. Leave out --resume to start again.")
 
 
-def check_request(folder: Path, runs: Sequence[Run], header: RunEvent) -> None:
+def check_same_request(folder: Path, runs: Sequence[Run], header: RunEvent) -> None:
     for before in (runs[0].header, runs[-1].header):
         if what := source_difference(before, header):
-            raise cannot_resume(folder, f"the source has changed, so this would run different {what}")
+            raise _cannot_resume(folder, f"the source has changed, so this would run different {what}")
         if what := request_difference(before, header):
-            raise cannot_resume(folder, f"this would run different {what}")
+            raise _cannot_resume(folder, f"this would run different {what}")
         if (before.request, before.shard) != (header.request, header.shard):
-            raise cannot_resume(folder, "it selected other tests, or had other arguments")
+            raise _cannot_resume(folder, "it selected other tests, or had other arguments")
 
 
-def check_images(
+def check_same_images(
     folder: Path, runs: Sequence[Run], runtime: Runtime, choices: Sequence[Choice], log: Callable[[str, str], None]
 ) -> None:
     """Those of finished cells too, whose results would otherwise pass for the new image's."""
@@ -160,10 +153,10 @@ def check_images(
             raise image
         if identity(image, runtime.name) != before[choice.key].identity:
             was = before[choice.key].reference
-            raise cannot_resume(folder, f"the image or interpreter of {choice.label} is not what {was} was then")
+            raise _cannot_resume(folder, f"the image or interpreter of {choice.label} is not what {was} was then")
 
 
-def what_remains(folder: Path, runs: Sequence[Run], jobs: Sequence[Job]) -> list[Job]:
+def unfinished_jobs(folder: Path, runs: Sequence[Run], jobs: Sequence[Job]) -> list[Job]:
     """The jobs that the folder's run did not finish, each told which of its tests have a result."""
     remaining = []
     for job in jobs:
@@ -179,8 +172,8 @@ def what_remains(folder: Path, runs: Sequence[Run], jobs: Sequence[Job]) -> list
     return remaining
 
 
-def _is_done(slot: MergedTest) -> bool:
-    return decide(slot.attempts)[0] is not Outcome.MISSING
+def _is_done(earlier: MergedTest) -> bool:
+    return decide(earlier.attempts)[0] is not Outcome.MISSING
 
 
 def _finished(job: Job, slots: Sequence[MergedTest], digest: str, folder: Path) -> Callable[[Plan], set[int]]:
@@ -192,32 +185,36 @@ def _finished(job: Job, slots: Sequence[MergedTest], digest: str, folder: Path) 
             )
         entries = entry_names(job.choice.group)
         tests = [PlannedTest(entries[test.entry], test.id, test.function, test.case, 0) for test in plan.tests]
-        pairs = list(zip(places_in([slot.test for slot in slots], tests), slots, strict=True))
+        pairs = list(zip(places_in([earlier.test for earlier in slots], tests), slots, strict=True))
         # A case that exists only on several GPUs is found again by way of its siblings.
-        lacking = {slot.test.function for place, slot in pairs if place is None and not _is_done(slot)}
-        found = {place: slot for place, slot in pairs if _is_done(slot) and slot.test.function not in lacking}
+        lacking = {earlier.test.function for place, earlier in pairs if place is None and not _is_done(earlier)}
+        found = {
+            place: earlier for place, earlier in pairs if _is_done(earlier) and earlier.test.function not in lacking
+        }
         # A test may build on those before it in its chain, and pytest-dependency skips it unless they pass anew.
         chains = [(test.entry, test.chain) if test.chain else None for test in plan.tests]
         unfinished = {chains[place] for place in plan.places_in(job.shard[0]) if place not in found} - {None}
         return {
             place
-            for place, slot in found.items()
-            if place is not None and not (chains[place] in unfinished and decide(slot.attempts)[0] in _PASSES)
+            for place, earlier in found.items()
+            if place is not None and not (chains[place] in unfinished and decide(earlier.attempts)[0] in _PASSES)
         }
 
     return places
 
 
-class SequelJournal(FileJournal):
-    def follow(self, resumed: Sequence[Run], memory: Memory) -> None:
-        """`memory` has the logs that were kept from earlier runs."""
+class RerunJournal(FileJournal):
+    """Checks that a resumed cell has the packages that it had, and replaces the kept log of a test that runs again."""
+
+    def follow(self, resumed: Sequence[Run], failures: Failures) -> None:
+        """`failures` has the logs that were kept from earlier runs."""
         self._installed = {key: part.installed for run in resumed for key, part in run.parts.items() if part.installed}
-        self._kept = {(cell, t.entry, t.id): t.files for cell, tests in memory.items() for t in tests if t.files}
+        self._kept = {(cell, t.entry, t.id): t.files for cell, tests in failures.items() for t in tests if t.files}
 
     def add(self, cell: CellKey, event: CellEvent) -> None:
         before = self._installed.get(cell)
         if before and isinstance(event, PackagesEvent) and (what := package_difference(before, event)):
-            raise cannot_resume(self._folder, f"{'/'.join(cell)} would run different {what}")
+            raise _cannot_resume(self._folder, f"{'/'.join(cell)} would run different {what}")
         super().add(cell, event)
 
     def add_attempt(self, cell: CellKey, test: Test, attempt: Attempt, final: bool, files: Mapping[str, str]) -> None:

@@ -1,124 +1,194 @@
-"""`gpumatrix run`, from the matrix to the reports."""
+"""The stages of `gpumatrix run`, in the order in which commands/run.py calls them."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import os
-import sys
 import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 from gpumatrix.causes.classify import Causes
 from gpumatrix.checkout.pytest_settings import settings_of_run
 from gpumatrix.checkout.state import read_state, record_activity, state_folder
 from gpumatrix.errors import ExitCode, InfrastructureError
 from gpumatrix.events.log import EventLog
-from gpumatrix.events.secrets import masker_for
-from gpumatrix.events.types import EndEvent, RunProblemEvent, RuntimeEvent, SurveyEvent
+from gpumatrix.events.secrets import Masker, masker_for
+from gpumatrix.events.types import EndEvent, RememberedTest, RunEvent, RunProblemEvent, RuntimeEvent, SurveyEvent
 from gpumatrix.execution import rerun
 from gpumatrix.execution.header import run_header
 from gpumatrix.execution.jobs import jobs_for
-from gpumatrix.execution.loop import run_jobs, stop_signals
-from gpumatrix.execution.rerun import SequelJournal
+from gpumatrix.execution.loop import run_jobs
 from gpumatrix.hardware.inventory import read_inventory
+from gpumatrix.history import History
+from gpumatrix.matrix.model import Matrix
 from gpumatrix.output import folder
-from gpumatrix.output.coverage import with_coverage
-from gpumatrix.output.history import history_for, keep_locally, with_history
+from gpumatrix.output.history import history_for, save_local_history
 from gpumatrix.output.ownership import is_report
-from gpumatrix.output.pytest_files import junit_files, on_this_machine
-from gpumatrix.planning.selection import place_on, select
+from gpumatrix.output.pytest_files import PytestFiles
+from gpumatrix.output.runs import runs_in
+from gpumatrix.planning.selection import Choice, place_on, select
 from gpumatrix.planning.survey import Survey
 from gpumatrix.reports.baseline import load_baseline
-from gpumatrix.reports.progress import open_progress
-from gpumatrix.request import Request, matrix_for, runtime_for, selection_for
-from gpumatrix.verdict.judge import Criteria, judge
+from gpumatrix.reports.progress import Progress
+from gpumatrix.request import Request
+from gpumatrix.runtimes.interface import Runtime
+from gpumatrix.scheduling.ports import Job
+from gpumatrix.verdict.judge import Criteria
 from gpumatrix.verdict.last_failed import carried_by
+from gpumatrix.verdict.model import Baseline
+from gpumatrix.verdict.runs import Run
 
 _IDLE_AFTER = 0.05  # seconds; by then the first agent is starting
 
 
-def run(request: Request) -> ExitCode:
-    with contextlib.ExitStack() as stack:
-        progress = open_progress(sys.stdout, os.environ)
-        with progress:
-            # What is to run, and where.
-            matrix = matrix_for(request)
-            out = request.out or state_folder(matrix, "run")
-            baseline, history = load_baseline(request.baseline), history_for(request, matrix, progress.say)
-            stack.enter_context(folder.claim(out, progress.say))
-            stack.enter_context(record_activity(matrix))
-            runs = rerun.earlier_runs(out, request)
-            resumed, memory = (runs, {}) if request.resume else ([], rerun.memory_of(runs, matrix))
-            if request.failed:
-                request = rerun.narrowed_to_failures(request, out, runs, memory)
-            del runs
-            selection = selection_for(request, matrix)
-            inventory = read_inventory(os.environ)
-            choices = place_on(inventory, select(matrix, selection))
-            selected = [choice for choice in choices if choice.state == "selected"]
-            jobs = jobs_for(request, matrix, selection, selected, history, progress.say)
-            if request.failed:
-                jobs = [rerun.with_only_failures(job, memory[job.choice.key]) for job in jobs]
-            if request.case:
-                jobs = [rerun.with_only_case(job, request.case) for job in jobs]
-            masker = masker_for(matrix)
-            # A pipeline's checkout is fresh, so all that git does not track is the job's own making.
-            source = read_state(matrix, is_report, untracked=not request.in_pipeline)
-            remembered = [test for tests in memory.values() for test in tests]
-            header = run_header(request, matrix, selection, choices, inventory, source, masker, remembered)
+@dataclass(frozen=True)
+class RunInputs:
+    request: Request
+    matrix: Matrix
+    out: Path
+    baseline: Baseline | None
+    history: History
+    masker: Masker
 
-            # Whatever can refuse the run does so before the folder is cleared.
-            if resumed:
-                rerun.check_request(out, resumed, header)
-                jobs = rerun.what_remains(out, resumed, jobs)
-            runtime, trouble = None, None
-            try:
-                runtime = runtime_for(request, matrix, progress.say) if selected else None
-            except InfrastructureError as error:
-                trouble = error
-            if resumed and runtime is not None:
-                rerun.check_images(out, resumed, runtime, selected, progress.build_line)
 
-            # Build, collect and test. All that happens goes into the log.
-            stop = stack.enter_context(stop_signals())
-            if resumed:
-                folder.discard_reports(out)
-            else:
-                folder.clear(out, keep=[file for test in remembered for file in test.files])
-            log = stack.enter_context(contextlib.closing(EventLog(out, masker)))
-            log.begin(header)
-            causes = Causes(matrix.causes)
-            journal = SequelJournal(out, log, choices, progress, causes, masker)
-            journal.follow(resumed, carried_by(resumed[0]) if resumed else memory)
-            try:
-                if runtime is not None:
-                    log.add(RuntimeEvent(runtime.name))
-                    threading.Timer(_IDLE_AFTER, _import_ahead).start()
-                    run_jobs(jobs, runtime, journal, causes, progress, stop, log.flush, request.max_failures)
-            except InfrastructureError as error:
-                trouble = error
-            if trouble is not None:
-                log.add(RunProblemEvent(str(trouble)))
-            junit = junit_files(journal.junit, matrix, runtime, progress.say)
-            survey = Survey(matrix, source.beside_matrix, settings_of_run(matrix, journal.patterns))
-            log.add(SurveyEvent(survey.groups_by_file()))
-            log.add(EndEvent(stop.is_set()))
-            log.flush()
+@dataclass(frozen=True)
+class EarlierRun:
+    """What this run takes from the one in its folder."""
 
-        # The verdict is drawn from the log alone, as in a merge.
-        from gpumatrix.output.publish import publish, without_garbage_collection
+    request: Request  # under --failed, narrowed to the failures
+    resumed: Sequence[Run]  # only under --resume
+    failures: rerun.Failures  # those that the folder remembers; none under --resume
 
-        with without_garbage_collection():
-            runs = rerun.runs_in(out)
-            verdict = judge(runs, Criteria(strict=request.strict, baseline=baseline))
-            locate = functools.partial(on_this_machine, matrix, runtime)
-            verdict = with_coverage(verdict, runs, out, matrix.root, masker.text, locate, later=request.awaits_merge)
-            del runs  # the reports need the room
-            verdict = with_history(verdict, history)
-            publish(verdict, out, junit, matrix.root)
-            keep_locally(matrix, verdict)
-        return verdict.exit_code
+    @property
+    def failed_tests(self) -> list[RememberedTest]:
+        return [test for tests in self.failures.values() for test in tests]
+
+
+@dataclass(frozen=True)
+class Work:
+    choices: Sequence[Choice]  # every cell of the matrix
+    selected: Sequence[Choice]  # those that run here
+    jobs: Sequence[Job]
+    header: RunEvent  # the log's first event
+    project_files: Sequence[str]  # before any test has written one
+
+
+def read_inputs(request: Request, progress: Progress) -> RunInputs:
+    matrix = request.load_matrix()
+    out = request.out or state_folder(matrix, "run")
+    baseline, history = load_baseline(request.baseline), history_for(request.history, matrix, progress.say)
+    return RunInputs(request, matrix, out, baseline, history, masker_for(matrix))
+
+
+@contextlib.contextmanager
+def claim_folder(inputs: RunInputs, progress: Progress) -> Iterator[None]:
+    with folder.claim(inputs.out, progress.say), record_activity(inputs.matrix):
+        yield
+
+
+def read_earlier_run(inputs: RunInputs) -> EarlierRun:
+    request = inputs.request
+    runs = rerun.earlier_runs(inputs.out, request)
+    if request.resume:
+        return EarlierRun(request, runs, {})
+    failures = rerun.remembered_failures(runs, inputs.matrix)
+    if request.failed:
+        request = rerun.narrowed_to_failures(request, inputs.out, runs, failures)
+    return EarlierRun(request, [], failures)
+
+
+def choose_work(inputs: RunInputs, earlier: EarlierRun, progress: Progress) -> Work:
+    request, matrix = earlier.request, inputs.matrix
+    selection = request.selection_in(matrix)
+    inventory = read_inventory(os.environ)
+    choices = place_on(inventory, select(matrix, selection))
+    selected = [choice for choice in choices if choice.state == "selected"]
+    jobs = jobs_for(request, matrix, selection, selected, inputs.history, progress.say)
+    if request.failed:
+        jobs = [rerun.with_only_failures(job, earlier.failures[job.choice.key]) for job in jobs]
+    if request.case:
+        jobs = [rerun.with_only_case(job, request.case) for job in jobs]
+    # A pipeline's checkout is fresh, so all that git does not track is the job's own making.
+    source = read_state(matrix, is_report, untracked=not request.in_pipeline)
+    header = run_header(request, matrix, selection, choices, inventory, source, inputs.masker, earlier.failed_tests)
+    if earlier.resumed:
+        rerun.check_same_request(inputs.out, earlier.resumed, header)
+        jobs = rerun.unfinished_jobs(inputs.out, earlier.resumed, jobs)
+    return Work(choices, selected, jobs, header, source.beside_matrix)
+
+
+def choose_runtime(
+    inputs: RunInputs, earlier: EarlierRun, work: Work, progress: Progress
+) -> Runtime | InfrastructureError | None:
+    """None if no cell runs here. The error is returned, since it belongs in the report."""
+    if not work.selected:
+        return None
+    try:
+        runtime = inputs.request.choose_runtime(inputs.matrix, progress.say)
+    except InfrastructureError as error:
+        return error
+    if earlier.resumed:
+        rerun.check_same_images(inputs.out, earlier.resumed, runtime, work.selected, progress.build_line)
+    return runtime
+
+
+def clear_folder(inputs: RunInputs, earlier: EarlierRun) -> None:
+    if earlier.resumed:
+        folder.discard_reports(inputs.out)
+    else:
+        folder.clear(inputs.out, keep=[file for test in earlier.failed_tests for file in test.files])
+
+
+def run_tests(
+    inputs: RunInputs,
+    earlier: EarlierRun,
+    work: Work,
+    runtime: Runtime | InfrastructureError | None,
+    progress: Progress,
+    stop: threading.Event,
+) -> PytestFiles:
+    """Builds, collects and tests. All that happens goes into the event log."""
+    runtime, problem = (None, runtime) if isinstance(runtime, InfrastructureError) else (runtime, None)
+    with contextlib.closing(EventLog(inputs.out, inputs.masker)) as log:
+        log.begin(work.header)
+        causes = Causes(inputs.matrix.causes)
+        journal = rerun.RerunJournal(inputs.out, log, work.choices, progress, causes, inputs.masker)
+        journal.follow(earlier.resumed, carried_by(earlier.resumed[0]) if earlier.resumed else earlier.failures)
+        try:
+            if runtime is not None:
+                log.add(RuntimeEvent(runtime.name))
+                threading.Timer(_IDLE_AFTER, _import_ahead).start()
+                run_jobs(work.jobs, runtime, journal, causes, progress, stop, log.flush, inputs.request.max_failures)
+        except InfrastructureError as error:
+            problem = error
+        if problem is not None:
+            log.add(RunProblemEvent(str(problem)))
+        files = PytestFiles(inputs.matrix, runtime, journal.junit)
+        for path in (path for path in files.junit if not files.locate(path)):
+            progress.say(f"--junitxml names {path}, which is gone with the container; use junit.xml among the reports")
+        survey = Survey(inputs.matrix, work.project_files, settings_of_run(inputs.matrix, journal.patterns))
+        log.add(SurveyEvent(survey.groups_by_file()))
+        log.add(EndEvent(stop.is_set()))
+        log.flush()
+    return files
+
+
+def report(inputs: RunInputs, earlier: EarlierRun, files: PytestFiles) -> ExitCode:
+    """The verdict is drawn from the log alone, as in a merge."""
+    from gpumatrix.output.publish import judge_and_publish, without_garbage_collection
+
+    out, matrix = inputs.out, inputs.matrix
+    criteria = Criteria(strict=inputs.request.strict, baseline=inputs.baseline)
+    defer = earlier.request.awaits_merge
+    with without_garbage_collection():
+        verdict = judge_and_publish(
+            lambda: runs_in(out), criteria, inputs.history, out, matrix, files, leave_coverage=defer
+        )
+        save_local_history(matrix, verdict)
+    return verdict.exit_code
 
 
 def _import_ahead() -> None:

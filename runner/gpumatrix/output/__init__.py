@@ -1,1 +1,1 @@
-"""The folders that runs write and read, and the steps from a verdict to its reports."""
+"""The output folder, and the steps from its event log to its reports. Start at publish.py."""

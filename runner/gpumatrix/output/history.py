@@ -1,4 +1,4 @@
-"""Where a run's history comes from: --history, or a file beside the matrix that each run renews."""
+"""The history of test times: where a run gets it, and what a verdict adds to it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import msgspec
 
@@ -18,19 +19,20 @@ from gpumatrix.events.types import NOT_RUN, RED, Outcome
 from gpumatrix.history import Cost, History, SessionHistory, covered_seconds, learn, load_history, stored, without_old
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.reports.files import write_atomically
-from gpumatrix.request import Request
 from gpumatrix.verdict.model import CellVerdict, Result, Verdict
 
 _LOCAL_FILE = "history.json"
+_DAY = 86400
 
 
-def given_history(request: Request) -> History:
-    return load_history(request.history) if request.history else History()
+def given_history(given: Path | None) -> History:
+    return load_history(given) if given else History()
 
 
-def history_for(request: Request, matrix: Matrix, say: Callable[[str], None]) -> History:
-    if request.history:
-        return given_history(request)
+def history_for(given: Path | None, matrix: Matrix, say: Callable[[str], None]) -> History:
+    """That of --history, or else the one under .gpumatrix that each run renews."""
+    if given:
+        return load_history(given)
     path = matrix.state_dir / _LOCAL_FILE
     try:
         return load_history(path) if path.is_file() else History()
@@ -39,14 +41,11 @@ def history_for(request: Request, matrix: Matrix, say: Callable[[str], None]) ->
         return History()
 
 
-def keep_locally(matrix: Matrix, verdict: Verdict) -> None:
+def save_local_history(matrix: Matrix, verdict: Verdict) -> None:
     """Only a convenience, so a checkout that cannot be written does without."""
     text = json.dumps({"version": VERSION, "history": verdict.history}, separators=(",", ":"))
     with contextlib.suppress(OSError):
         write_atomically(state_folder(matrix, _LOCAL_FILE), [text])
-
-
-_DAY = 86400
 
 
 def today() -> int:

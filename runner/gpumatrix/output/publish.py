@@ -1,4 +1,4 @@
-"""Gives the verdict to the user: as files, and on the terminal."""
+"""How `run` and `report` both end: the verdict, coverage and history, and then the reports and the summary."""
 
 from __future__ import annotations
 
@@ -6,22 +6,54 @@ import contextlib
 import gc
 import os
 import sys
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from gpumatrix.checkout.files import walk
+from gpumatrix.checkout.git import git, top_of_checkout
 from gpumatrix.events.log import cannot_write
+from gpumatrix.events.secrets import Masker, masker_for
+from gpumatrix.history import History
+from gpumatrix.matrix.model import Matrix
+from gpumatrix.output.folder import COVERAGE
+from gpumatrix.output.history import with_history
 from gpumatrix.output.ownership import is_foreign, refuse_foreign
+from gpumatrix.output.pytest_files import PytestFiles
 from gpumatrix.planning.selection import CellKey
 from gpumatrix.reports.ci_summary import announce
+from gpumatrix.reports.escaping import plain
 from gpumatrix.reports.files import MARKDOWN, REPORT_FILES
 from gpumatrix.reports.formats import write_reports
 from gpumatrix.reports.junit import write_junit
 from gpumatrix.reports.stream import SafeStream, wants_colour
 from gpumatrix.reports.terminal import render_summary
-from gpumatrix.verdict.model import Verdict
+from gpumatrix.verdict.judge import Criteria, judge
+from gpumatrix.verdict.model import CellStatus, Verdict
+from gpumatrix.verdict.runs import Run, RunPart
 
 _MANY_OBJECTS = 300_000
+
+
+def judge_and_publish(
+    read_runs: Callable[[], Sequence[Run]],
+    criteria: Criteria,
+    history: History,
+    out: Path,
+    matrix: Matrix | None,
+    files: PytestFiles | None = None,
+    *,
+    leave_coverage: bool = False,
+) -> Verdict:
+    """The runs are read here, so that their memory is free again for the reports.
+
+    `leave_coverage` leaves coverage to a later merge: reading every source file takes long, and this job holds a GPU.
+    """
+    verdict = _judge_with_coverage(read_runs(), criteria, out, matrix, files, defer=leave_coverage)
+    verdict = with_history(verdict, history)
+    junit = {here: cells for path, cells in files.junit.items() if (here := files.locate(path))} if files else {}
+    _publish(verdict, out, junit, matrix.root if matrix else None)
+    return verdict
 
 
 @contextlib.contextmanager
@@ -39,10 +71,62 @@ def without_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-def publish(
-    verdict: Verdict, out: Path, own_junit: Mapping[Path, Collection[CellKey]] | None = None, root: Path | None = None
-) -> None:
-    """`own_junit` has the files that pytest was told to write, with the cells of each. `root` is the matrix's."""
+def _judge_with_coverage(
+    runs: Sequence[Run], criteria: Criteria, out: Path, matrix: Matrix | None, files: PytestFiles | None, *, defer: bool
+) -> Verdict:
+    """Without `--cov`, this imports nothing of coverage."""
+    verdict = judge(runs, criteria)
+    parts = _parts_with_coverage(verdict, runs)
+    if not parts:
+        return verdict
+    from gpumatrix.coverage.combine import SourceFinder
+    from gpumatrix.coverage.reports import CoveragePlaces, defer_coverage, report_coverage
+
+    if defer or verdict.interrupted:
+        return defer_coverage(verdict, parts)
+    stream = SafeStream(sys.stdout)
+    stream.write("combining coverage\n")
+    root, masker = (matrix.root.resolve(), masker_for(matrix)) if matrix else (Path.cwd().resolve(), Masker(()))
+
+    def checkout() -> list[Path]:
+        top = top_of_checkout(root) or root
+        return [top / file for file in walk(top)]
+
+    def within_project(path: str) -> Path | None:
+        """A log from elsewhere must not choose any file of this machine to be written."""
+        place = (root / path).resolve()
+        if not place.is_relative_to(root) or ".git" in place.relative_to(root).parts:
+            return None
+        return None if git(root, "ls-files", "-z", "--", f":(literal){place}") else place
+
+    places = CoveragePlaces(
+        root,
+        out.resolve() / COVERAGE,
+        SourceFinder(root, checkout),
+        files.locate if files else within_project,
+        masker.text,
+    )
+    verdict, table = report_coverage(verdict, runs, parts, places)
+    if table:
+        stream.write(plain(f"\n{table}"))
+    return verdict
+
+
+def _parts_with_coverage(verdict: Verdict, runs: Sequence[Run]) -> list[RunPart]:
+    """All that ran in the cells that measured, in the matrix's order and then in order of time."""
+    in_turn = sorted(runs, key=lambda run: run.header.time)
+    found = []
+    for cell in verdict.cells:
+        key = cell.target, cell.group
+        parts = [run.parts[key] for run in in_turn if key in run.parts and run.parts[key].plan is not None]
+        if cell.status is not CellStatus.DESELECTED and any(
+            (p.plan and p.plan.coverage is not None) or p.covered for p in parts
+        ):
+            found += parts
+    return found
+
+
+def _publish(verdict: Verdict, out: Path, junit: Mapping[Path, Collection[CellKey]], root: Path | None) -> None:
     stream = SafeStream(sys.stdout)
     summary = render_summary(verdict, width=stream.size()[0], colour=wants_colour(sys.stdout, os.environ), out=out)
     path = out
@@ -50,7 +134,7 @@ def publish(
         # A test, or a plugin, may have written one of that name since the folder was claimed.
         foreign = [name for name in REPORT_FILES if is_foreign(out / name)]
         write_reports(verdict, out, skip=foreign)
-        for path, keys in (own_junit or {}).items():
+        for path, keys in junit.items():
             write_junit(_only(verdict, keys), path)
         refuse_foreign(out / name for name in foreign)
         for line in announce(verdict, out / MARKDOWN, root, os.environ):

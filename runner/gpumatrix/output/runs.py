@@ -1,4 +1,4 @@
-"""Finds the runs in the folders that a CI system delivers, and brings their files into the report's folder."""
+"""Reads the runs that folders hold, and copies their test logs into the folder of a merged report."""
 
 from __future__ import annotations
 
@@ -17,7 +17,12 @@ from gpumatrix.verdict.runs import Run, read_runs
 _MERGED = f"{LOGS}/merged"
 
 
-def gather(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
+def runs_in(folder: Path) -> list[Run]:
+    log = folder / FILE_NAME
+    return read_runs(read_events(log), str(folder)) if is_event_log(log) else []
+
+
+def find_runs(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
     """The runs, each named for its folder, and the problems with finding them."""
     runs: dict[str, list[Run]] = {}
     plans: dict[bytes, PlanEvent] = {}
@@ -33,7 +38,7 @@ def gather(folders: Sequence[Path]) -> tuple[list[Run], list[str]]:
                 continue
             # The same folder may come twice, or a copy of it from before it was resumed.
             first = inside[0].header.id
-            runs[first] = max(inside, runs.get(first, []), key=_fullness)
+            runs[first] = max(inside, runs.get(first, []), key=_completeness)
     return [run for inside in runs.values() for run in inside], problems
 
 
@@ -45,12 +50,12 @@ def _logs_under(given: Path) -> Iterator[Path]:
             yield log
 
 
-def _fullness(runs: Sequence[Run]) -> tuple[int, bool, int]:
+def _completeness(runs: Sequence[Run]) -> tuple[int, bool, int]:
     attempts = sum(len(part.attempts) for run in runs for part in run.parts.values())
     return len(runs), bool(runs) and runs[-1].ended, attempts
 
 
-def bring_files(runs: Sequence[Run], out: Path) -> None:
+def copy_logs(runs: Sequence[Run], out: Path) -> None:
     """Copies the attempts' logs and kept files, and points the attempts at the copies. Absent ones are dropped."""
     remove_matching(out / _MERGED, f"[0-9a-z]*/{LOG_FILES}")
     places: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""CI publishes a folder whatever happens, so a command that fails to start must not leave an older verdict there."""
+"""Withdraws older reports when a command fails to start, since CI publishes the folder whatever happens."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gpumatrix.errors import ExitCode, GpumatrixError
+from gpumatrix.errors import ExitCode, GpumatrixError, UsageError
 from gpumatrix.events import json_files
 from gpumatrix.events.log import FILE_NAME, EventLog
 from gpumatrix.events.secrets import Masker
 from gpumatrix.events.types import RunProblemEvent
+from gpumatrix.matrix.load import find_matrix
+from gpumatrix.matrix.model import Matrix
 from gpumatrix.output import folder
 from gpumatrix.output.ownership import is_ours
 from gpumatrix.reports.files import JSON, REPORT_FILES, write_atomically
@@ -22,21 +24,21 @@ _OUTDATED = "a later command that was to replace these results failed to start"
 
 
 @contextlib.contextmanager
-def no_stale_verdict(out: Path, inputs: Sequence[Path], *, runs_tests: bool, goes_on: bool) -> Iterator[None]:
+def no_stale_verdict(out: Path, inputs: Sequence[Path], *, runs_tests: bool, is_rerun: bool) -> Iterator[None]:
     before = _stamps(out)
     try:
         yield
     except (Exception, KeyboardInterrupt):
         if _stamps(out) == before:  # or else it did start, or another command did
-            withdraw(out, inputs, runs_tests=runs_tests, goes_on=goes_on)
+            withdraw(out, inputs, runs_tests=runs_tests, is_rerun=is_rerun)
         raise
 
 
-def withdraw(out: Path, inputs: Sequence[Path] = (), *, runs_tests: bool, goes_on: bool = False) -> None:
-    """`inputs` are what the next try will read. With `goes_on`, the command was to continue the folder's run."""
+def withdraw(out: Path, inputs: Sequence[Path] = (), *, runs_tests: bool, is_rerun: bool = False) -> None:
+    """`inputs` are what the next try will read. `is_rerun` is for --resume and --failed."""
     report = out / JSON
     with contextlib.suppress(OSError, GpumatrixError), folder.locked(out):
-        if goes_on and is_ours(report) and not _is_green(report):
+        if is_rerun and is_ours(report) and not _is_green(report):
             return
         if runs_tests and is_ours(out / FILE_NAME):  # a merge would draw the old verdict from it again
             with contextlib.suppress(GpumatrixError), contextlib.closing(EventLog(out, Masker(()))) as log:
@@ -46,6 +48,15 @@ def withdraw(out: Path, inputs: Sequence[Path] = (), *, runs_tests: bool, goes_o
         folder.discard_reports(out, keep=[JSON] * is_read)
         if is_read and is_ours(report) and _is_green(report):
             _mark_outdated(report)
+
+
+def state_dir_of(matrix: str | os.PathLike[str] | None) -> Path:
+    """Without reading the matrix, which may be broken or absent."""
+    try:
+        path = find_matrix(Path(matrix) if matrix else None, Path.cwd())
+    except UsageError:
+        path = Path(os.path.expanduser(matrix or "."))
+    return Matrix(path, {}, {}).state_dir
 
 
 def _stamps(out: Path) -> list[tuple[int, int, int]]:

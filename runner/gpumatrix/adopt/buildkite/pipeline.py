@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,11 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpumatrix.adopt.buildkite.groups import VLLM_WORKSPACE, Imported, Inexpressible, import_step
-from gpumatrix.adopt.buildkite.steps import Step, read_steps
+from gpumatrix.adopt.buildkite.steps import Step
 from gpumatrix.adopt.matrix_text import comment, name_from, setting, without_blanks
-from gpumatrix.errors import ExitCode, UsageError
+from gpumatrix.errors import UsageError
 from gpumatrix.matrix.load import load_matrix
-from gpumatrix.reports.stream import SafeStream, say_on_stderr
 
 # vLLM generates its pipeline from files with keys of its own, and with defaults that Buildkite does not have.
 _VLLM_KEYS = frozenset(
@@ -32,22 +30,7 @@ class Conversion:
     notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # groups, by what they lost
 
 
-def import_buildkite(path: Path, image: str | None) -> ExitCode:
-    steps, other_files = read_steps(path)
-    conversion = convert(steps)
-    if not conversion.groups:
-        raise UsageError("\n".join([f"No step of {path} can be a group.", *_left_out(conversion)]))
-    text = "".join(_matrix(conversion, image))
-    _check(text, path)
-    SafeStream(sys.stdout).write(text)
-    summary = [*_summary(conversion, len(steps)), *(f"{name} has no steps." for name in other_files)]
-    if not image and any("image" not in imported.settings for _, imported in conversion.groups.values()):
-        summary.append("\nThe matrix names no image yet. Give it an `image`, or import again with --image.")
-    say_on_stderr("\n".join(summary))
-    return ExitCode.GREEN
-
-
-def convert(steps: Sequence[Step]) -> Conversion:
+def convert(steps: Sequence[Step], source: Path) -> Conversion:
     conversion = Conversion(vllm=any(_VLLM_KEYS & step.keys.keys() for step in steps))
     for step in steps:
         try:
@@ -59,10 +42,12 @@ def convert(steps: Sequence[Step]) -> Conversion:
         conversion.groups[name] = step, imported
         for note in dict.fromkeys(imported.notes):
             conversion.notes[note].append(name)
+    if not conversion.groups:
+        raise UsageError("\n".join([f"No step of {source} can be a group.", *_left_out(conversion)]))
     return conversion
 
 
-def _matrix(conversion: Conversion, image: str | None) -> Iterator[str]:
+def matrix_lines(conversion: Conversion, image: str | None) -> Iterator[str]:
     groups = {name: imported for name, (_, imported) in conversion.groups.items()}
     yield comment("Imported from a Buildkite pipeline. The end of this file lists what did not carry over.")
     yield "version: 1\n\n"
@@ -138,7 +123,7 @@ def _left_out(conversion: Conversion) -> Iterator[str]:
         yield from (f"  {step}" for step in steps)
 
 
-def _summary(conversion: Conversion, steps: int) -> Iterator[str]:
+def summary_lines(conversion: Conversion, steps: int) -> Iterator[str]:
     commands = sum("commands" in imported.settings for _, imported in conversion.groups.values())
     groups = len(conversion.groups)
     yield f"Steps: {steps}. As tests: {groups - commands}. As commands: {commands}. Left out: {steps - groups}."
@@ -148,7 +133,7 @@ def _summary(conversion: Conversion, steps: int) -> Iterator[str]:
         yield from (f"{len(names):5}  {note}" for note, names in conversion.notes.items())
 
 
-def _check(text: str, source: Path) -> None:
+def check_loads(text: str, source: Path) -> None:
     """A pipeline may hold what no matrix can, such as a timeout of years."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "matrix.yaml")

@@ -1,4 +1,4 @@
-"""Slurm's own commands."""
+"""Calls Slurm's own commands: sbatch, squeue, scancel, sacct and scontrol."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _QUEUE_FIELDS = ("JobArrayID", "State", "NodeList", "exit_code", "RestartCnt", "
 
 
 @dataclass(frozen=True)
-class Status:
+class JobStatus:
     state: str
     nodes: str = ""
     reason: str = ""  # why it waits
@@ -63,7 +63,7 @@ def queue_script(options: Sequence[str], script: str) -> str:
 
 def cancel(jobs: Collection[str]) -> None:
     if jobs:
-        _call("scancel", "--quiet", *whole(jobs))
+        _call("scancel", "--quiet", *array_ids(jobs))
 
 
 def cancel_unless_started(job: str) -> None:
@@ -71,12 +71,19 @@ def cancel_unless_started(job: str) -> None:
         _call("scancel", "--quiet", "--state=PENDING", job)
 
 
-def statuses(jobs: Collection[str]) -> dict[str, Status]:
+def statuses(jobs: Collection[str]) -> dict[str, JobStatus]:
     """By id, as in 12 or 12_0. Slurm forgets a job some minutes after its end."""
     if not jobs:
         return {}
     layout = ",".join(f"{field}:|" for field in _QUEUE_FIELDS)
-    words = ["--noheader", "--all", "--array", "--states=all", f"--Format={layout}", f"--jobs={','.join(whole(jobs))}"]
+    words = [
+        "--noheader",
+        "--all",
+        "--array",
+        "--states=all",
+        f"--Format={layout}",
+        f"--jobs={','.join(array_ids(jobs))}",
+    ]
     try:
         lines = _call("squeue", *words).splitlines()
     except InfrastructureError as error:
@@ -88,11 +95,11 @@ def statuses(jobs: Collection[str]) -> dict[str, Status]:
         job, state, nodes, ending, restarts, name, reason, *_ = map(str.strip, row)
         if job in jobs and name.startswith(JOB_PREFIX):  # ids come round again
             code, signal = _read_ending(ending)
-            found[job] = Status(state, nodes, reason, code, signal, int(restarts))
+            found[job] = JobStatus(state, nodes, reason, code, signal, int(restarts))
     return found
 
 
-def remembered(job: str) -> Status | None:
+def accounted_status(job: str) -> JobStatus | None:
     """From the accounting database, where there is one."""
     words = ["--noheader", "--parsable2", "--allocations", "--format=JobID,State,NodeList,ExitCode", f"--jobs={job}"]
     try:
@@ -100,7 +107,7 @@ def remembered(job: str) -> Status | None:
     except InfrastructureError:
         return None
     for _, state, nodes, ending in (row for row in rows if row[0] == job and len(row) == 4):
-        status = Status(state.partition(" ")[0], nodes.replace("None assigned", ""), "", *_read_ending(ending))
+        status = JobStatus(state.partition(" ")[0], nodes.replace("None assigned", ""), "", *_read_ending(ending))
         if status.ended:
             return status
     return None
@@ -115,7 +122,7 @@ def _read_ending(text: str) -> tuple[int, int]:
     return (0 if signal else numbers[0] >> 8), signal
 
 
-def whole(jobs: Collection[str]) -> list[str]:
+def array_ids(jobs: Collection[str]) -> list[str]:
     """The ids of the arrays that these jobs belong to."""
     return list(dict.fromkeys(job.partition("_")[0] for job in jobs))
 

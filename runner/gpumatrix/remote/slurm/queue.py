@@ -1,83 +1,86 @@
-"""`gpumatrix submit`: checks what can be checked here, and then queues the jobs."""
+"""Checks what can be checked on the login node, and then queues the jobs."""
 
 from __future__ import annotations
 
-import shutil
 import signal
-import sys
-import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpumatrix.checkout.state import state_folder
-from gpumatrix.errors import ExitCode, GpumatrixError, InfrastructureError, UsageError
+from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.events.log import cannot_write
 from gpumatrix.execution.images import prepare_images
-from gpumatrix.history import load_history
 from gpumatrix.images.store import STORE_VARIABLE, sif_store
 from gpumatrix.matrix.ci import SlurmRunner, smallest
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output import folder
 from gpumatrix.output.folder import JOBS_FOLDER
+from gpumatrix.output.history import given_history
 from gpumatrix.output.ownership import remove_matching
 from gpumatrix.planning.selection import Choice, select
 from gpumatrix.remote.slurm import client
-from gpumatrix.remote.slurm.scripts import Batch, Order, batches_for, report_batch
+from gpumatrix.remote.slurm.scripts import Batch, JobSettings, batches_for, report_batch
 from gpumatrix.remote.slurm.submission import BASELINE_FILE, HISTORY_FILE, OWN_FILES, Submission, read_submission
-from gpumatrix.remote.slurm.wait import cancel_signals, follow, speaker
 from gpumatrix.reports.baseline import load_baseline
-from gpumatrix.reports.escaping import plain
+from gpumatrix.reports.files import JSON
 from gpumatrix.reports.progress import Progress
 from gpumatrix.reports.wording import plural
-from gpumatrix.request import Request, matrix_for, runtime_for, selection_for
+from gpumatrix.request import Request
 from gpumatrix.runtimes.interface import Runtime, has_apptainer
+from gpumatrix.signals import interrupted_by
 
 
 @dataclass(frozen=True)
-class Manner:
-    sbatch: Sequence[str] = ()
-    dry_run: bool = False
-    wait: bool = True
+class Prepared:
+    """All that is needed to queue the jobs. Nothing has been changed yet."""
+
+    request: Request
+    matrix: Matrix
+    choices: Sequence[Choice]
+    runtime: Runtime
+    settings: JobSettings
+    batches: Sequence[Batch]
+    submission: Submission
+
+    def as_shell(self) -> str:
+        report = report_batch(["JOBS"], self.settings)
+        return "\n".join(batch.as_shell() for batch in (*self.batches, report) if self.batches)
 
 
-def submit(request: Request, for_pytest: Sequence[str], manner: Manner) -> ExitCode:
-    if not manner.dry_run:
-        client.require_slurm()
-    matrix = matrix_for(request)
-    selection = replace(selection_for(request, matrix), all=True)
+def prepare(
+    request: Request, pytest_args: Sequence[str], sbatch: Sequence[str], say: Callable[[str], None], *, dry_run: bool
+) -> Prepared:
+    matrix = request.load_matrix()
+    selection = replace(request.selection_in(matrix), all=True)
     choices = [choice for choice in select(matrix, selection) if choice.state == "selected"]
     out = (request.out or matrix.state_dir / "submit").absolute()
-    progress = speaker(sys.stderr if manner.dry_run else sys.stdout)
-    runtime = _runtime(request, matrix, progress.say)
+    runtime = _runtime(request, matrix, say)
     env = {STORE_VARIABLE: str(sif_store())} if runtime.name == "apptainer" else {}
     cpu = smallest(matrix.ci.runners.slurm, 0) or SlurmRunner()
-    order = Order(out, Path.cwd(), _run_flags(request, matrix, runtime, out), for_pytest, env, manner.sbatch, cpu)
-    batches = list(batches_for(choices, order, client.largest_array(or_guess=manner.dry_run)))
-    report = report_batch(["JOBS"], order)
-    if request.history:
-        load_history(request.history)
+    settings = JobSettings(out, Path.cwd(), _run_flags(request, matrix, runtime, out), pytest_args, env, sbatch, cpu)
+    batches = list(batches_for(choices, settings, client.largest_array(or_guess=dry_run)))
+    # What would fail later, in a job, is refused now.
+    report_batch(["JOBS"], settings)
+    given_history(request.history)
     load_baseline(request.baseline)
-    if manner.dry_run:
-        print(plain("\n".join(batch.as_shell() for batch in (*batches, report) if batches)), end="")
-        return ExitCode.GREEN
-
-    state_folder(matrix, "submit")
     submission = Submission(out, matrix.path, selection, request.strict)
-    with cancel_signals() as stop:
-        with folder.claim(out, progress.say):
-            _refuse_if_under_way(out)
-            _get_images(runtime, choices, progress)
-            _start_afresh(out, {HISTORY_FILE: request.history, BASELINE_FILE: request.baseline})
-            _queue(submission, batches, stop, progress.say)
-            folder.clear(out)
-            if submission.jobs and not stop.is_set():
-                _queue_report(submission, order, progress.say)
-        if manner.wait or stop.is_set() or not submission.jobs:
-            return follow(submission, stop, progress.say)
-    progress.say(f"The report will be in {out}. To wait for it: gpumatrix submit --attach --out {out}")
-    return ExitCode.GREEN
+    return Prepared(request, matrix, choices, runtime, settings, batches, submission)
+
+
+def queue_jobs(prepared: Prepared, progress: Progress, stop: threading.Event) -> Submission:
+    request, submission, out = prepared.request, prepared.submission, prepared.submission.out
+    state_folder(prepared.matrix, "submit")
+    with folder.claim(out, progress.say):
+        _refuse_if_under_way(out)
+        _get_images(prepared.runtime, prepared.choices, progress)
+        _reset_jobs_folder(out, {HISTORY_FILE: request.history, BASELINE_FILE: request.baseline})
+        _queue_tests(submission, prepared.batches, stop, progress.say)
+        folder.clear(out)
+        if submission.jobs and not stop.is_set():
+            _queue_report(submission, prepared.settings, progress.say)
+    return submission
 
 
 def _runtime(request: Request, matrix: Matrix, say: Callable[[str], None]) -> Runtime:
@@ -85,7 +88,7 @@ def _runtime(request: Request, matrix: Matrix, say: Callable[[str], None]) -> Ru
     if (request.runtime or matrix.runtime) == "auto" and not request.python and has_apptainer():
         say("runtime: apptainer, since it is installed here")
         request = replace(request, runtime="apptainer")
-    return runtime_for(request, matrix, say)
+    return request.choose_runtime(matrix, say)
 
 
 def _run_flags(request: Request, matrix: Matrix, runtime: Runtime, out: Path) -> list[str]:
@@ -104,46 +107,43 @@ def _run_flags(request: Request, matrix: Matrix, runtime: Runtime, out: Path) ->
 
 def _refuse_if_under_way(out: Path) -> None:
     earlier = read_submission(out)
-    living = [job for job, status in client.statuses(earlier.ids if earlier else ()).items() if not status.ended]
-    if living:
+    unfinished = [job for job, status in client.statuses(earlier.ids if earlier else ()).items() if not status.ended]
+    if unfinished:
         raise UsageError(
-            f"Slurm still has jobs that write to {out}, such as {living[0]}. "
+            f"Slurm still has jobs that write to {out}, such as {unfinished[0]}. "
             "Wait for them with --attach, where Ctrl-C cancels them, or choose another --out."
         )
 
 
-def _start_afresh(out: Path, inputs: dict[str, Path | None]) -> None:
-    """The inputs are copied, so that every job reads the same. They may be the very report that is replaced."""
+def _reset_jobs_folder(out: Path, inputs: dict[str, Path | None]) -> None:
+    """The inputs are copied, so that every job reads the same. They may be among the files that are removed."""
+    jobs = out / JOBS_FOLDER
     try:
-        with tempfile.TemporaryDirectory(dir=out) as scratch:
-            for name, source in inputs.items():
-                if source:
-                    shutil.copyfile(source / "report.json" if source.is_dir() else source, Path(scratch, name))
-            jobs = out / JOBS_FOLDER
-            for job in filter(Path.is_dir, list(jobs.glob("*/*/*"))):
-                folder.clear(job)
-            remove_matching(jobs, OWN_FILES)
-            jobs.mkdir(exist_ok=True)
-            for copy in Path(scratch).iterdir():
-                copy.rename(jobs / copy.name)
+        copies = {name: (path / JSON if path.is_dir() else path).read_bytes() for name, path in inputs.items() if path}
+        for job in filter(Path.is_dir, list(jobs.glob("*/*/*"))):
+            folder.clear(job)
+        remove_matching(jobs, OWN_FILES)
+        jobs.mkdir(exist_ok=True)
+        for name, content in copies.items():
+            (jobs / name).write_bytes(content)
     except OSError as error:
         raise cannot_write(out, error) from None
 
 
 def _get_images(runtime: Runtime, choices: Sequence[Choice], progress: Progress) -> None:
     """Here, so that no job holds a GPU while it waits for one, or waits in the queue for one that cannot be had."""
-    before = {number: signal.signal(number, signal.default_int_handler) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        for choice, image in prepare_images(runtime, choices, progress.build_line):
-            if isinstance(image, GpumatrixError):
-                raise type(image)(f"Nothing was queued. {choice.label}: {image}")
-    finally:
-        runtime.cancel()
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    with interrupted_by(signal.SIGINT, signal.SIGTERM):
+        try:
+            for choice, image in prepare_images(runtime, choices, progress.build_line):
+                if isinstance(image, GpumatrixError):
+                    raise type(image)(f"Nothing was queued. {choice.label}: {image}")
+        finally:
+            runtime.cancel()
 
 
-def _queue(submission: Submission, batches: Sequence[Batch], stop: threading.Event, say: Callable[[str], None]) -> None:
+def _queue_tests(
+    submission: Submission, batches: Sequence[Batch], stop: threading.Event, say: Callable[[str], None]
+) -> None:
     """All of them, or none."""
     try:
         for batch in batches:
@@ -165,8 +165,8 @@ def _queue(submission: Submission, batches: Sequence[Batch], stop: threading.Eve
         raise
 
 
-def _queue_report(submission: Submission, order: Order, say: Callable[[str], None]) -> None:
-    batch = report_batch(client.whole(submission.jobs), order)
+def _queue_report(submission: Submission, settings: JobSettings, say: Callable[[str], None]) -> None:
+    batch = report_batch(client.array_ids(submission.jobs), settings)
     try:
         submission.report_job = client.queue_script(batch.options, batch.script)
     except InfrastructureError as error:

@@ -1,4 +1,4 @@
-"""The calls of sbatch that a selection takes, as data."""
+"""The scripts and options that sbatch is given for a selection, as data."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gpumatrix.errors import UsageError
 from gpumatrix.matrix.ci import SlurmRunner, smallest
 from gpumatrix.planning.selection import Choice
 from gpumatrix.remote.slurm.client import JOB_PREFIX
-from gpumatrix.remote.slurm.submission import Job, slurm_log
+from gpumatrix.remote.slurm.submission import SlurmJob, slurm_log
 from gpumatrix.reports.ci_summary import SWITCH
 
 _MARGIN_SECONDS = 600  # around a group's `time_limit`, for starting the container and writing the results
@@ -23,13 +23,13 @@ _OUR_OPTIONS = re.compile(r"-[aeJMoQW]|--(array|clusters?|error|job-name|output|
 
 
 @dataclass(frozen=True)
-class Order:
+class JobSettings:
     """What all the jobs have in common."""
 
     out: Path
     cwd: Path
     run: Sequence[str]  # flags for `gpumatrix run`
-    for_pytest: Sequence[str]
+    pytest_args: Sequence[str]
     env: Mapping[str, str]
     sbatch: Sequence[str]
     without_gpu: SlurmRunner = field(default_factory=SlurmRunner)  # from ci.runners
@@ -39,42 +39,42 @@ class Order:
 class Batch:
     options: tuple[str, ...]
     script: str
-    jobs: tuple[Job, ...] = ()
+    jobs: tuple[SlurmJob, ...] = ()
     is_array: bool = False
 
-    def ids(self, given: str) -> dict[str, Job]:
+    def ids(self, given: str) -> dict[str, SlurmJob]:
         return {f"{given}_{task}" if self.is_array else given: job for task, job in enumerate(self.jobs)}
 
     def as_shell(self) -> str:
         return f"sbatch {shlex.join(self.options)} <<'GPUMATRIX'\n{self.script}GPUMATRIX\n"
 
 
-def batches_for(choices: Sequence[Choice], order: Order, largest_array: int) -> Iterator[Batch]:
+def batches_for(choices: Sequence[Choice], settings: JobSettings, largest_array: int) -> Iterator[Batch]:
     """One array for the jobs of a target that ask for the same resources."""
-    alike: dict[tuple[str, tuple[str, ...]], list[Job]] = {}
+    alike: dict[tuple[str, tuple[str, ...]], list[SlurmJob]] = {}
     for choice in choices:
         count = choice.group.shards
-        jobs = [Job(*choice.key, index, count) for index in range(1, count + 1)]
-        alike.setdefault((choice.target.name, _resources(choice, order)), []).extend(jobs)
+        jobs = [SlurmJob(*choice.key, index, count) for index in range(1, count + 1)]
+        alike.setdefault((choice.target.name, _resources(choice, settings)), []).extend(jobs)
     size = max(largest_array, 1)
     for (target, resources), jobs in alike.items():
         for start in range(0, len(jobs), size):
             some = jobs[start : start + size]
             array = [f"--array=0-{len(some) - 1}"] if largest_array else []
-            cases = "".join(f"  {task}) exec {_run(job, order)} ;;\n" for task, job in enumerate(some))
-            body = f'case "$SLURM_ARRAY_TASK_ID" in\n{cases}esac' if array else f"exec {_run(some[0], order)}"
-            options = _options(target, "%A_%a" if array else "%j", [*array, *resources], order)
-            yield Batch(options, _script(body, order), tuple(some), bool(array))
+            cases = "".join(f"  {task}) exec {_run(job, settings)} ;;\n" for task, job in enumerate(some))
+            body = f'case "$SLURM_ARRAY_TASK_ID" in\n{cases}esac' if array else f"exec {_run(some[0], settings)}"
+            options = _options(target, "%A_%a" if array else "%j", [*array, *resources], settings)
+            yield Batch(options, _script(body, settings), tuple(some), bool(array))
 
 
-def report_batch(after: Sequence[str], order: Order) -> Batch:
-    options = _options("report", "%j", [f"--time={_REPORT_MINUTES}", *_placement(order.without_gpu, 0)], order)
-    command = _gpumatrix("submit", "--attach", "--out", str(order.out))
+def report_batch(after: Sequence[str], settings: JobSettings) -> Batch:
+    options = _options("report", "%j", [f"--time={_REPORT_MINUTES}", *_placement(settings.without_gpu, 0)], settings)
+    command = _gpumatrix("submit", "--attach", "--out", str(settings.out))
     # Last, so that a dependency which the user gave for every job does not replace it.
-    return Batch((*options, f"--dependency=afterany:{':'.join(after)}"), _script(f"exec {command}", order))
+    return Batch((*options, f"--dependency=afterany:{':'.join(after)}"), _script(f"exec {command}", settings))
 
 
-def _resources(choice: Choice, order: Order) -> tuple[str, ...]:
+def _resources(choice: Choice, settings: JobSettings) -> tuple[str, ...]:
     target, group = choice.target, choice.group
     runners, gpus = target.runners.slurm, group.gpus if target.gpu else 0
     runner = smallest(runners, gpus)
@@ -87,7 +87,7 @@ def _resources(choice: Choice, order: Order) -> tuple[str, ...]:
     if target.gpu:
         gpus = next(size for size, named in runners.items() if named is runner) or gpus
     limit = [f"--time={math.ceil((group.time_limit + _MARGIN_SECONDS) / 60)}"] if group.time_limit else []
-    return (*limit, *_placement(runner or order.without_gpu, gpus))
+    return (*limit, *_placement(runner or settings.without_gpu, gpus))
 
 
 def _placement(runner: SlurmRunner, gpus: int) -> list[str]:
@@ -106,34 +106,34 @@ def _checked(options: Sequence[str]) -> Sequence[str]:
     return options
 
 
-def _options(name: str, job_id: str, own: Sequence[str], order: Order) -> tuple[str, ...]:
+def _options(name: str, job_id: str, own: Sequence[str], settings: JobSettings) -> tuple[str, ...]:
     """Of two that contradict each other, sbatch takes the later."""
-    if "\\" in str(order.out):
-        raise UsageError(f"Slurm cannot write logs to {order.out}, which has a backslash. Choose another --out.")
-    log = slurm_log(Path(str(order.out).replace("%", "%%")), job_id)
+    if "\\" in str(settings.out):
+        raise UsageError(f"Slurm cannot write logs to {settings.out}, which has a backslash. Choose another --out.")
+    log = slurm_log(Path(str(settings.out).replace("%", "%%")), job_id)
     fixed = ["--parsable", f"--job-name={JOB_PREFIX}-{name}", f"--output={log}", "--open-mode=append"]
-    return (*fixed, "--nodes=1", "--ntasks=1", "--requeue", "--export=ALL", *own, *_checked(order.sbatch))
+    return (*fixed, "--nodes=1", "--ntasks=1", "--requeue", "--export=ALL", *own, *_checked(settings.sbatch))
 
 
-def _script(body: str, order: Order) -> str:
+def _script(body: str, settings: JobSettings) -> str:
     lines = [
         "#!/bin/sh",
-        f"cd {shlex.quote(str(order.cwd))} || exit",
+        f"cd {shlex.quote(str(settings.cwd))} || exit",
         # Slurm numbers GPUs by their place on the bus, and CUDA by default puts the fastest first.
         "export CUDA_DEVICE_ORDER=PCI_BUS_ID",
         # Where a pipeline submits, only the command that waits is to write to its summary.
         f"export {SWITCH}=off",
-        *(f"export {name}={shlex.quote(value)}" for name, value in order.env.items()),
+        *(f"export {name}={shlex.quote(value)}" for name, value in settings.env.items()),
     ]
     return "\n".join([*lines, body, ""])
 
 
-def _run(job: Job, order: Order) -> str:
+def _run(job: SlurmJob, settings: JobSettings) -> str:
     """Always with --resume: a requeued job runs the same script again."""
     words = ["run", f"--target={job.target}", f"--group={job.group}"]
     words += [f"--shard={job.index}/{job.count}"] if job.shard else []
-    words += ["--resume", f"--out={job.folder(order.out)}", *order.run]
-    return _gpumatrix(*words, *(["--", *order.for_pytest] if order.for_pytest else []))
+    words += ["--resume", f"--out={job.folder(settings.out)}", *settings.run]
+    return _gpumatrix(*words, *(["--", *settings.pytest_args] if settings.pytest_args else []))
 
 
 def _gpumatrix(*words: str) -> str:

@@ -1,4 +1,4 @@
-"""What was queued, as kept in the output folder for the report job and for `--attach`."""
+"""submission.json: what was queued, kept in the output folder for the report job and for `--attach`."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from gpumatrix.events.log import cannot_write
 from gpumatrix.output.folder import JOBS_FOLDER
 from gpumatrix.planning.selection import Narrowing, Selection
 from gpumatrix.reports.files import write_atomically
+from gpumatrix.request import Request
 
 FORMAT = 1
 HISTORY_FILE = "history.json"
@@ -21,7 +22,7 @@ OWN_FILES = r"(submission|history|baseline)\.json|slurm-[\d_]+\.log"  # beside t
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
     target: str
     group: str
     index: int  # from 1
@@ -45,12 +46,18 @@ class Submission:
     matrix: Path
     selection: Selection  # as it was worked out then: the checkout may have moved on
     strict: bool
-    jobs: dict[str, Job] = field(default_factory=dict)  # by Slurm's id
+    jobs: dict[str, SlurmJob] = field(default_factory=dict)  # by Slurm's id
     report_job: str | None = None
 
     @property
     def ids(self) -> list[str]:
         return [*self.jobs, *filter(None, [self.report_job])]
+
+    def report_request(self) -> Request:
+        history, baseline = _kept(self.out, HISTORY_FILE), _kept(self.out, BASELINE_FILE)
+        return Request(
+            self.matrix, self.selection, history=history, baseline=baseline, out=self.out, strict=self.strict
+        )
 
     def write(self) -> None:
         path = self.out / JOBS_FOLDER / _FILE
@@ -66,12 +73,12 @@ def slurm_log(out: Path, job_id: str) -> Path:
     return out / JOBS_FOLDER / f"slurm-{job_id}.log"
 
 
-def kept(out: Path, name: str) -> Path | None:
+def _kept(out: Path, name: str) -> Path | None:
     return path if (path := out / JOBS_FOLDER / name).exists() else None
 
 
 def read_submission(out: Path) -> Submission | None:
-    if (path := kept(out, _FILE)) is None:
+    if (path := _kept(out, _FILE)) is None:
         return None
     try:
         stored = json.loads(path.read_bytes())
@@ -80,7 +87,7 @@ def read_submission(out: Path) -> Submission | None:
         asked = _with_tuples(stored["selection"])
         asked["narrowing"] = Narrowing(**_with_tuples(asked["narrowing"]))
         selection = Selection(**asked)
-        jobs = {job_id: Job(**job) for job_id, job in stored["jobs"].items()}
+        jobs = {job_id: SlurmJob(**job) for job_id, job in stored["jobs"].items()}
         return Submission(out, Path(stored["matrix"]), selection, stored["strict"], jobs, stored["report_job"])
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         raise UsageError(f"{path} is damaged. Remove it, or choose another --out.") from None

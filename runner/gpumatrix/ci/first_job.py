@@ -1,0 +1,91 @@
+"""`gpumatrix ci --start`: a pipeline's first job, which chooses the groups and fetches the last report."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from gpumatrix.changed_since import left_out_since
+from gpumatrix.ci import buildkite, github
+from gpumatrix.ci.download import NoReport
+from gpumatrix.ci.jobs import OPTIONAL, PipelineEvent
+from gpumatrix.ci.pipelines import SYSTEMS, jobs_for, note
+from gpumatrix.ci.plan import HISTORY_FILE, PLAN_FILE, PipelinePlan
+from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
+from gpumatrix.events.log import cannot_write
+from gpumatrix.history import load_history
+from gpumatrix.matrix.model import Matrix
+from gpumatrix.output.ownership import refuse_foreign
+from gpumatrix.reports.baseline import load_baseline
+from gpumatrix.reports.files import JSON
+
+
+def start(matrix: Matrix, system: str, folder: Path, *, dynamic: bool) -> ExitCode:
+    try:
+        plan = _decide(matrix, system, SYSTEMS[system].read_event())
+        refuse_foreign([folder / PLAN_FILE], "folder for --start")
+        refuse_foreign([folder / HISTORY_FILE], "folder for --start", kind=JSON)
+        folder.mkdir(parents=True, exist_ok=True)
+        plan.write(folder)
+        if why := _fetch_last_report(system, folder / HISTORY_FILE):
+            note(f"no earlier report, so shards are not balanced by time: {why}")
+        else:
+            note("the default branch's last report is the history and the baseline")
+        note(f"groups to run: {', '.join(plan.groups) or 'none'}")
+        if system == "github":
+            github.write_outputs(jobs_for(matrix, system), plan)
+    except KeyError as error:
+        raise UsageError(f"--start is for the first job of a {system} pipeline, and {error} is not set here.") from None
+    except OSError as error:
+        raise cannot_write(folder, error) from None
+    if dynamic:
+        buildkite.upload(jobs_for(matrix, system), plan)
+    return ExitCode.GREEN
+
+
+def _decide(matrix: Matrix, system: str, event: PipelineEvent) -> PipelinePlan:
+    optional = [group.name for group in matrix.groups.values() if group.optional]
+    asked = "all" if event.nightly else os.environ.get(OPTIONAL) or "none"
+    # Elsewhere one group has a button of its own.
+    allowed = ["none", "all", *(optional if system == "github" else ())]
+    if asked not in allowed:
+        raise UsageError(f'{OPTIONAL} is "{asked}"; expected one of {", ".join(allowed)}.')
+    left_out = left_out_since(matrix, event.base, note) if event.base and asked != "all" else {}
+    for name in optional:
+        left_out.pop(name, None)
+        if asked != "all" and name != asked:
+            left_out[name] = "optional: it runs nightly, or on request"
+    return PipelinePlan(
+        [name for name in matrix.groups if name not in left_out], left_out, event.fork, None if event.base else system
+    )
+
+
+def _fetch_last_report(system: str, path: Path) -> str | None:
+    """The default branch's, which is a pipeline's history and baseline. Returns why there is none."""
+    path.unlink(missing_ok=True)
+    try:
+        report = SYSTEMS[system].last_report()
+        if report is None:
+            raise NoReport("the default branch has none yet")
+        path.write_bytes(report)
+        # One that the jobs cannot read would fail every pipeline from now on.
+        load_history(path)
+        load_baseline(path)
+    except (NoReport, UsageError) as error:
+        path.unlink(missing_ok=True)
+        return str(error)
+    return None
+
+
+@contextlib.contextmanager
+def newest_report(plan: PipelinePlan) -> Iterator[Path | None]:
+    """For the report job. The outcomes of a pipeline that ended meanwhile would otherwise be lost."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, HISTORY_FILE)
+        with contextlib.suppress(KeyError, InfrastructureError):  # the plan's will do
+            if plan.system:
+                _fetch_last_report(plan.system, path)
+        yield path if path.exists() else None

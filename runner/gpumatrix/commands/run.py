@@ -1,0 +1,57 @@
+"""`gpumatrix run`: from the matrix to the reports, stage by stage."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import sys
+
+from gpumatrix.cli import flags
+from gpumatrix.commands.ci import pipeline_request
+from gpumatrix.errors import ExitCode
+
+SUMMARY = "build, collect, run and report"
+EXAMPLES = {
+    "run --target hopper --group dcp": "one cell, which must run",
+    "run --changed-since origin/main": "the groups that this branch concerns",
+    "run --failed -- -x": "what failed last time, up to the first failure",
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    flags.add_cells(parser)
+    flags.add_changed_since(parser)
+    flags.add_test(parser)
+    flags.add_scheduling(parser)
+    flags.add_runtime(parser)
+    flags.add_reporting(parser)
+    parser.add_argument("--case", metavar="DIGEST", help="from a repro command: the case of --test with these values")
+    parser.add_argument("--resume", action="store_true", help="run only what the run in --out did not finish")
+    parser.add_argument("--failed", action="store_true", help="run only what failed in the run in --out")
+    parser.add_argument(
+        "--repeat", type=flags.count(1), default=1, metavar="N", help="run each test N times, to find flaky ones"
+    )
+    parser.add_argument("--maxfail", type=flags.count(1), metavar="N", help="stop the whole run after N failures")
+    flags.add_ci_plan(parser)
+    flags.allow_pytest_args(parser)
+    parser.epilog = f"Arguments after `--` go to pytest, and only narrow what each group runs.\n\n{parser.epilog}"
+
+
+def main(options: argparse.Namespace) -> ExitCode:
+    from gpumatrix.execution import stages
+    from gpumatrix.reports.progress import open_progress
+    from gpumatrix.signals import stop_signals
+
+    with pipeline_request(options) as (request, _), contextlib.ExitStack() as until_the_end:
+        with open_progress(sys.stdout, os.environ) as progress:
+            inputs = stages.read_inputs(request, progress)
+            until_the_end.enter_context(stages.claim_folder(inputs, progress))
+            earlier = stages.read_earlier_run(inputs)
+            work = stages.choose_work(inputs, earlier, progress)
+            runtime = stages.choose_runtime(inputs, earlier, work, progress)
+            # Whatever can refuse the run has done so, and Ctrl-C now leads to a report.
+            stop = until_the_end.enter_context(stop_signals())
+            stages.clear_folder(inputs, earlier)
+            pytest_files = stages.run_tests(inputs, earlier, work, runtime, progress, stop)
+        return stages.report(inputs, earlier, pytest_files)

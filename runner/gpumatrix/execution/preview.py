@@ -1,0 +1,137 @@
+"""For `gpumatrix plan`: a journal that only keeps each cell's plan, and the table of shards and their times."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gpumatrix.events.secrets import Masker
+from gpumatrix.events.types import Outcome
+from gpumatrix.planning.estimates import ShardEstimates, estimate
+from gpumatrix.planning.selection import CellKey
+from gpumatrix.planning.shards import Plan
+from gpumatrix.planning.tests import Test
+from gpumatrix.reports.escaping import one_line
+from gpumatrix.reports.progress import Progress
+from gpumatrix.reports.wording import duration, plural
+from gpumatrix.request import Request
+from gpumatrix.scheduling.ports import Job
+
+Row = dict[str, Any]
+
+
+class PlanJournal:
+    def __init__(self, progress: Progress, masker: Masker) -> None:
+        self._progress, self._masker = progress, masker
+        self.plans: dict[CellKey, Plan] = {}
+        self.statuses: set[str] = set()
+
+    def say(self, text: str) -> None:
+        self._progress.say(self._masker.text(text))
+
+    def record(self, cell: CellKey, kind: str, fields: dict[str, Any]) -> None:
+        if kind == "problem":
+            self.statuses.add(fields["status"])
+            self.say(f"[{'/'.join(cell)}] {fields['reason']}\n{fields['detail']}".rstrip())
+
+    def planned(self, cell: CellKey, plan: Plan, to_run: int, fields: dict[str, Any]) -> None:
+        self.plans[cell] = plan
+        for test in plan.tests:
+            if test.settled and test.settled["outcome"] == "failed":
+                self.statuses.add("failed")
+                self.say(f"[{'/'.join(cell)}] {one_line(test.id)} cannot run: {one_line(test.settled['message'])}")
+
+    def revised(self, cell: CellKey, new: Sequence[Test], shard: int, gone: Sequence[int], growth: int) -> None:
+        raise AssertionError("a plan runs no test")
+
+    def test_started(self, cell: CellKey, worker: int, test: Test) -> None:
+        raise AssertionError("a plan runs no test")
+
+    def test_finished(
+        self, cell: CellKey, worker: int, test: Test, outcome: Outcome, final: bool, fields: dict[str, Any]
+    ) -> None:
+        raise AssertionError("a plan runs no test")
+
+
+def shard_table(planned: Sequence[tuple[Job, Plan]], request: Request, mask: Callable[[str], str]) -> Row:
+    shards, cells = [], []
+    gpu_minutes: dict[str, float] = defaultdict(float)
+    for job, plan in planned:
+        target, group = job.choice.target, job.choice.group
+        estimates, count = _estimates(job, plan), job.shard[1]
+        timed = any(test.id in job.timings[test.entry] for test in plan.tests)
+        wall = estimates.wall_seconds(plan, count)
+        for index in [job.shard[0]] if request.shard else range(1, count + 1):
+            places = plan.places_in(index)
+            shards.append(
+                {
+                    "target": target.name,
+                    "group": group.name,
+                    "index": index,
+                    "count": count,
+                    "tests": [mask(plan.tests[place].id) for place in places],
+                    "seconds": round(sum(plan.seconds[place] for place in places), 3),
+                    "minutes": round(wall[index - 1] / 60, 3) if timed else None,
+                    "approximate": job.choice.state == "unavailable",
+                }
+            )
+            if timed and target.gpu is not None:
+                gpu_minutes[target.name] += wall[index - 1] / 60 * group.gpus
+        if request.deadline is not None and timed:
+            most = 1 if group.commands else max(1, len(plan.tests))
+            cells.append(
+                {
+                    "target": target.name,
+                    "group": group.name,
+                    "shards": estimates.shards_for(request.deadline, most),
+                    "least_minutes": round(estimates.slowest(most) / 60, 3),
+                }
+            )
+    found = {"version": 1, "shards": shards, "gpu_minutes": {name: round(n, 3) for name, n in gpu_minutes.items()}}
+    return found if request.deadline is None else {**found, "deadline": {"seconds": request.deadline, "cells": cells}}
+
+
+def _estimates(job: Job, plan: Plan) -> ShardEstimates:
+    group, record = job.choice.group, job.records[0]
+    overlap = record.overlap if group.workers == "auto" else group.workers
+    return ShardEstimates(plan, group.shard_split, estimate(plan.tests, job.timings), overlap, record.startup)
+
+
+def as_text(table: Row, *, balanced_by_time: bool) -> str:
+    from tabulate import tabulate
+
+    shards = table["shards"]
+    timed = any(shard["minutes"] is not None for shard in shards)
+    rows = [
+        [
+            shard["target"] + " (approximate)" * shard["approximate"],
+            shard["group"],
+            f"{shard['index']}/{shard['count']}",
+            f"{len(shard['tests']):,}",
+            *["unknown" if shard["minutes"] is None else _minutes(shard["minutes"])] * timed,
+        ]
+        for shard in shards
+    ]
+    parts = [tabulate(rows, ["target", "group", "shard", "tests", *["minutes"] * timed], disable_numparse=True)]
+    parts.append("\n".join(f"{name}: {_minutes(n)} GPU-minutes" for name, n in table["gpu_minutes"].items()))
+    if "deadline" in table:
+        parts.append(_deadline_text(table["deadline"]))
+    if not balanced_by_time:
+        parts.append("Balanced by count. Pass --history with an earlier report.json to balance by time.")
+    return "\n\n".join(filter(None, parts))
+
+
+def _deadline_text(deadline: Row) -> str:
+    lines = [f"To finish within {duration(deadline['seconds'])}:"]
+    for cell in deadline["cells"]:
+        needs = f"needs {plural(cell['shards'], 'shard')}" if cell["shards"] else None
+        least = f"cannot: its start-up and longest piece take {duration(60 * cell['least_minutes'])}"
+        lines.append(f"  {cell['target']}/{cell['group']} {needs or least}")
+    if not deadline["cells"]:
+        lines.append("  no test's time is known yet; run them once, or pass --history")
+    return "\n".join(lines)
+
+
+def _minutes(minutes: float) -> str:
+    return f"{minutes:,.1f}" if minutes >= 0.1 else "under 0.1"

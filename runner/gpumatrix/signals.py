@@ -1,0 +1,34 @@
+"""What Ctrl-C, SIGTERM and SIGHUP do to a command."""
+
+from __future__ import annotations
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def stop_signals(*, hang_up: bool = True) -> Iterator[threading.Event]:
+    """Within it, these signals only set the event, so that containers are removed and reports written."""
+    stop = threading.Event()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if hang_up and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
+        numbers.append(signal.SIGHUP)
+    with _handled_by(lambda *_: stop.set(), *numbers):
+        yield stop
+
+
+def interrupted_by(*numbers: int) -> contextlib.AbstractContextManager[None]:
+    """Within it, these signals raise KeyboardInterrupt."""
+    return _handled_by(signal.default_int_handler, *numbers)
+
+
+@contextlib.contextmanager
+def _handled_by(handler: Callable[..., object], *numbers: int) -> Iterator[None]:
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, old_handler in before.items():
+            signal.signal(number, old_handler)
