@@ -13,7 +13,7 @@ from pathspec import PathSpec
 from gpumatrix.checkout.git import changed_files
 from gpumatrix.checkout.pytest_settings import PYTEST_FILES, USUAL_PATTERNS
 from gpumatrix.errors import UsageError
-from gpumatrix.images.recipe import input_rules, literal
+from gpumatrix.images.recipe import input_rules, pattern_for
 from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.planning.command_lines import read_arguments
 from gpumatrix.planning.survey import named_paths
@@ -39,7 +39,7 @@ def left_out_since(matrix: Matrix, ref: str, say: Callable[[str], None]) -> dict
 
 
 class Triggers:
-    """Hundreds of groups share a few images, so what they share is worked out once."""
+    """The files whose change concerns each group. Hundreds of groups share a few images, so those are read once."""
 
     def __init__(self, matrix: Matrix) -> None:
         self._matrix = matrix
@@ -49,7 +49,7 @@ class Triggers:
         """Each list is matched on its own, so that a `!` in `paths` cannot take back a test or an image's input."""
         matrix = self._matrix
         found = [group.paths or (), tuple(dict.fromkeys(_own_files(matrix, group)))]
-        found.append(tuple(literal(path, matrix.root) for path in (matrix.path, matrix.path.resolve())))
+        found.append(tuple(pattern_for(path, matrix.root) for path in (matrix.path, matrix.path.resolve())))
         for target, spec in group.images.items():
             key = repr((target, spec))
             if key not in self._of_image:
@@ -80,7 +80,7 @@ def _own_files(matrix: Matrix, group: Group) -> Iterator[str]:
         named += [posixpath.join(entry.workdir, a.value) for a in arguments if a.option in _NAMES_A_FILE and a.value]
         if any(argument.option in _HIDES_THE_TESTS for argument in arguments):
             yield from (*USUAL_PATTERNS, "conftest.py")
-    yield from (literal(matrix.root / path, matrix.root) for path in named if _is_file_of(matrix.root, path))
+    yield from (pattern_for(matrix.root / path, matrix.root) for path in named if _is_file_of(matrix.root, path))
     for given in named_paths(matrix, group):
         for path in () if posixpath.isabs(given) else (given, _behind_links(matrix.root, given)):
             yield "/**" if path == "." else _pattern(path)

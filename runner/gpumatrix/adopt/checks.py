@@ -21,7 +21,7 @@ from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.events.secrets import masker_for
 from gpumatrix.execution.machine import launch_for
 from gpumatrix.hardware.gpus import Gpu, Inventory, largest_set, pick
-from gpumatrix.hardware.inventory import FIXES, GENERAL_FIX, VARIABLE, read_inventory
+from gpumatrix.hardware.inventory import FIXES, GENERAL_FIX, VISIBLE_DEVICES, read_inventory
 from gpumatrix.hardware.leases import Leases
 from gpumatrix.images.architectures import cuda_version
 from gpumatrix.images.engine import Engine, EngineUnavailable, connect
@@ -124,8 +124,8 @@ def check_driver(inventory: Inventory) -> Iterator[Check]:
 
 
 def _fix_for(note: str) -> str:
-    if VARIABLE in note:
-        return f"Unset {VARIABLE} to use every GPU."
+    if VISIBLE_DEVICES in note:
+        return f"Unset {VISIBLE_DEVICES} to use every GPU."
     return "Make a slice with `nvidia-smi mig -cgi PROFILE -C`." if "MIG" in note else GENERAL_FIX
 
 

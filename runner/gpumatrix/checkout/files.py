@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -50,17 +50,13 @@ def list_checkout(matrix: Matrix) -> Listing:
     listing = Listing(top or named, commit_of(top) if top else None)
     own = _add_repository(listing, "") if top else ([], [])
     tracked, untracked = (_below(matrix.root.resolve(), listing.top, names) for names in own)
+    beside_matrix = tracked + _visible(untracked) if tracked else walk(matrix.root)
     # The project may lie, ignored, in a checkout of something else.
     inside = os.path.join(os.path.relpath(named, listing.top), "")
     is_tracked = any(inside.startswith(("./", "../")) or name.startswith(inside) for name in listing.tracked)
     if not (listing.commit and is_tracked):
         listing = Listing(named, None, untracked=_not_ignored(named, walk(named, built=())))
-    listing.beside_matrix = tracked + _visible(untracked) if tracked else walk(matrix.root)
-    tools = tuple(
-        name.removesuffix(m) + "/" for name in listing.untracked for m in _MARKS_A_TOOLS_FOLDER if name.endswith(m)
-    )
-    listing.untracked = [name for name in listing.untracked if not name.startswith(tools) and not _LITTER.search(name)]
-    return listing
+    return replace(listing, untracked=_without_litter(listing.untracked), beside_matrix=beside_matrix)
 
 
 def _add_repository(listing: Listing, prefix: str) -> tuple[list[str], list[str]]:
@@ -98,6 +94,11 @@ def _visible(untracked: list[str]) -> list[str]:
     """Less hidden ones at the top, and virtual environments."""
     environments = tuple(name.removesuffix("pyvenv.cfg") for name in untracked if name.endswith("/pyvenv.cfg"))
     return [name for name in untracked if not name.startswith((".", *environments))]
+
+
+def _without_litter(names: list[str]) -> list[str]:
+    tools = tuple(name.removesuffix(m) + "/" for name in names for m in _MARKS_A_TOOLS_FOLDER if name.endswith(m))
+    return [name for name in names if not name.startswith(tools) and not _LITTER.search(name)]
 
 
 def _not_ignored(top: Path, names: list[str]) -> list[str]:

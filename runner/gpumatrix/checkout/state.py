@@ -27,8 +27,8 @@ _READ_WHOLE = 16 << 20
 _READ_IN_ALL = 512 << 20
 _SAMPLES, _SAMPLE_BYTES = 64, 16 << 10
 
-_ACTIVITY = "activity"
-_VERSION = 1
+_ACTIVITY_FOLDER = "activity"
+_ACTIVITY_VERSION = 1
 _BEAT_SECONDS = 0.25
 _AFTER_LAST_BEAT = 2 * 10**9  # nanoseconds; a killed command's tests outlive it a little
 _ACTIVITY_KEPT = 3600 * 10**9
@@ -158,12 +158,12 @@ class _Activity:
 @contextlib.contextmanager
 def record_activity(matrix: Matrix) -> Iterator[None]:
     """Records that a command is running. A checkout that cannot be written does without."""
-    file, over = state_folder(matrix, _ACTIVITY) / f"{os.urandom(6).hex()}.json", threading.Event()
+    file, over = state_folder(matrix, _ACTIVITY_FOLDER) / f"{os.urandom(6).hex()}.json", threading.Event()
     start = 0
 
     def note(*, ended: bool) -> None:
-        with contextlib.suppress(OSError), file.open("r+") as opened:  # in place, so that no digester finds it empty
-            opened.write(json.dumps({"version": _VERSION, "start": start, "ended": int(ended)}))
+        with contextlib.suppress(OSError), file.open("r+") as opened:  # in place, so that no reader finds it empty
+            opened.write(json.dumps({"version": _ACTIVITY_VERSION, "start": start, "ended": int(ended)}))
 
     def beat() -> None:
         while not over.wait(_BEAT_SECONDS):
@@ -185,10 +185,10 @@ def record_activity(matrix: Matrix) -> Iterator[None]:
 
 def _read_activities(matrix: Matrix) -> list[_Activity]:
     activities = []
-    for file in (matrix.state_dir / _ACTIVITY).glob("*.json"):
+    for file in (matrix.state_dir / _ACTIVITY_FOLDER).glob("*.json"):
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
             stored = json.loads(file.read_bytes())
-            if stored["version"] == _VERSION:
+            if stored["version"] == _ACTIVITY_VERSION:
                 activities.append(_Activity(file, int(stored["start"]), file.stat().st_mtime_ns, bool(stored["ended"])))
     return activities
 

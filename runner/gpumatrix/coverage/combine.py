@@ -1,4 +1,4 @@
-"""What the measured pytest sessions asked of coverage, as one wish."""
+"""Combines every run's pieces of coverage into one data file, under one set of settings, and notes what is lacking."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import os
 import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 from typing import Any
@@ -20,12 +20,24 @@ from coverage import CoverageData
 from coverage.files import GlobMatcher, prep_patterns
 
 from gpumatrix.agent.coverage_data import REPORT_OPTIONS, digest_of
+from gpumatrix.checkout.files import walk
+from gpumatrix.checkout.git import top_of_checkout
 from gpumatrix.coverage.pieces import Piece, unpack
 from gpumatrix.verdict.runs import RunPart
 
+_INSTALLED = "-packages/"
+_NOT_HERE = (
+    "is not in this checkout as it was measured: report from a checkout of the same code, "
+    "or if a build makes the file, add it to coverage's `omit`"
+)
+_NEEDS_PLUGIN = "needs a coverage plugin, which gpumatrix does not load: run `coverage report` on the data file"
+_TOO_NEW = "is not Python that this interpreter reads: run gpumatrix on the tests' version of Python"
+
 
 @dataclass(frozen=True)
-class Settings:
+class CombinedSettings:
+    """What all the measured pytest sessions asked for, taken together."""
+
     workdir: str
     options: dict[str, Any]
     python: tuple[int, ...]  # the newest that ran
@@ -38,7 +50,7 @@ class Settings:
     not_on_fail: bool
 
 
-class Session(msgspec.Struct):
+class _SessionSettings(msgspec.Struct):
     """As the agent tells it, for each entry that measured."""
 
     workdir: str
@@ -52,18 +64,19 @@ class Session(msgspec.Struct):
     options: dict[str, list[str] | str | int | bool | None]
 
 
-def sessions_of(part: RunPart) -> list[Session]:
-    return msgspec.convert(part.plan.coverage if part.plan and part.plan.coverage is not None else [], list[Session])
+def _sessions_of(part: RunPart) -> list[_SessionSettings]:
+    sessions = part.plan.coverage if part.plan and part.plan.coverage is not None else []
+    return msgspec.convert(sessions, list[_SessionSettings])
 
 
-def joined(parts: Sequence[RunPart]) -> Settings:
+def combined_settings(parts: Sequence[RunPart]) -> CombinedSettings:
     """The first session says how to report. Every report that any asks for is written, and the strictest judges."""
-    sessions = [session for part in parts for session in sessions_of(part)]
+    sessions = [session for part in parts for session in _sessions_of(part)]
     first = sessions[0]
     options: dict[str, Any] = {name: first.options[name] for name in REPORT_OPTIONS}
     sources: list[Any] = [each.options["run:source"] or () for each in sessions if each.workdir == first.workdir]
     options["run:source"] = sorted({source for listed in sources for source in listed})
-    return Settings(
+    return CombinedSettings(
         first.workdir,
         options,
         max(session.python for session in sessions),
@@ -77,12 +90,11 @@ def joined(parts: Sequence[RunPart]) -> Settings:
     )
 
 
-_INSTALLED = "-packages/"
+class _SourceFinder:
+    """Finds on this machine the files that were measured elsewhere. Only the same content will do."""
 
-
-class SourceFinder:
-    def __init__(self, root: Path, checkout: Callable[[], Iterable[Path]]) -> None:
-        self._root, self._checkout = root, checkout
+    def __init__(self, root: Path) -> None:
+        self._root = root
         self._found: dict[tuple[str, str], str] = {}
         self._digest_of = functools.cache(digest_of)
 
@@ -107,9 +119,9 @@ class SourceFinder:
 
     @functools.cached_property
     def _by_name(self) -> dict[str, list[Path]]:
-        found = defaultdict(list)
-        for path in self._checkout():
-            found[path.name].append(path)
+        found, top = defaultdict(list), top_of_checkout(self._root) or self._root
+        for file in walk(top):
+            found[os.path.basename(file)].append(top / file)
         return found
 
 
@@ -117,74 +129,66 @@ def _common_end(one: tuple[str, ...], other: tuple[str, ...]) -> int:
     return len(list(itertools.takewhile(bool, map(operator.eq, reversed(one), reversed(other)))))
 
 
-_NOT_HERE = (
-    "is not in this checkout as it was measured: report from a checkout of the same code, "
-    "or if a build makes the file, add it to coverage's `omit`"
-)
-_NEEDS_PLUGIN = "needs a coverage plugin, which gpumatrix does not load: run `coverage report` on the data file"
-_TOO_NEW = "is not Python that this interpreter reads: run gpumatrix on the tests' version of Python"
-
-
-class Combining:
+class Combiner:
     """The current folder must be the tests' own, since coverage's patterns start there."""
 
-    def __init__(self, path: Path, settings: Settings, root: Path, sources: SourceFinder) -> None:
-        self._settings, self._root, self._sources = settings, root, sources
+    def __init__(self, path: Path, settings: CombinedSettings, root: Path) -> None:
+        self._settings, self._root, self._sources = settings, root, _SourceFinder(root)
         self._data = CoverageData(str(path))
-        self._add({})  # says which kind of data it is
+        self._add_hits({})  # says which kind of data it is
         self._plugins: dict[str, str] = {}  # for every file
-        self._lost: set[str] = set()
+        self._not_found: set[str] = set()
         self._damaged: dict[tuple[str, tuple[int, int]], str | None] = {}
         self._include, self._omit = (
             GlobMatcher(prep_patterns(patterns)) if (patterns := settings.options[name]) else None
             for name in ("report:include", "report:omit")
         )
 
-    def pour(self, parts: Sequence[RunPart]) -> None:
+    def add_parts(self, parts: Sequence[RunPart]) -> None:
         """In order of time, since a job that was run again answers for its earlier try."""
         for part in parts:
             job = f"{part.listing.target}/{part.listing.group}", part.shard
-            if not self._pour_part(part):
+            if not self._add_part(part):
                 self._damaged[job] = part.run.name
             elif part.finished and self._damaged.get(job) != part.run.name:
                 self._damaged[job] = None
         self._data.touch_files(list(self._plugins))
         self._data.add_file_tracers({file: plugin for file, plugin in self._plugins.items() if plugin})
 
-    def _pour_part(self, part: RunPart) -> bool:
-        is_sound = bool(sessions_of(part)) and (not part.finished or part.finished.pieces == len(part.covered))
-        kinds = {session.branch for session in sessions_of(part)}
+    def _add_part(self, part: RunPart) -> bool:
+        is_whole = bool(_sessions_of(part)) and (not part.finished or part.finished.pieces == len(part.covered))
+        kinds = {session.branch for session in _sessions_of(part)}
         files: dict[str, str | None] = {}
         for packed in part.covered:
             piece = next(filter(None, (unpack(packed, branch) for branch in kinds)), None)
             if piece is None:
-                is_sound = False
+                is_whole = False
             else:
-                files |= {name: self._place(name, *facts) for name, facts in piece.files.items()}
-                self._pour_piece(piece, files)
-        return is_sound
+                files |= {name: self._locate(name, *facts) for name, facts in piece.files.items()}
+                self._add_piece(piece, files)
+        return is_whole
 
-    def _place(self, name: str, digest: str, plugin: str) -> str | None:
+    def _locate(self, name: str, digest: str, plugin: str) -> str | None:
         path = self._sources.find(name, digest)
         if path is None:
             if self._is_reported(os.path.normpath(self._root / name)):
-                self._lost.add(name)
+                self._not_found.add(name)
             return None
         if self._settings.options["run:relative_files"]:
             path = path.removeprefix(os.path.join(os.getcwd(), ""))
         self._plugins[path] = plugin or self._plugins.get(path, "")
         return path
 
-    def _pour_piece(self, piece: Piece[Any], files: dict[str, str | None]) -> None:
+    def _add_piece(self, piece: Piece[Any], files: dict[str, str | None]) -> None:
         for context, by_name in piece.hits.items():
             by_file: dict[str, list[Any]] = {}
             for name, hits in by_name.items():
                 if file := files.get(name):
                     by_file.setdefault(file, []).extend(hits)
             self._data.set_context(context)
-            self._add(by_file)
+            self._add_hits(by_file)
 
-    def _add(self, hits: dict[str, list[Any]]) -> None:
+    def _add_hits(self, hits: dict[str, list[Any]]) -> None:
         if self._settings.branch:
             self._data.add_arcs(hits)
         else:
@@ -209,7 +213,7 @@ class Combining:
         is_older = sys.version_info[:2] < self._settings.python
         too_new = [file for file in wanted if is_older and file.endswith(".py") and not _parses(file)]
         foreign = [file for file in wanted if self._plugins[file]]
-        for files, trouble in ((sorted(self._lost), _NOT_HERE), (foreign, _NEEDS_PLUGIN), (too_new, _TOO_NEW)):
+        for files, trouble in ((sorted(self._not_found), _NOT_HERE), (foreign, _NEEDS_PLUGIN), (too_new, _TOO_NEW)):
             if files:
                 more = f" (like {len(files) - 1:,} more)" * (len(files) > 1)
                 yield f"{files[0].removeprefix(f'{self._root}/')}{more} {trouble}"

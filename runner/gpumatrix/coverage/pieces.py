@@ -26,7 +26,7 @@ class Piece(msgspec.Struct, Generic[Hit]):
 
 
 class Packer:
-    """For one cell, whose workers tell much the same."""
+    """For one cell, whose workers cover much the same."""
 
     def __init__(self, mask: Callable[[str], str]) -> None:
         self._mask = mask
@@ -34,17 +34,17 @@ class Packer:
         self.count = 0
 
     def pack(self, piece: Message) -> str | None:
-        """None if it holds no news."""
+        """None if it holds nothing new."""
         for name, (digest, plugin) in piece["files"].items():
             self._covered.add_file(name, digest, plugin)
         for context, files in piece["hits"].items():
             for name, hits in files.items():
                 self._covered.add_hits(self._mask(context), name, hits if type(hits[0]) is int else map(tuple, hits))
-        news = self._covered.take()
-        if news is None:
+        new = self._covered.take()
+        if new is None:
             return None
         self.count += 1
-        return base64.b64encode(zlib.compress(json.dumps(news, separators=(",", ":")).encode(), 3)).decode()
+        return base64.b64encode(zlib.compress(json.dumps(new, separators=(",", ":")).encode(), 3)).decode()
 
 
 def unpack(packed: str, branch: bool) -> Piece[Any] | None:

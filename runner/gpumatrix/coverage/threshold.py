@@ -43,7 +43,7 @@ def judge_total(percent: float, precision: int, least: float, partial: str | Non
     return Coverage(status, summary, percent, least or None, tuple(gaps))
 
 
-def charged(verdict: Verdict, coverage: Coverage) -> Verdict:
+def verdict_with(verdict: Verdict, coverage: Coverage) -> Verdict:
     """A miss fails the run, as under pytest-cov."""
     verdict = replace(verdict, coverage=coverage)
     if not coverage.status.is_red:

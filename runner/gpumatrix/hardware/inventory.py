@@ -20,7 +20,7 @@ from gpumatrix.hardware.gpus import Inventory
 if TYPE_CHECKING:
     from gpumatrix.hardware.nvml import Card
 
-VARIABLE = "CUDA_VISIBLE_DEVICES"
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
 CUDA_SCRIPT = Path(__file__).parents[1] / "agent" / "cuda.py"
 CUDA_TIMEOUT = 60
 NVML_LIBRARY = "libnvidia-ml.so.1"
@@ -91,15 +91,15 @@ def _read_open_driver(environ: Mapping[str, str]) -> Inventory:
     present = [gpu for card in cards for gpu in card.gpus]
     if hidden := Counter(gpu.name for gpu in present if gpu.uuid not in visible):
         names = (name if count == 1 else f"{count} x {name}" for name, count in hidden.items())
-        notes += (f"{VARIABLE} hides {', '.join(names)}",)
+        notes += (f"{VISIBLE_DEVICES} hides {', '.join(names)}",)
     return Inventory(tuple(gpu for gpu in present if gpu.uuid in visible), driver, cuda, notes=notes)
 
 
 def _visible_uuids(cards: Sequence[Card], environ: Mapping[str, str]) -> set[str]:
     everything = {gpu.uuid for card in cards for gpu in card.gpus}
-    if VARIABLE not in environ:
+    if VISIBLE_DEVICES not in environ:
         return everything
-    entries = [entry.strip() for entry in environ[VARIABLE].split(",")]
+    entries = [entry.strip() for entry in environ[VISIBLE_DEVICES].split(",")]
     entries = list(takewhile(lambda entry: _could_name_a_gpu(entry, len(cards)), entries))
     if all(re.fullmatch(r"(GPU|MIG)-[0-9a-fA-F-]+", entry) for entry in entries):
         return _by_uuid(cards, entries)
@@ -153,6 +153,6 @@ def _ask_cuda(environ: Mapping[str, str]) -> list[str]:
             return done.stdout.split()
         reason = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
     raise InfrastructureError(
-        f"the CUDA driver cannot say which GPUs {VARIABLE}={environ[VARIABLE]!r} means ({reason}). "
+        f"the CUDA driver cannot say which GPUs {VISIBLE_DEVICES}={environ[VISIBLE_DEVICES]!r} means ({reason}). "
         "Repair the driver, or name the GPUs by the UUIDs that `nvidia-smi -L` lists."
     )

@@ -23,8 +23,8 @@ from gpumatrix.images.engine import (
     IMAGE_LABEL,
     TRANSFER_SECONDS,
     Engine,
-    engine_errors,
     explain,
+    hang_up,
     inspect_image,
     is_podman,
 )
@@ -184,12 +184,10 @@ class _Builder:
         with ExitStack() as stack:
 
             def allow_hanging_up(response: Any, **_: object) -> None:
-                def hang_up() -> None:  # the engine drops the work of a client that has left
-                    with suppress(AttributeError, *engine_errors()):
-                        CancellableStream(iter(()), response).close()
-
                 stack.callback(response.close)
-                stack.enter_context(self._progress.cancellation.on_cancel(hang_up))
+                # The engine drops the work of a client that has left.
+                stream = CancellableStream(iter(()), response)
+                stack.enter_context(self._progress.cancellation.on_cancel(lambda: hang_up(stream)))
 
             self._api.hooks["response"].append(allow_hanging_up)
             stack.callback(self._api.hooks["response"].clear)

@@ -7,7 +7,7 @@ import os
 import shutil
 import socket
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -120,6 +120,12 @@ def engine_errors() -> tuple[type[Exception], ...]:
     from urllib3.exceptions import HTTPError
 
     return DockerException, OSError, HTTPError, ValueError
+
+
+def hang_up(stream: Any) -> None:
+    """Ends a streamed answer, even while another thread waits on it."""
+    with suppress(AttributeError, *engine_errors()):
+        stream.close()
 
 
 def explain(error: BaseException) -> str:

@@ -152,15 +152,15 @@ def input_rules(target: Target, spec: ImageSpec, root: Path) -> Iterator[tuple[s
     if spec.name and spec.name.endswith(".sif"):
         named.append(Path(spec.name))
     if spec.install:
-        yield tuple(rebuild_rules(spec.install, literal(spec.install.folder, root)))
+        yield tuple(rebuild_rules(spec.install, pattern_for(spec.install.folder, root)))
     if spec.dockerfile:
         context = spec.context or root
         named += [spec.dockerfile, Path(f"{spec.dockerfile}.dockerignore"), context / ".dockerignore"]
         yield _copied(target, spec, spec.dockerfile, context, root)
-    yield tuple(literal(path, root) or "/**" for path in named)
+    yield tuple(pattern_for(path, root) or "/**" for path in named)
 
 
-def literal(path: Path, root: Path) -> str:
+def pattern_for(path: Path, root: Path) -> str:
     """The pattern for just this file or folder; empty for `root` itself."""
     relative = os.path.relpath(path, root)
     return "" if relative == "." else "/" + re.sub(r"[\\*?\[\]]| $", r"\\\g<0>", relative)
@@ -169,7 +169,7 @@ def literal(path: Path, root: Path) -> str:
 def _copied(target: Target, spec: ImageSpec, dockerfile: Path, context: Path, root: Path) -> tuple[str, ...]:
     given = {**_offered_arguments(target, spec), **spec.args}
     sources = read_needs(read_text(dockerfile, "image.dockerfile"), given).sources
-    start = literal(context, root)
+    start = pattern_for(context, root)
     rules = [f"{start}/{'**' if source == '.' else source}" for source in sources]
     for rule in ignore_rules(context, dockerfile) if rules else ():
         pattern = os.path.normpath(rule.removeprefix("!").strip()).lstrip("/")

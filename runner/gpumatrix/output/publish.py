@@ -10,8 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from gpumatrix.checkout.files import walk
-from gpumatrix.checkout.git import git, top_of_checkout
+from gpumatrix.checkout.git import git
 from gpumatrix.events.log import cannot_write
 from gpumatrix.events.secrets import Masker, masker_for
 from gpumatrix.history import History
@@ -79,18 +78,13 @@ def _judge_with_coverage(
     parts = _parts_with_coverage(verdict, runs)
     if not parts:
         return verdict
-    from gpumatrix.coverage.combine import SourceFinder
-    from gpumatrix.coverage.reports import CoveragePlaces, defer_coverage, report_coverage
+    from gpumatrix.coverage.reports import defer_coverage, report_coverage
 
     if defer or verdict.interrupted:
         return defer_coverage(verdict, parts)
     stream = SafeStream(sys.stdout)
     stream.write("combining coverage\n")
     root, masker = (matrix.root.resolve(), masker_for(matrix)) if matrix else (Path.cwd().resolve(), Masker(()))
-
-    def checkout() -> list[Path]:
-        top = top_of_checkout(root) or root
-        return [top / file for file in walk(top)]
 
     def within_project(path: str) -> Path | None:
         """A log from elsewhere must not choose any file of this machine to be written."""
@@ -99,14 +93,8 @@ def _judge_with_coverage(
             return None
         return None if git(root, "ls-files", "-z", "--", f":(literal){place}") else place
 
-    places = CoveragePlaces(
-        root,
-        out.resolve() / COVERAGE,
-        SourceFinder(root, checkout),
-        files.locate if files else within_project,
-        masker.text,
-    )
-    verdict, table = report_coverage(verdict, runs, parts, places)
+    locate = files.locate if files else within_project
+    verdict, table = report_coverage(verdict, runs, parts, root, out.resolve() / COVERAGE, locate, masker.text)
     if table:
         stream.write(plain(f"\n{table}"))
     return verdict

@@ -46,7 +46,7 @@ class ContainerExit:
 class RunningContainer(ABC):
     """`read`, `write` and `stop` may run in three threads."""
 
-    host_pid: int | None  # a process on this machine from which all of the container's processes descend
+    host_pid: int | None = None  # a process on this machine from which all of the container's processes descend
     _stdin: socket.socket
     _stdout: socket.socket
 

@@ -30,6 +30,7 @@ from gpumatrix.images.engine import (
     Engine,
     engine_errors,
     explain,
+    hang_up,
     inspect_image,
     owner_is_dead,
     this_owner,
@@ -189,9 +190,7 @@ class DockerSetup:
     groups: tuple[int, ...] = ()
     hand_back: Mapping[str, object] | None = None  # which files a root container is to give to the caller
     image_env: Mapping[str, str] = field(default_factory=dict)
-    shm_bytes: int = 2**30
-    remapped: bool = False  # the engine shifts user ids, under which the caller could not write the checkout
-    labelled: bool = False  # the engine uses SELinux, which would keep the container from the checkout and the GPUs
+    host_config: Mapping[str, object] = field(default_factory=dict)  # what this engine calls for
     project: str = ""
 
 
@@ -213,6 +212,11 @@ def docker_setup(
     home = image_env.get("HOME", "/root") if is_root else HOME_FOLDER
     name = "root" if is_root else caller.name if is_caller else who
 
+    host_config: dict[str, object] = {"ShmSize": max(2**30, int(engine.info.get("MemTotal", 0)) // 2)}
+    if engine.has_security_option("userns"):  # under shifted user ids, the caller could not write the checkout
+        host_config["UsernsMode"] = "host"
+    if engine.has_security_option("selinux"):  # which would keep the container from the checkout and the GPUs
+        host_config["SecurityOpt"] = ["label=disable"]
     folders = container_folders(matrix, agent, home, image_env, None if is_root or is_caller else who, keyed=keyed)
     return DockerSetup(
         user=user or own,
@@ -222,9 +226,7 @@ def docker_setup(
         groups=caller.groups if is_caller and not rootless else (),
         hand_back=_files_to_hand_back(folders.mounts, caller) if is_root and caller.uid != 0 and not rootless else None,
         image_env=image_env,
-        shm_bytes=max(2**30, int(engine.info.get("MemTotal", 0)) // 2),
-        remapped=engine.has_security_option("userns"),
-        labelled=engine.has_security_option("selinux"),
+        host_config=host_config,
         project=str(matrix.root),
     )
 
@@ -235,9 +237,9 @@ def container_request(launch: Launch, setup: DockerSetup, gpus: GpuAccess, comma
     if setup.hand_back:
         env[ownership.VARIABLE] = json.dumps(setup.hand_back)
     host: dict[str, Any] = {
+        **setup.host_config,
         "AutoRemove": True,
         "Init": True,
-        "ShmSize": setup.shm_bytes,
         "NetworkMode": launch.image.network or "default",
         "LogConfig": {"Type": "none"},  # the stream carries tests' output, secrets and all
         "GroupAdd": [str(group) for group in setup.groups],
@@ -250,10 +252,6 @@ def container_request(launch: Launch, setup: DockerSetup, gpus: GpuAccess, comma
     }
     if launch.memory_limit is not None:
         host["Memory"] = host["MemorySwap"] = launch.memory_limit
-    if setup.remapped:
-        host["UsernsMode"] = "host"
-    if setup.labelled:
-        host["SecurityOpt"] = ["label=disable"]
     return {
         "Image": launch.image.digest or launch.image.reference,
         "Entrypoint": list(command[:1]),
@@ -261,11 +259,7 @@ def container_request(launch: Launch, setup: DockerSetup, gpus: GpuAccess, comma
         "User": setup.user,
         "WorkingDir": setup.workdir,
         "Env": [f"{name}={value}" for name, value in env.items()],
-        "Labels": {
-            CONTAINER_LABEL: launch.label,
-            OWNER_LABEL: this_owner(),
-            PROJECT_LABEL: setup.project,
-        },
+        "Labels": {CONTAINER_LABEL: launch.label, OWNER_LABEL: this_owner(), PROJECT_LABEL: setup.project},
         "Healthcheck": {"Test": ["NONE"]},
         # When the host dies its connection closes, then stdin; the agent exits, and the engine removes the container.
         "OpenStdin": True,
@@ -321,7 +315,7 @@ class DockerContainer(RunningContainer):
         self._ended = threading.Event()
         with ExitStack() as stack:
             self._events = api.events(filters={"type": "container", "container": container_id}, decode=True)
-            stack.callback(self._hang_up_events)
+            stack.callback(hang_up, self._events)
             attached: Any = api.attach_socket(container_id, {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1})
             stack.callback(attached.close)
             stack.callback(attached._response.close)
@@ -330,7 +324,6 @@ class DockerContainer(RunningContainer):
             self._socket.settimeout(None)
             api.start(container_id)
             self._connections = stack.pop_all()
-        self.host_pid = None
         with suppress(*engine_errors()):
             self.host_pid = api.inspect_container(container_id)["State"]["Pid"] or None
         # Stdout passes through a socket of our own, so that a slow reader holds the agent back.
@@ -397,7 +390,3 @@ class DockerContainer(RunningContainer):
         while len(data) < size and (more := receive(self._socket, size - len(data))):
             data += more
         return data
-
-    def _hang_up_events(self) -> None:
-        with suppress(AttributeError, *engine_errors()):
-            self._events.close()
