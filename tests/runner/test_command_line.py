@@ -3,6 +3,7 @@
 import re
 import shlex
 import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 
@@ -35,10 +36,34 @@ def test_the_way_to_help(project, words, said):
     assert said in project.call(*words).output
 
 
-def test_the_manual_has_every_command_and_flag():
-    assert [name for name in COMMANDS if f"| `{name}" not in (DOCS / "commands.md").read_text()] == []
-    manual = "".join(page.read_text() for page in DOCS.glob("*.md"))
-    assert {flag for flags in flags_by_command().values() for flag in flags if flag not in manual} == set()
+def test_the_reference_has_every_command_and_flag():
+    sections = re.split(r"^## (\w+)$", (DOCS / "reference/commands.md").read_text(), flags=re.MULTILINE)
+    text_of = dict(zip(sections[1::2], sections[2::2], strict=True))
+    for name, flags in flags_by_command().items():
+        assert [flag for flag in flags if flag not in sections[0] + text_of[name]] == []
+
+
+def imported_by(project, *words):
+    """The packages of gpumatrix, and the files of its commands."""
+    script = f"""
+import atexit, sys
+from gpumatrix.cli import main
+atexit.register(lambda: print(*sys.modules, file=sys.stderr))
+main({list(words)})"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=project.root, env=project.env, capture_output=True)
+    return set(re.findall(r"\bgpumatrix\.((?:commands\.)?\w+)", done.stderr.decode()))
+
+
+def test_help_loads_every_command_and_none_of_their_machinery(project):
+    light = {"cli", "commands", "errors", "matrix"}
+    assert imported_by(project, "--help") - light == {f"commands.{name}" for name in COMMANDS}
+
+
+def test_a_run_loads_no_other_commands_machinery(project):
+    project.suite("def test_a(): pass")
+    imported = imported_by(project, "run", "--python", sys.executable)
+    assert {"execution", "output"} <= imported
+    assert not imported & {"adopt", "ci", "remote", "commands.plan", "commands.submit"}
 
 
 @pytest.mark.parametrize(
