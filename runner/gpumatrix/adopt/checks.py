@@ -257,7 +257,7 @@ def _check_cuda(choice: Choice, cuda: str, driver_cuda: str) -> Check:
 
 _PATIENCE_SECONDS = 240.0  # longer than the agent gives its own proof
 _FIXES = {
-    "docker": "Install the NVIDIA RunningContainer Toolkit, run `nvidia-ctk runtime configure`, and restart Docker.",
+    "docker": "Install the NVIDIA Container Toolkit, run `nvidia-ctk runtime configure`, and restart Docker.",
     "apptainer": "See that `apptainer exec --nv IMAGE nvidia-smi` works.",
     "process": "See that `nvidia-smi` works, and that no other libcuda.so.1 comes first on LD_LIBRARY_PATH.",
 }

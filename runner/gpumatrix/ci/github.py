@@ -177,7 +177,7 @@ def _build_job(jobs: Jobs[GithubRunner], build: BuildJob) -> Document:
         **_job(f"build {', '.join(build.targets)}", jobs.runner, jobs.minutes, "write" * on_github),
         "needs": ("plan",),
         "if": _is_due(_build_id(jobs, build)),
-        "steps": [_checkout(jobs), _download_plan(), _run(jobs, "BuildJob and push", jobs.build(build), login)],
+        "steps": [_checkout(jobs), _download_plan(), _run(jobs, "Build and push", jobs.build(build), login)],
     }
 
 
