@@ -1,22 +1,28 @@
-"""What each test took and needed before."""
+"""What each test took and needed before: how a run adds to that, and how it is stored."""
 
 from __future__ import annotations
 
 import functools
 import json
 from collections import ChainMap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from gpumatrix.events.json_files import Records, is_as_written, read_report, reading, records_of
+from gpumatrix.events import json_files
+from gpumatrix.events.json_files import GREATEST_AMOUNT, Records, StoredSession
 from gpumatrix.events.types import Outcome
 
 SessionKey = tuple[str, str, str | None]  # target, group, entry
+
+KEPT_DAYS = 90
+_ALONE_DAYS = 30  # then it is given another chance to share
+_USUAL_MIB = 2048
+_FORMS = 'Give a report.json of an earlier run, or a pytest-split file such as {"tests/test_a.py::test_x": 1.5}.'
 
 
 class Cost(msgspec.Struct, frozen=True, gc=False):
@@ -30,6 +36,9 @@ class Cost(msgspec.Struct, frozen=True, gc=False):
     setup: float = 0.0  # of its seconds, those for fixtures that later tests share
     failure: int = 0  # not 0 if it failed in the last run
     alone_until: int = 0  # the day until which it is not to share a GPU
+
+
+_COST_FIELDS = len(Cost.__struct_fields__)
 
 
 @dataclass
@@ -61,11 +70,6 @@ class History:
             for test, cost in record.tests.items():
                 longest[test] = max(cost.seconds, longest.get(test, 0.0))
         return longest
-
-
-KEPT_DAYS = 90
-_ALONE_DAYS = 30  # then it is given another chance to share
-_USUAL_MIB = 2048
 
 
 def learn(before: Cost | None, seen: Cost, crowded_by: str | None) -> Cost:
@@ -105,55 +109,44 @@ def covered_seconds(spans: Iterable[tuple[float, float]]) -> float:
     return total
 
 
-_FORMS = 'Give a report.json of an earlier run, or a pytest-split file such as {"tests/test_a.py::test_x": 1.5}.'
-_FIELDS = len(Cost.__struct_fields__)
-_GREATEST_AMOUNT = 10**9  # sums of greater ones could overflow
-_Amount = Annotated[float, msgspec.Meta(ge=0, lt=_GREATEST_AMOUNT)]
+class _TimedResult(msgspec.Struct):
+    """What a report that has no history knows of a test."""
 
-
-class _Session(msgspec.Struct):
-    target: str
-    group: str
-    entry: str | None
-    overlap: _Amount
-    startup: _Amount
-    tests: dict[str, list[int | float]]
-
-
-class _Result(msgspec.Struct):
     target: str
     group: str
     test: str
     outcome: Outcome
-    duration: _Amount = 0.0
+    duration: json_files.Amount = 0.0
     entry: str | None = None
 
 
 def load_history(path: Path) -> History:
-    with reading(path, "--history", "does not hold durations", _FORMS) as file:
+    """From a report.json, a history.json, or pytest-split's durations."""
+    with json_files.reading(path, "--history", "does not hold durations", _FORMS) as file:
         # A report's results would take several times its size in memory, and are needed only where it has no history.
-        if is_as_written(file) and (history := read_report(file, {"history": _Session}, _gather)).sessions:
+        if (
+            json_files.is_as_written(file)
+            and (history := json_files.read_report(file, {"history": StoredSession}, _gather)).sessions
+        ):
             return history
         content = json.loads(file.read_bytes())
         if isinstance(content, dict) and any(isinstance(content.get(key), list) for key in ("history", "results")):
-            lists = {"history": _Session} if content.get("history") else {"results": _Result}
-            return _gather(records_of(content, lists))
+            lists = {"history": StoredSession} if content.get("history") else {"results": _TimedResult}
+            return _gather(json_files.records_of(content, lists))
         # Old pytest-split wrote a list of pairs.
         return History(durations={str(test): _seconds(value, test) for test, value in dict(content).items()})
 
 
-def stored(history: History) -> list[dict[str, object]]:
+def stored(history: History) -> list[StoredSession]:
     return [
-        {
-            "target": target,
-            "group": group,
-            "entry": entry,
-            "overlap": record.overlap,
-            "startup": record.startup,
-            "tests": {test: _trimmed(cost) for test, cost in record.tests.items()},
-        }
-        for (target, group, entry), record in history.sessions.items()
+        StoredSession(*key, past.overlap, past.startup, {test: _trimmed(cost) for test, cost in past.tests.items()})
+        for key, past in history.sessions.items()
     ]
+
+
+def history_json(sessions: Sequence[StoredSession]) -> str:
+    content = {"version": json_files.VERSION, "history": sessions}
+    return json.dumps(content, separators=(",", ":"), default=msgspec.structs.asdict)
 
 
 def _trimmed(cost: Cost) -> tuple[float, ...]:
@@ -168,24 +161,24 @@ def _trimmed(cost: Cost) -> tuple[float, ...]:
 def _gather(records: Records) -> History:
     history = History()
     for _, record in records:
-        if isinstance(record, _Session):
+        if isinstance(record, StoredSession):
             tests = {test: _cost(row, test) for test, row in record.tests.items()}
             key = record.target, record.group, record.entry
             history.sessions[key] = SessionHistory(tests, max(record.overlap, 1), record.startup)
-        elif isinstance(record, _Result) and record.outcome not in (Outcome.UNFIT, Outcome.MISSING):
+        elif isinstance(record, _TimedResult) and record.outcome not in (Outcome.UNFIT, Outcome.MISSING):
             known = history.sessions.setdefault((record.target, record.group, record.entry), SessionHistory())
             known.tests[record.test] = Cost(record.duration)
     return history
 
 
-def _cost(row: list[Any], test: str) -> Cost:
-    known = row[:_FIELDS]
-    if min(known) < 0 or not sum(known) < _GREATEST_AMOUNT:
+def _cost(row: Sequence[Any], test: str) -> Cost:
+    known = row[:_COST_FIELDS]
+    if min(known) < 0 or not sum(known) < GREATEST_AMOUNT:
         raise ValueError(f"{test!r} has {row!r}, which is not a list of amounts")
     return Cost(*known)
 
 
 def _seconds(value: object, test: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < _GREATEST_AMOUNT:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < GREATEST_AMOUNT:
         raise ValueError(f"{test!r} has {value!r}, which is not a number of seconds")
     return float(value)

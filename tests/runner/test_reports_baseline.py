@@ -89,7 +89,7 @@ def test_a_test_that_passed_on_another_target_is_set_beside_it(tmp_path):
     before = verdict([result("t", gpus=(H100.uuid,))])
     now = nights(tmp_path, before, verdict([result("t", "failed", target="ada", gpus=(L4.uuid,))]))
     assert story(now.results[0]) == "passed on hopper (H100 80GB HBM3) in the baseline, now fails on L4"
-    assert [shift_words(shift) for shift in now.comparison.shifts] == ["GPU: H100 80GB HBM3 -> L4"]
+    assert [shift_words(shift) for shift in now.comparison.environment_changes] == ["GPU: H100 80GB HBM3 -> L4"]
     assert [absence.reason for absence in now.comparison.absences] == ["its cell is no longer in the matrix"]
 
 
@@ -104,7 +104,7 @@ def test_images_and_packages_that_changed_are_listed_with_the_likeliest_first(tm
         on("a", attrs="1", six="1", torch="2.10", same="1"),
         on("b", attrs="2", new="3", torch="2.11", same="1"),
     )
-    assert [shift_words(shift) for shift in now.comparison.shifts] == [
+    assert [shift_words(shift) for shift in now.comparison.environment_changes] == [
         "image digest: sha256:aaaaaaaaaaaa -> sha256:bbbbbbbbbbbb",
         "torch: 2.10 -> 2.11",
         "attrs: 1 -> 2",
@@ -112,7 +112,9 @@ def test_images_and_packages_that_changed_are_listed_with_the_likeliest_first(tm
         "six: 1 removed",
     ]
     assert "torch: 2.10 -> 2.11  (hopper/*)" in render_summary(now, width=80, colour=False)
-    assert nights(tmp_path, on("a"), on("a", torch="2.11")).comparison.shifts == []  # unknown is not changed
+    assert (
+        nights(tmp_path, on("a"), on("a", torch="2.11")).comparison.environment_changes == []
+    )  # unknown is not changed
 
 
 @pytest.mark.parametrize(
@@ -147,7 +149,7 @@ def test_a_nightly_groups_past_outlasts_the_reports_that_leave_it_out(tmp_path):
     assert nights(tmp_path, failing, left_out).comparison.counts == {}
     now = nights(tmp_path, failing, left_out, left_out, moved)
     assert (kinds(now), now.results[0].past.outcomes) == ({"t": ["still-failing"]}, "ff")
-    assert [shift.what for shift in now.comparison.shifts] == ["GPU"]
+    assert [shift.what for shift in now.comparison.environment_changes] == ["GPU"]
     assert kinds(nights(tmp_path, failing, left_out, left_out, moved, days_apart=20)) == {"t": ["new-failure"]}
 
 
@@ -202,7 +204,7 @@ def test_a_thousand_changes_stay_short_in_a_terminal(tmp_path):
 @pytest.mark.parametrize("text", [verdicts.HOSTILE, "::error::x", "--- @name"])
 def test_a_baselines_text_stays_text(text, tmp_path):
     judged = hostile_with_baseline(text, tmp_path)
-    assert judged.comparison.shifts and judged.comparison.absences
+    assert judged.comparison.environment_changes and judged.comparison.absences
     write_reports(judged, tmp_path)
     ElementTree.parse(tmp_path / "junit.xml")
     assert_inert((tmp_path / "report.md").read_text())

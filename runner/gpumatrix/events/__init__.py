@@ -1,1 +1,1 @@
-"""The append-only log from which every verdict is drawn. docs/architecture.md describes the format."""
+"""The append-only log from which every verdict is drawn. Start at types.py, which has each event."""

@@ -1,4 +1,7 @@
-"""Reads stored JSON as the records that it should hold, and refuses any other."""
+"""Reads stored JSON as the types that it should hold, with the version and layout checks that all files share.
+
+report.json is read record by record, since a large one would take ten times its size in memory.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ import contextlib
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -14,15 +17,35 @@ import msgspec
 
 from gpumatrix.errors import UsageError
 
+T = TypeVar("T")
 # The bounds keep out NaN, and what would overflow a sum or have no date.
 Seconds = Annotated[float, msgspec.Meta(gt=-2e11, lt=2e11)]
 Time = Annotated[float, msgspec.Meta(ge=0, lt=2e11)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=10**15)]
+GREATEST_AMOUNT = 10**9  # in history
+Amount = Annotated[float, msgspec.Meta(ge=0, lt=GREATEST_AMOUNT)]
+Records = Iterator[tuple[str, Any]]  # each with the key of its list
+Lists = Mapping[str, type]  # by key, in the file's order: the type of each record
 
 NOT_JSON = (json.JSONDecodeError, UnicodeError, RecursionError)
 WRONG_SHAPE = msgspec.ValidationError
-
+FILE_NAME = "report.json"
+VERSION = 1  # of history.json too
+_SIZE_LIMIT = 1 << 30
+_FIRST_LINE = re.compile(rb'\{"version": \d+,\n')
+_LIST_START = re.compile(rb' "(\w+)": \[(?:\],?|\]\})?\n')
 _decoder = functools.cache(msgspec.json.Decoder)
+
+
+class StoredSession(msgspec.Struct):
+    """The history of one pytest session on one target."""
+
+    target: str
+    group: str
+    entry: str | None
+    overlap: Amount  # how many of its tests ran at a time on each GPU
+    startup: Amount  # the seconds of a shard in which no test ran
+    tests: dict[str, Sequence[int | float]]  # by id: the fields of `Cost` in history.py, less the trailing zeros
 
 
 def decode(text: bytes, shape: Any = Any) -> Any:
@@ -35,29 +58,17 @@ def decode(text: bytes, shape: Any = Any) -> Any:
         return msgspec.convert(json.loads(text), shape)
 
 
-T = TypeVar("T")
-Records = Iterator[tuple[str, Any]]
-Lists = Mapping[str, Any]  # by key, in the file's order: the shape of each record
-
-FILE_NAME = "report.json"
-VERSION = 1
-HEAD = "head"
-SIZE_LIMIT = 1 << 30
-_FIRST_LINE = re.compile(rb'\{"version": \d+,\n')
-_LIST_START = re.compile(rb' "(\w+)": \[(?:\],?|\]\})?\n')
-
-
 class _OtherLayout(Exception):
     """It is not laid out as gpumatrix writes it."""
 
 
 @contextlib.contextmanager
-def reading(path: Path, flag: str, lack: str, fix: str) -> Iterator[Path]:
-    """The file that the flag names. Whatever is wrong with it becomes a UsageError; `lack` is for its content."""
+def reading(path: Path, flag: str, complaint: str, fix: str) -> Iterator[Path]:
+    """The file that the flag names. Whatever is wrong with it becomes a UsageError; `complaint` is for its content."""
     try:
         if path.is_dir():
             path /= FILE_NAME
-        if path.stat().st_size > SIZE_LIMIT:
+        if path.stat().st_size > _SIZE_LIMIT:
             raise UsageError(f"is larger than the limit of 1 GiB. {fix}")
         yield path
     except UsageError as error:
@@ -68,11 +79,11 @@ def reading(path: Path, flag: str, lack: str, fix: str) -> Iterator[Path]:
         raise UsageError(f"{flag} {path} is cut off, or is not JSON ({error}). {fix}") from None
     except (WRONG_SHAPE, AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
         why = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise UsageError(f"{flag} {path} {lack} ({why}). {fix}") from None
+        raise UsageError(f"{flag} {path} {complaint} ({why}). {fix}") from None
 
 
 def read_report(path: Path, lists: Lists, fold: Callable[[Records], T]) -> T:
-    """`fold` gets the top-level fields as HEAD, and then each record of `lists`. Call it within `reading`."""
+    """`fold` gets the top-level fields first, and then each record of `lists`. Call it within `reading`."""
     if is_as_written(path):
         with contextlib.suppress(_OtherLayout):
             return fold(_by_line(path, lists))
@@ -91,7 +102,7 @@ def is_as_written(path: Path) -> bool:
 
 def records_of(report: dict[str, Any], lists: Lists, needed: str | None = None) -> Records:
     """For a report that has been parsed whole."""
-    yield HEAD, _of_known_version(report)
+    yield _head(report)
     for key, shape in lists.items():
         for record in msgspec.convert(report[key] if key == needed else report.get(key, []), list[Any]):
             yield key, msgspec.convert(record, shape)
@@ -105,9 +116,9 @@ def check_version(kind: str, found: int, newest: int) -> None:
         )
 
 
-def _of_known_version(head: dict[str, Any]) -> dict[str, Any]:
+def _head(head: dict[str, Any]) -> tuple[str, Any]:
     check_version("report", head["version"], VERSION)
-    return head
+    return "head", head
 
 
 def _by_line(path: Path, lists: Lists) -> Records:
@@ -121,7 +132,7 @@ def _by_line(path: Path, lists: Lists) -> Records:
                         yield key, decode(line[:-2] if line.endswith(b"},\n") else line[: line.rfind(b"]")], shape)
                 elif (start := _LIST_START.fullmatch(line)) and (key or start[1] == b"runs"):
                     if key is None:
-                        yield HEAD, _of_known_version(json.loads(b"".join(head).rstrip(b",\n") + b"}"))
+                        yield _head(json.loads(b"".join(head).rstrip(b",\n") + b"}"))
                     key = start[1].decode()
                     shape = lists.get(key)
                 elif key is None:

@@ -7,7 +7,6 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from html.entities import codepoint2name
 from typing import Annotated, Literal, TypeVar, cast, get_args, get_origin
 
@@ -19,22 +18,34 @@ from gpumatrix.matrix.model import Matrix
 T = TypeVar("T")
 MASK = "***"
 
+_SHORTEST_PIECE = 4
+_BACKSLASH = r"\\{1,8}"  # each further repr doubles it
+_PERCENT = "%(?:25){0,2}"
+_LETTERS = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
+_OTHERS = {" ": [r"\+"], "'": ["'\"'\"'", r"'\\''", "&apos;"]}
+_WRAP = rf"(?:\r?\n|{_BACKSLASH}n)?"
+# pytest and gpumatrix both shorten long text with "...", which may fall inside a value, and inside an escape.
+_BEFORE_CUT, _AFTER_CUT = r"(?=\.\.\.)", r"(?<=\.\.\.)"
+_START_OF_ESCAPE, _END_OF_ESCAPE = r"[%\\][\w\\%]{0,11}", r"[0-9A-Fa-fxuU%\\]{1,11}"
+
+_Spelling = list[str]  # an expression for each character
+
 
 class Masker:
     def __init__(self, secrets: Iterable[str]) -> None:
-        found = [spelling for secret in sorted(set(secrets)) if secret.strip() for spelling in spellings(secret)]
+        found = [spelling for secret in sorted(set(secrets)) if secret.strip() for spelling in _spellings(secret)]
         self._spellings = sorted(found, key=len, reverse=True)  # one may lie within another
-        self._whole = [whole(spelling) for spelling in self._spellings]
+        self._whole = [_SecretPattern(spelling[: 2 * _SHORTEST_PIECE], spelling) for spelling in self._spellings]
 
-    @cached_property
-    def _cut_off(self) -> list[Search]:
-        return [part for spelling in self._spellings for part in cut_off(spelling)]
+    @functools.cached_property
+    def _cut_off(self) -> list[_SecretPattern]:
+        return [part for spelling in self._spellings for part in _cut_patterns(spelling)]
 
     def text(self, text: str) -> str:
-        for search in self._whole:
-            text = search.replace(text, MASK)
-        for search in self._cut_off if self._whole and "..." in text else ():
-            text = search.replace(text, MASK)
+        for pattern in self._whole:
+            text = pattern.replace(text, MASK)
+        for pattern in self._cut_off if self._whole and "..." in text else ():
+            text = pattern.replace(text, MASK)
         return text
 
     def data(self, value: T) -> T:
@@ -68,30 +79,20 @@ def masker_for(matrix: Matrix) -> Masker:
     return Masker(os.environ.get(name, "") for name in matrix.secrets)
 
 
-_SHORTEST_PIECE = 4
-_BACKSLASH = r"\\{1,8}"  # each further repr doubles it
-_PERCENT = "%(?:25){0,2}"
-_LETTERS = {"\n": "n", "\r": "r", "\t": "t", "\b": "b", "\f": "f"}
-_OTHERS = {" ": [r"\+"], "'": ["'\"'\"'", r"'\\''", "&apos;"]}
-_WRAP = rf"(?:\r?\n|{_BACKSLASH}n)?"
-# pytest and gpumatrix both shorten long text with "...", which may fall inside a value, and inside an escape.
-_BEFORE_CUT, _AFTER_CUT = r"(?=\.\.\.)", r"(?<=\.\.\.)"
-_START_OF_ESCAPE, _END_OF_ESCAPE = r"[%\\][\w\\%]{0,11}", r"[0-9A-Fa-fxuU%\\]{1,11}"
-
-Spelling = list[str]  # an expression for each character
+# Regular expressions for the ways in which a program may print a value
 
 
-class Search:
+class _SecretPattern:
     """A long value's expression is slow to compile, so that waits for a text that holds a small part of it."""
 
-    def __init__(self, sign: Spelling, expression: Spelling) -> None:
+    def __init__(self, sign: _Spelling, expression: _Spelling) -> None:
         self._sign, self._expression = re.compile("".join(sign)), "".join(expression)
 
     def replace(self, text: str, mask: str) -> str:
         return re.sub(self._expression, mask, text) if self._sign.search(text) else text
 
 
-def spellings(value: str) -> Iterator[Spelling]:
+def _spellings(value: str) -> Iterator[_Spelling]:
     lines = [line.strip() for line in value.splitlines() if len(line.strip()) >= 2 * _SHORTEST_PIECE]
     for text in dict.fromkeys((value, value.strip(), *lines)):
         yield [_character(character) for character in text]
@@ -100,19 +101,17 @@ def spellings(value: str) -> Iterator[Spelling]:
         yield [first, *(_WRAP + digit for digit in rest)]
 
 
-def whole(spelling: Spelling) -> Search:
-    return Search(spelling[: 2 * _SHORTEST_PIECE], spelling)
-
-
-def cut_off(spelling: Spelling) -> Iterator[Search]:
+def _cut_patterns(spelling: _Spelling) -> Iterator[_SecretPattern]:
     """Its head before a "...", and its tail after one."""
     if len(spelling) <= _SHORTEST_PIECE:
         return
     head, rest = spelling[:_SHORTEST_PIECE], spelling[_SHORTEST_PIECE:]
-    yield Search(head, [*head, *(f"(?:{one}|{_if_escaped(one, _START_OF_ESCAPE)}{_BEFORE_CUT})" for one in rest)])
+    yield _SecretPattern(
+        head, [*head, *(f"(?:{one}|{_if_escaped(one, _START_OF_ESCAPE)}{_BEFORE_CUT})" for one in rest)]
+    )
     rest, tail = spelling[:-_SHORTEST_PIECE], spelling[-_SHORTEST_PIECE:]
     left_out = (f"(?:{one}|{_AFTER_CUT}{_if_escaped(one, _END_OF_ESCAPE)})" for one in rest)
-    yield Search(tail, [_AFTER_CUT, r"(?!\.\.)", *left_out, *tail])
+    yield _SecretPattern(tail, [_AFTER_CUT, r"(?!\.\.)", *left_out, *tail])
 
 
 def _if_escaped(character: str, part: str) -> str:

@@ -34,6 +34,7 @@ class Outcome(str, Enum):
     MISSING = "missing"
 
 
+PASSES = frozenset({Outcome.PASSED, Outcome.FLAKY})
 RED = frozenset({Outcome.FAILED, Outcome.CRASHED, Outcome.TIMEOUT})
 NOT_RUN = frozenset({Outcome.SKIPPED, Outcome.UNFIT, Outcome.MISSING})
 

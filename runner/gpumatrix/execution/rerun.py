@@ -11,6 +11,7 @@ from gpumatrix.errors import GpumatrixError, UsageError
 from gpumatrix.events import json_files
 from gpumatrix.events.types import (
     EVERYTHING,
+    PASSES,
     Attempt,
     CellEvent,
     Outcome,
@@ -41,7 +42,6 @@ from gpumatrix.verdict.model import CoverageStatus, RunStatus
 from gpumatrix.verdict.runs import Run
 
 Failures = Mapping[CellKey, Sequence[RememberedTest]]
-_PASSES = (Outcome.PASSED, Outcome.FLAKY)
 _MOST_NAMES = 200  # the agent holds each test against each name
 
 
@@ -163,11 +163,11 @@ def unfinished_jobs(folder: Path, runs: Sequence[Run], jobs: Sequence[Job]) -> l
         key = job.choice.key
         parts = [run.parts[key] for run in runs if key in run.parts and run.parts[key].plan is not None]
         merged = merge(parts, all_shards=False)
-        if parts and parts[-1].finished and not parts[-1].problems and all(map(_is_done, merged.slots)):
+        if parts and parts[-1].finished and not parts[-1].problems and all(map(_is_done, merged.tests)):
             continue
         # Commands build on each other, so they start over.
         if parts and parts[0].plan and not job.choice.group.commands:
-            job = replace(job, finished=_finished(job, merged.slots, parts[0].plan.digest, folder))
+            job = replace(job, finished=_finished(job, merged.tests, parts[0].plan.digest, folder))
         remaining.append(job)
     return remaining
 
@@ -176,7 +176,7 @@ def _is_done(earlier: MergedTest) -> bool:
     return decide(earlier.attempts)[0] is not Outcome.MISSING
 
 
-def _finished(job: Job, slots: Sequence[MergedTest], digest: str, folder: Path) -> Callable[[Plan], set[int]]:
+def _finished(job: Job, logged: Sequence[MergedTest], digest: str, folder: Path) -> Callable[[Plan], set[int]]:
     def places(plan: Plan) -> set[int]:
         if job.shard[1] > 1 and plan.digest != digest:
             raise UsageError(
@@ -185,11 +185,11 @@ def _finished(job: Job, slots: Sequence[MergedTest], digest: str, folder: Path) 
             )
         entries = entry_names(job.choice.group)
         tests = [PlannedTest(entries[test.entry], test.id, test.function, test.case, 0) for test in plan.tests]
-        pairs = list(zip(places_in([earlier.test for earlier in slots], tests), slots, strict=True))
+        pairs = list(zip(places_in([earlier.planned for earlier in logged], tests), logged, strict=True))
         # A case that exists only on several GPUs is found again by way of its siblings.
-        lacking = {earlier.test.function for place, earlier in pairs if place is None and not _is_done(earlier)}
+        lacking = {earlier.planned.function for place, earlier in pairs if place is None and not _is_done(earlier)}
         found = {
-            place: earlier for place, earlier in pairs if _is_done(earlier) and earlier.test.function not in lacking
+            place: earlier for place, earlier in pairs if _is_done(earlier) and earlier.planned.function not in lacking
         }
         # A test may build on those before it in its chain, and pytest-dependency skips it unless they pass anew.
         chains = [(test.entry, test.chain) if test.chain else None for test in plan.tests]
@@ -197,7 +197,7 @@ def _finished(job: Job, slots: Sequence[MergedTest], digest: str, folder: Path) 
         return {
             place
             for place, earlier in found.items()
-            if place is not None and not (chains[place] in unfinished and decide(earlier.attempts)[0] in _PASSES)
+            if place is not None and not (chains[place] in unfinished and decide(earlier.attempts)[0] in PASSES)
         }
 
     return places

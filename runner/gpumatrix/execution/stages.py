@@ -36,9 +36,9 @@ from gpumatrix.reports.progress import Progress
 from gpumatrix.request import Request
 from gpumatrix.runtimes.interface import Runtime
 from gpumatrix.scheduling.ports import Job
+from gpumatrix.verdict.compare import Baseline
 from gpumatrix.verdict.judge import Criteria
 from gpumatrix.verdict.last_failed import carried_by
-from gpumatrix.verdict.model import Baseline
 from gpumatrix.verdict.runs import Run
 
 _IDLE_AFTER = 0.05  # seconds; by then the first agent is starting

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,9 +13,18 @@ import msgspec
 
 from gpumatrix.checkout.state import state_folder
 from gpumatrix.errors import UsageError
-from gpumatrix.events.json_files import VERSION
 from gpumatrix.events.types import NOT_RUN, RED, Outcome
-from gpumatrix.history import Cost, History, SessionHistory, covered_seconds, learn, load_history, stored, without_old
+from gpumatrix.history import (
+    Cost,
+    History,
+    SessionHistory,
+    covered_seconds,
+    history_json,
+    learn,
+    load_history,
+    stored,
+    without_old,
+)
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.reports.files import write_atomically
 from gpumatrix.verdict.model import CellVerdict, Result, Verdict
@@ -43,9 +51,8 @@ def history_for(given: Path | None, matrix: Matrix, say: Callable[[str], None]) 
 
 def save_local_history(matrix: Matrix, verdict: Verdict) -> None:
     """Only a convenience, so a checkout that cannot be written does without."""
-    text = json.dumps({"version": VERSION, "history": verdict.history}, separators=(",", ":"))
     with contextlib.suppress(OSError):
-        write_atomically(state_folder(matrix, _LOCAL_FILE), [text])
+        write_atomically(state_folder(matrix, _LOCAL_FILE), [history_json(verdict.history)])
 
 
 def today() -> int:

@@ -1,4 +1,4 @@
-"""From an earlier report.json to what a comparison needs."""
+"""Reads the report.json that `--baseline` names."""
 
 from __future__ import annotations
 
@@ -6,41 +6,19 @@ import functools
 import math
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from gpumatrix.events.json_files import Count, Records, Seconds, Time, read_report, reading
 from gpumatrix.events.types import Outcome
-from gpumatrix.verdict.model import (
-    KEPT_RUNS,
-    OUTCOMES,
-    Baseline,
-    CellEnvironment,
-    EarlierResult,
-    Past,
-    RunStamp,
-    SessionKey,
-    lasting_name,
-    model_names,
-    setting,
-)
-
-_FIX = "Give the report.json of an earlier run, or its folder."
+from gpumatrix.verdict import model
+from gpumatrix.verdict.compare import Baseline, environment_of, lasting_name, model_lookup
+from gpumatrix.verdict.model import EarlierResult, Past, RunStamp
 
 
-class _Since(msgspec.Struct, frozen=True):
-    commit: str | None
-    started: Time
+class _BaselineResult(msgspec.Struct, gc=False):
+    """Only what a comparison needs of a result, or of a carried one. The rest takes long to decode."""
 
-
-class _Past(msgspec.Struct, frozen=True, gc=False):
-    outcomes: str
-    failing_since: _Since | None
-    ever_passed: bool
-
-
-class _Result(msgspec.Struct, gc=False):
     target: str
     group: str
     test: str
@@ -50,78 +28,65 @@ class _Result(msgspec.Struct, gc=False):
     setup_seconds: Seconds = 0.0
     peak_memory_mib: Count | None = None
     gpus: tuple[str, ...] = ()
-    past: _Past | None = None
+    past: Past | None = None
     gpu: str = ""  # these two only for a carried result
     since: Time | None = None
 
 
-_LISTS = {"runs": dict, "cells": dict, "results": _Result, "carried_cells": dict, "carried_results": _Result}
+_LISTS = {
+    "runs": model.RunInfo,
+    "cells": model.CellVerdict,
+    "results": _BaselineResult,
+    "carried_cells": model.CellEnvironment,
+    "carried_results": _BaselineResult,
+}
 
 
 def load_baseline(path: Path | None) -> Baseline | None:
     """Call it before the output folder is cleared, since the baseline may lie there."""
     if path is None:
         return None
-    with reading(path, "--baseline", "is not a gpumatrix report", _FIX) as file:
+    fix = "Give the report.json of an earlier run, or its folder."
+    with reading(path, "--baseline", "is not a gpumatrix report", fix) as file:
         return read_report(file, _LISTS, _fold)
 
 
 def _fold(records: Records) -> Baseline:
-    moment = RunStamp(msgspec.convert(next(records)[1].get("commit"), str | None), 0.0)
-    run_ids = set()
-    models: dict[str, str] = {}
-    settings: dict[tuple[str, str], CellEnvironment] = {}
-    tests: defaultdict[SessionKey, dict[str, EarlierResult]] = defaultdict(dict)
-
-    @functools.cache
-    def gpu(uuids: tuple[str, ...]) -> str:
-        return model_names([models[uuid] for uuid in uuids if uuid in models])
-
-    for key, record in records:
-        if isinstance(record, _Result):
+    stamp = RunStamp(msgspec.convert(next(records)[1].get("commit"), str | None), 0.0)
+    run_ids, environments = set(), {}
+    cells: list[model.CellVerdict] = []
+    model_of = model_lookup(cells)
+    tests: defaultdict[model.SessionKey, dict[str, EarlierResult]] = defaultdict(dict)
+    for _, record in records:
+        if isinstance(record, _BaselineResult):
             known = tests[record.target, record.group, record.entry]
             seconds = record.duration - record.setup_seconds
             known[lasting_name(record.test, known)] = EarlierResult(
                 record.outcome,
                 seconds if seconds > 0 else 0.0,
                 record.peak_memory_mib,
-                record.gpu or gpu(record.gpus),
-                _past(record.past) if record.past else _first_past(record.outcome, moment),
+                record.gpu or model_of(record.gpus),
+                _shared_copy(record.past) if record.past else _first_past(record.outcome, stamp),
                 record.since,
             )
-        elif key == "runs":
-            run_ids.add(record["id"])
-            moment = RunStamp(moment.commit, min(msgspec.convert(record["started"], Time), moment.started or math.inf))
-        elif key == "carried_cells":
-            settings[record["target"], record["group"]] = CellEnvironment(
-                _words(record["on"]), _words(record["packages"])
-            )
+        elif isinstance(record, model.RunInfo):
+            run_ids.add(record.id)
+            stamp = RunStamp(stamp.commit, min(record.started, stamp.started or math.inf))
+        elif isinstance(record, model.CellVerdict):
+            cells.append(record)
+            if record.counts:
+                environments[record.key] = environment_of(record)
         else:
-            names = {each["uuid"]: each["name"] for each in record.get("gpus", ())}
-            models |= names
-            if record["counts"]:
-                settings[record["target"], record["group"]] = _setting(record, [*names.values()])
-    return Baseline(moment, frozenset(run_ids), settings, dict(tests))
-
-
-def _setting(cell: dict[str, Any], gpus: list[str]) -> CellEnvironment:
-    driver, cuda, runtime, image, digest, python = map(
-        cell.get, ("driver", "cuda", "runtime", "image", "image_digest", "python")
-    )
-    return setting(gpus, driver, cuda, runtime, image, digest, python, _words(cell.get("packages", {})))
-
-
-def _words(stored: dict[str, Any]) -> dict[str, str]:
-    return {name: str(value) for name, value in stored.items()}
+            environments[record.target, record.group] = record
+    return Baseline(stamp, frozenset(run_ids), environments, dict(tests))
 
 
 @functools.cache
-def _past(stored: _Past) -> Past:
-    letters = "".join(letter for letter in stored.outcomes[-KEPT_RUNS:] if letter in OUTCOMES)
-    since = stored.failing_since
-    return Past(letters, RunStamp(since.commit, since.started) if since else None, stored.ever_passed)
+def _shared_copy(past: Past) -> Past:
+    letters = "".join(letter for letter in past.outcomes[-model.KEPT_RUNS :] if letter in model.OUTCOMES)
+    return msgspec.structs.replace(past, outcomes=letters)
 
 
 @functools.cache
-def _first_past(outcome: Outcome, moment: RunStamp) -> Past:
-    return Past().then(outcome, moment)
+def _first_past(outcome: Outcome, stamp: RunStamp) -> Past:
+    return model.NO_PAST.then(outcome, stamp)

@@ -160,7 +160,9 @@ def _baseline(verdict: Verdict) -> dict[str, object] | None:
         "kinds": {
             kind.value: {"title": title, "count": comparison.counts.get(kind, 0)} for kind, title in TITLES.items()
         },
-        "shifts": [[shift_words(shift), cell_names(shift.cells, verdict.cells)] for shift in comparison.shifts],
+        "shifts": [
+            [shift_words(shift), cell_names(shift.cells, verdict.cells)] for shift in comparison.environment_changes
+        ],
         "absences": [[absence.test, absence.where, absence.reason] for absence in comparison.absences],
     }
 

@@ -1,91 +1,168 @@
-"""report.json, streamed with one record on each line. docs/report.schema.json describes it."""
+"""Writes report.json, with one record on each line.
 
-from __future__ import annotations
+docs/report.schema.json is derived from ReportHead and ReportLists, with each field's comment as its description.
+"""
 
-import functools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 
 import msgspec
+from msgspec import Struct
 
-from gpumatrix.events.json_files import VERSION
+from gpumatrix.errors import ExitCode
+from gpumatrix.events.json_files import VERSION, StoredSession
 from gpumatrix.events.types import Attempt, Outcome
 from gpumatrix.reports.failures import has_tries
-from gpumatrix.verdict.model import (
-    CellVerdict,
-    Change,
-    Comparison,
-    EarlierResult,
-    Finding,
-    Past,
-    Result,
-    SessionKey,
-    Verdict,
-)
+from gpumatrix.verdict import model
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _BATCH = 100  # records that are encoded at a time
 _encoder = msgspec.json.Encoder()
 
 
-class _Result(msgspec.Struct, omit_defaults=True, gc=False):
-    """A dictionary would take twice as long."""
+class CellRecord(Struct):
+    target: str
+    group: str
+    status: model.CellStatus
+    reason: str | None
+    counts: Mapping[Outcome, int]
+    seconds: float  # wall time, summed over shards
+    gpus: tuple[model.GpuInfo, ...]
+    driver: str | None  # its GPUs' driver versions, joined by commas
+    cuda: str | None  # likewise
+    runtime: str | None
+    image: str | None
+    image_digest: str | None
+    detail: str | None  # what backs the reason: a traceback, or a build's last lines
+    python: str | None
+    packages: Mapping[str, str]
+
+
+class TryRecord(Struct, gc=False):
+    outcome: Outcome
+    started: float  # seconds since the epoch
+    duration: float
+    cause: str | None  # such as cuda-oom or network; null for an ordinary failure
+    message: str | None
+    traceback: str | None
+    output: str | None  # head and tail
+    log: str | None  # relative to the report's folder
+    gpus: tuple[str, ...]
+    peak_memory_mib: int | None
+    crowded: bool  # it failed for sharing the GPU, which is not held against the test
+    remark: str | None  # such as that the test passes alone
+    files: tuple[str, ...]  # what the test kept; relative like log
+
+
+class EarlierRecord(Struct, gc=False):
+    outcome: Outcome
+    duration: float  # without setup_seconds
+    peak_memory_mib: int | None
+    gpu: str  # the model
+    other_target: str | None  # where it ran, if never on this target
+
+
+class ChangeRecord(Struct, gc=False):
+    kinds: tuple[model.ChangeKind, ...]
+    before: EarlierRecord | None  # its latest earlier result; null for a new test
+
+
+class ResultRecord(Struct, omit_defaults=True, gc=False):
+    target: str
+    group: str
+    entry: str | None  # the name of its entry in the group's tests; part of its identity
+    test: str  # pytest's node id, or a command's text
+    outcome: Outcome
+    cause: str | None  # such as cuda-oom or network; null for an ordinary failure
+    message: str | None
+    duration: float
+    attempts: int  # 0 if it never started
+    gpus: tuple[str, ...]  # UUIDs
+    peak_memory_mib: int | None
+    repro: str
+    setup_seconds: float | None = None  # of its duration, what went into fixtures that tests share
+    waiver: str | None = None  # the waiver's reason
+    past: model.Past | None = None  # present with a baseline
+    change: ChangeRecord | None = None
+    tries: list[TryRecord] | None = None  # present if one was red or has a log, files or a remark, or there are several
+
+
+class FindingRecord(Struct, gc=False):
+    kind: model.FindingKind
+    test: str | None  # a node id, a file or a waiver's pattern; null for a whole cell
+    detail: str
+    target: str | None
+    group: str | None
+    blocking: bool  # it makes a strict run incomplete
+
+
+class CarriedRecord(Struct, gc=False):
+    """The latest result of a test that this report does not cover, kept for the next comparison."""
 
     target: str
     group: str
     entry: str | None
     test: str
     outcome: Outcome
-    cause: str | None
-    message: str | None
     duration: float
-    attempts: int
-    gpus: tuple[str, ...]
     peak_memory_mib: int | None
-    repro: str
-    setup_seconds: float | None = None
-    waiver: str | None = None
-    past: object = None
-    change: object = None
-    tries: object = None
+    gpu: str
+    since: float  # when its run started
+    past: model.Past
 
 
-def json_pieces(verdict: Verdict) -> Iterator[str]:
-    head = {
-        "version": VERSION,
-        "status": verdict.status,
-        "exit_code": int(verdict.exit_code),
-        "interrupted": verdict.interrupted,
-        "problems": verdict.problems,
-        "commit": verdict.commit,
-        "repeat": verdict.repeat,
-        "targets": verdict.targets,
-        "groups": verdict.groups,
-        "advice": dict(verdict.advice),
-        **({"coverage": asdict(verdict.coverage)} if verdict.coverage else {}),
-        "baseline": verdict.comparison and _baseline(verdict.comparison),
-    }
-    # events/json_files.py relies on this layout: the runs come first, and the cells before the results.
-    lists: dict[str, Iterable[object]] = {
-        "runs": map(asdict, verdict.runs),
-        "cells": map(_cell, verdict.cells),
-        "results": map(_result, verdict.results),
-        "audit": map(_finding, verdict.audit),
-        "waivers": verdict.waivers,
-        "history": verdict.history,
-        **(_since_the_baseline(verdict.comparison) if verdict.comparison else {}),
-    }
+class BaselineRecord(Struct):
+    commit: str | None
+    started: float
+    counts: Mapping[model.ChangeKind, int]
+    underneath: Sequence[model.EnvironmentChange]
+
+
+class ReportHead(Struct, kw_only=True, omit_defaults=True):
+    """Fields may be added within a version. None is renamed or removed."""
+
+    # output/ knows our own reports by the first fields, in this order.
+    version: int
+    status: model.RunStatus
+    exit_code: ExitCode
+    interrupted: bool
+    problems: tuple[str, ...]  # why the run is not green, beyond its cells
+    commit: str | None
+    repeat: int  # how many times each test was to run
+    targets: tuple[str, ...]
+    groups: tuple[str, ...]
+    advice: Mapping[str, str]  # by cause, for those that occur
+    coverage: model.Coverage | None = None  # only where a cell ran with --cov
+    baseline: BaselineRecord | None
+
+
+class ReportLists(Struct, omit_defaults=True):
+    # Readers go line by line, and rely on this order: the runs come first, and the cells before the results.
+    runs: Iterable[model.RunInfo]
+    cells: Iterable[CellRecord]
+    results: Iterable[ResultRecord]
+    audit: Iterable[FindingRecord]
+    waivers: Iterable[model.WaiverUse]
+    history: Iterable[StoredSession]  # what `--history` plans by
+    no_longer_run: Iterable[model.AbsentTest] | None = None
+    carried_cells: Iterable[model.CellEnvironment] | None = None  # what a cell that did not run here last ran on
+    carried_results: Iterable[CarriedRecord] | None = None
+
+
+def json_pieces(verdict: model.Verdict) -> Iterator[str]:
+    head = msgspec.to_builtins(_head(verdict))
     yield "{" + ",\n ".join(f'"{key}": {_lines([value])}' for key, value in head.items())
-    for key, records in lists.items():
-        yield f',\n "{key}": ['
-        separator, remaining = "\n  ", iter(records)
-        while batch := list(islice(remaining, _BATCH)):
-            yield separator + _lines(batch).replace("\n", ",\n  ")
-            separator = ",\n  "
-        yield "]"
+    for key, records in msgspec.structs.asdict(_lists(verdict)).items():
+        if records is not None:
+            yield f',\n "{key}": ['
+            separator, remaining = "\n  ", iter(records)
+            while batch := list(islice(remaining, _BATCH)):
+                yield separator + _lines(batch).replace("\n", ",\n  ")
+                separator = ",\n  "
+            yield "]"
     yield "}\n"
 
 
@@ -98,29 +175,48 @@ def _lines(values: Sequence[object]) -> str:
         return _SURROGATE.sub(lambda found: f"\\\\u{ord(found[0]):x}", text)
 
 
-def _cell(cell: CellVerdict) -> dict[str, object]:
-    return {
-        "target": cell.target,
-        "group": cell.group,
-        "status": cell.status,
-        "reason": cell.reason,
-        "counts": {outcome.value: count for outcome, count in cell.counts.items()},
-        "seconds": round(cell.seconds, 3),
-        "gpus": [asdict(gpu) for gpu in cell.gpus],
-        "driver": cell.driver,
-        "cuda": cell.cuda,
-        "runtime": cell.runtime,
-        "image": cell.image,
-        "image_digest": cell.image_digest,
-        "detail": cell.detail,
-        "python": cell.python,
-        "packages": dict(cell.packages),
-    }
+def _head(verdict: model.Verdict) -> ReportHead:
+    baseline = None
+    if comparison := verdict.comparison:
+        then = comparison.baseline
+        baseline = BaselineRecord(then.commit, then.started, comparison.counts, comparison.environment_changes)
+    return ReportHead(
+        version=VERSION,
+        status=verdict.status,
+        exit_code=verdict.exit_code,
+        interrupted=verdict.interrupted,
+        problems=verdict.problems,
+        commit=verdict.commit,
+        repeat=verdict.repeat,
+        targets=verdict.targets,
+        groups=verdict.groups,
+        advice=verdict.advice,
+        coverage=verdict.coverage,
+        baseline=baseline,
+    )
 
 
-def _result(result: Result) -> _Result:
-    attempts = result.attempts
-    return _Result(
+def _lists(verdict: model.Verdict) -> ReportLists:
+    """The long ones are lazy, so that only one batch of records is in memory."""
+    cells = [replace(cell, seconds=round(cell.seconds, 3)) for cell in verdict.cells]
+    lists = ReportLists(
+        verdict.runs,
+        msgspec.convert(cells, list[CellRecord], from_attributes=True),
+        map(_result, verdict.results),
+        (msgspec.convert(finding, FindingRecord, from_attributes=True) for finding in verdict.audit),
+        verdict.waivers,
+        verdict.history,
+    )
+    if comparison := verdict.comparison:
+        lists.no_longer_run, lists.carried_cells = comparison.absences, comparison.carried_cells
+        lists.carried_results = (
+            _carried(key, *each) for key, tests in comparison.carried_tests.items() for each in tests.items()
+        )
+    return lists
+
+
+def _result(result: model.Result) -> ResultRecord:
+    return ResultRecord(
         result.target,
         result.group,
         result.entry,
@@ -129,99 +225,31 @@ def _result(result: Result) -> _Result:
         result.cause,
         result.message,
         int(result.duration * 1e6 + 0.5) / 1e6,  # `round` takes several times as long
-        len(attempts),
+        len(result.attempts),
         result.gpus,
         result.peak_memory_mib,
         result.repro,
         result.setup_seconds or None,
         result.waiver,
-        result.past and _past(result.past),
+        result.past,
         result.change and _change(result.change),
-        [_attempt(attempt) for attempt in attempts] if has_tries(result) else None,
+        [_try(attempt) for attempt in result.attempts] if has_tries(result) else None,
     )
 
 
-@functools.cache
-def _past(past: Past) -> dict[str, object]:
-    return past._asdict() | {"failing_since": past.failing_since and past.failing_since._asdict()}
+def _try(attempt: Attempt) -> TryRecord:
+    record = msgspec.convert(attempt, TryRecord, from_attributes=True)
+    record.started, record.duration = round(attempt.started, 3), round(attempt.duration, 6)
+    return record
 
 
-def _change(change: Change) -> dict[str, object]:
-    before = change.before and {
-        "outcome": change.before.outcome,
-        "duration": round(change.before.seconds, 6),
-        "peak_memory_mib": change.before.peak_memory_mib,
-        "gpu": change.before.gpu,
-        "other_target": change.elsewhere,
-    }
-    return {"kinds": change.kinds, "before": before}
+def _change(change: model.Change) -> ChangeRecord:
+    if (last := change.before) is None:
+        return ChangeRecord(change.kinds, None)
+    before = EarlierRecord(last.outcome, round(last.seconds, 6), last.peak_memory_mib, last.gpu, change.elsewhere)
+    return ChangeRecord(change.kinds, before)
 
 
-def _baseline(comparison: Comparison) -> dict[str, object]:
-    return {
-        **comparison.baseline._asdict(),
-        "counts": {kind.value: count for kind, count in comparison.counts.items()},
-        "underneath": [shift._asdict() for shift in comparison.shifts],
-    }
-
-
-def _since_the_baseline(comparison: Comparison) -> dict[str, Iterable[object]]:
-    return {
-        "no_longer_run": (
-            _named(absence.session, absence.test) | {"reason": absence.reason} for absence in comparison.absences
-        ),
-        "carried_cells": (
-            {"target": target, "group": group, "on": setting.parts, "packages": setting.packages}
-            for (target, group), setting in comparison.carried_settings.items()
-        ),
-        "carried_results": (
-            _named(session, test) | _carried(last)
-            for session, tests in comparison.carried_tests.items()
-            for test, last in tests.items()
-        ),
-    }
-
-
-def _named(session: SessionKey, test: str) -> dict[str, object]:
-    target, group, entry = session
-    return {"target": target, "group": group, "entry": entry, "test": test}
-
-
-def _carried(last: EarlierResult) -> dict[str, object]:
-    return {
-        "outcome": last.outcome,
-        "duration": round(last.seconds, 6),
-        "peak_memory_mib": last.peak_memory_mib,
-        "gpu": last.gpu,
-        "since": last.carried_since,
-        "past": _past(last.past),
-    }
-
-
-def _attempt(attempt: Attempt) -> dict[str, object]:
-    return {
-        "outcome": attempt.outcome,
-        "started": round(attempt.started, 3),
-        "duration": round(attempt.duration, 6),
-        "cause": attempt.cause,
-        "message": attempt.message,
-        "traceback": attempt.traceback,
-        "output": attempt.output,
-        "log": attempt.log,
-        "gpus": attempt.gpus,
-        "peak_memory_mib": attempt.peak_memory_mib,
-        "crowded": attempt.crowded,
-        "remark": attempt.remark,
-        "files": attempt.files,
-    }
-
-
-def _finding(finding: Finding) -> dict[str, object]:
-    return {
-        "kind": finding.kind,
-        "test": finding.test,
-        "detail": finding.detail,
-        "target": finding.target,
-        "group": finding.group,
-        "blocking": finding.blocking,
-    }
+def _carried(key: model.SessionKey, test: str, last: model.EarlierResult) -> CarriedRecord:
+    seconds, since = round(last.seconds, 6), last.carried_since or 0.0
+    return CarriedRecord(*key, test, last.outcome, seconds, last.peak_memory_mib, last.gpu, since, last.past)

@@ -149,11 +149,13 @@ def _suites(verdict: Verdict) -> list[_Suite]:
 def _news(comparison: Comparison | None) -> defaultdict[tuple[str, str], list[str]]:
     """By cell, the changes that belong to none of its test cases."""
     lines: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-    for shift in comparison.shifts if comparison else ():
+    for shift in comparison.environment_changes if comparison else ():
         for cell in shift.cells:
             lines[cell].append(f"Changed underneath: {shift_words(shift)}")
     for absence in comparison.absences if comparison else ():
-        lines[absence.session[:2]].append(f"{TITLES[ChangeKind.NO_LONGER_RUNS]}: {absence.test} ({absence.reason})")
+        lines[absence.target, absence.group].append(
+            f"{TITLES[ChangeKind.NO_LONGER_RUNS]}: {absence.test} ({absence.reason})"
+        )
     return lines
 
 

@@ -293,7 +293,7 @@ _GAINS: dict[ChangeKind, Callable[[Result, EarlierResult], float]] = {
 
 
 def underneath(verdict: Verdict, limits: Limits) -> Section:
-    shifts = verdict.comparison.shifts if verdict.comparison else ()
+    shifts = verdict.comparison.environment_changes if verdict.comparison else ()
     items = [
         Item(message=[one_line(f"{shift_words(shift)}  ({cell_names(shift.cells, verdict.cells)})", 500)])
         for shift in shifts[: limits.items + limits.items // 2]

@@ -1,1 +1,1 @@
-"""Pure: from the events of one or more runs to results, cell statuses, the audit and the exit code."""
+"""From the events of one or more runs to results, the audit and the exit code, with no I/O. Start at judge.py."""

@@ -12,14 +12,14 @@ from gpumatrix.verdict.runs import Run, RunPart
 T = TypeVar("T")
 
 
-def about_source(runs: Sequence[Run]) -> str | None:
+def source_disagreement(runs: Sequence[Run]) -> str | None:
     in_turn = sorted({id(run): run for run in runs}.values(), key=lambda run: run.header.time)
     return _first([(run.name, run.header) for run in in_turn], source_difference)
 
 
-def about_cell(planned: Sequence[RunPart]) -> str | None:
+def cell_disagreement(planned: Sequence[RunPart]) -> str | None:
     return (
-        about_source([part.run for part in planned])
+        source_disagreement([part.run for part in planned])
         or _first([(part.run.name, part.run.header) for part in planned], request_difference)
         or _first([(part.run.name, part.installed) for part in planned if part.installed], package_difference)
         or _first([(p.run.name, p.image) for p in planned if p.image and p.image.identity], _image_difference)

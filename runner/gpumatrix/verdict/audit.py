@@ -1,4 +1,4 @@
-"""Finds what a green run can hide."""
+"""Finds what a green run can hide, such as a test that ran nowhere or a waiver that is no longer needed."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from gpumatrix.matrix.model import Waiver
 from gpumatrix.verdict.cells import JudgedCell, used_gpu
 from gpumatrix.verdict.merge import MergedTest
 from gpumatrix.verdict.model import Finding, FindingKind, Result
-from gpumatrix.verdict.waivers import applies, covering, is_expired, names
+from gpumatrix.verdict.waivers import applies, covering, is_expired, matches
 
 TestFiles = Mapping[str, Sequence[str]]  # with the groups that name each
-_IDLE = frozenset({Outcome.SKIPPED, Outcome.UNFIT})
+_SKIPPED_OR_UNFIT = frozenset({Outcome.SKIPPED, Outcome.UNFIT})
 
 
 def audit(
@@ -23,45 +23,44 @@ def audit(
 ) -> list[Finding]:
     """Each check marks as blocking what it is sure of; that stands only under `strict`, and without a waiver."""
     findings = []
-    excusing = set()
-    remarked = (finding for judged in cells for finding in _skips_and_leaks(judged))
-    for finding in (*_never_ran(cells), *_no_group(cells, files), *_unused_gpus(cells), *remarked):
+    used = set()
+    per_cell = (finding for judged in cells for finding in _skips_and_leaks(judged))
+    for finding in (*_never_ran(cells), *_no_group(cells, files), *_unused_gpus(cells), *per_cell):
         waiver = covering(waivers, today, finding.test or "", finding.target, finding.group)
         # A waiver for some targets or groups says nothing of a test that runs nowhere at all.
         if waiver is not None and not (finding.kind is FindingKind.NO_GROUP and (waiver.targets or waiver.groups)):
-            excusing.add(waiver)
-            finding = replace(
-                finding, detail=f"{finding.detail} (waived: {waiver.reason})", blocking=False, expected=True
-            )
+            used.add(waiver)
+            detail = f"{finding.detail} (waived: {waiver.reason})"
+            finding = replace(finding, detail=detail, blocking=False, expected=True)
         findings.append(finding)
-    findings += _stale_waivers(cells, files, waivers, today, excusing)
+    findings += _stale_waivers(cells, files, waivers, today, used)
     return [replace(finding, blocking=False) if finding.blocking and not strict else finding for finding in findings]
 
 
 def _never_ran(cells: Sequence[JudgedCell]) -> Iterator[Finding]:
-    idle: dict[str, list[tuple[Result, MergedTest]]] = defaultdict(list)
+    not_run: dict[str, list[tuple[Result, MergedTest]]] = defaultdict(list)
     for judged in cells:
-        for result, slot in zip(judged.results, judged.merged.slots if judged.merged else (), strict=True):
-            if result.outcome in _IDLE:
-                idle[result.test].append((result, slot))
-    has_idle_file = any("::" not in test for test in idle)
-    for test in [r.test for judged in cells for r in judged.results if r.outcome not in _IDLE] if idle else ():
-        idle.pop(test, None)
-        if has_idle_file:  # it was skipped in one cell, and its tests ran in another
-            idle.pop(test.partition("::")[0], None)
+        for result, test in zip(judged.results, judged.merged.tests if judged.merged else (), strict=True):
+            if result.outcome in _SKIPPED_OR_UNFIT:
+                not_run[result.test].append((result, test))
+    if not not_run:
+        return
+    has_skipped_file = any("::" not in name for name in not_run)
+    for name in [r.test for judged in cells for r in judged.results if r.outcome not in _SKIPPED_OR_UNFIT]:
+        not_run.pop(name, None)
+        if has_skipped_file:  # it was skipped in one cell, and its tests ran in another
+            not_run.pop(name.partition("::")[0], None)
     unknown = [judged.cell for judged in cells if not judged.cell.whole]
-    for test, seen in idle.items():
+    for name, seen in not_run.items():
         places = {(result.target, result.group) for result, _ in seen}
         groups = {group for _, group in places}
-        absent = [c.target for c in unknown if c.group in groups and (c.target, c.group) not in places]
-        hopeful = [
-            attempt.might for result, slot in seen if result.outcome is Outcome.UNFIT for attempt in slot.attempts
-        ]
-        might = [target for target in dict.fromkeys(absent) if all(target in targets for targets in hopeful)]
+        absent = [c.target for c in unknown if c.group in groups and c.key not in places]
+        unfit = [attempt for result, test in seen if result.outcome is Outcome.UNFIT for attempt in test.attempts]
+        might = [target for target in dict.fromkeys(absent) if all(target in attempt.might for attempt in unfit)]
         detail = "; ".join(dict.fromkeys(f"{result.target}: {result.message}" for result, _ in seen))
         if might:
             detail += f". Might run on: {', '.join(might)}"
-        yield Finding(FindingKind.NEVER_RAN, test, detail, blocking=not absent, expected=bool(might))
+        yield Finding(FindingKind.NEVER_RAN, name, detail, blocking=not absent, expected=bool(might))
 
 
 def _no_group(cells: Sequence[JudgedCell], files: TestFiles) -> Iterator[Finding]:
@@ -71,33 +70,29 @@ def _no_group(cells: Sequence[JudgedCell], files: TestFiles) -> Iterator[Finding
         judged.cell.group
         for judged in cells
         if judged.merged
-        and judged.merged.planned
+        and judged.merged.has_plan
         and not (judged.merged.filtered or judged.merged.problems or judged.listing.commands)
     }
     # What one target's collection leaves out, an absent target's might take.
-    unsure = {judged.cell.group for judged in cells if not (judged.merged and judged.merged.planned)}
-    for file, groups in files.items():
-        if file not in visited and collected.issuperset(groups):
-            yield Finding(FindingKind.NO_GROUP, file, "no group collects this file", blocking=unsure.isdisjoint(groups))
+    unsure = {judged.cell.group for judged in cells if not (judged.merged and judged.merged.has_plan)}
+    left_out = [(file, "no group collects this file") for file in files if file not in visited]
     # Under a filter, the group's own arguments may not be the reason.
     deselected = {test for part in parts if part.plan and not part.run.header.filtered for test in part.plan.deselected}
     if deselected:
         deselected -= {test.id for part in parts for test in part.tests}
-    for test in sorted(deselected):
-        groups = files.get(test.partition("::")[0], ())
+    left_out += [(test, "every group's args deselect it") for test in sorted(deselected)]
+    for name, why in left_out:
+        groups = files.get(name) or files.get(name.partition("::")[0], ())
         if collected.issuperset(groups):
-            yield Finding(
-                FindingKind.NO_GROUP, test, "every group's args deselect it", blocking=unsure.isdisjoint(groups)
-            )
+            yield Finding(FindingKind.NO_GROUP, name, why, blocking=unsure.isdisjoint(groups))
 
 
 def _unused_gpus(cells: Sequence[JudgedCell]) -> Iterator[Finding]:
     for judged in cells:
         cell = judged.cell
-        if not (cell.gpus and cell.counts.keys() - NOT_RUN and cell.whole and judged.merged):
-            continue
-        if not any(map(used_gpu, judged.merged.parts)):
-            yield Finding(FindingKind.NO_GPU_USE, None, "no test here touched the GPU", cell.target, cell.group, True)
+        ran_whole = cell.whole and cell.counts.keys() - NOT_RUN
+        if cell.gpus and ran_whole and judged.merged and not any(map(used_gpu, judged.merged.parts)):
+            yield Finding(FindingKind.NO_GPU_USE, None, "no test here touched the GPU", *cell.key, True)
 
 
 def _skips_and_leaks(judged: JudgedCell) -> Iterator[Finding]:
@@ -109,26 +104,26 @@ def _skips_and_leaks(judged: JudgedCell) -> Iterator[Finding]:
         return Finding(FindingKind.LEAK, test, f"a process was left running: {command[:200]}", *where)
 
     found = []
-    for slot in judged.merged.slots:
-        for attempt in slot.attempts:
+    for test in judged.merged.tests:
+        for attempt in test.attempts:
             if attempt.hidden_skip:
                 detail = f"a forked child skipped ({attempt.message}), and pytest saw a pass"
-                found.append(Finding(FindingKind.HIDDEN_SKIP, slot.test.id, detail, *where))
+                found.append(Finding(FindingKind.HIDDEN_SKIP, test.planned.id, detail, *where))
             if attempt.leaked:
-                found += [leak(slot.test.id, command) for command in attempt.leaked]
+                found += [leak(test.planned.id, command) for command in attempt.leaked]
     found += [leak(None, command) for part in judged.merged.parts for command in part.leaked]
     yield from dict.fromkeys(found)
 
 
 def _stale_waivers(
-    cells: Sequence[JudgedCell], files: TestFiles, waivers: Sequence[Waiver], today: date, excusing: set[Waiver]
+    cells: Sequence[JudgedCell], files: TestFiles, waivers: Sequence[Waiver], today: date, used: set[Waiver]
 ) -> list[Finding]:
     stale = []
     for waiver in waivers:
         if is_expired(waiver, today):
             why: str | None = f"it expired on {waiver.until}"
         else:
-            why = None if waiver in excusing else _why_unused(waiver, cells, files)
+            why = None if waiver in used else _why_unused(waiver, cells, files)
         if why:
             stale.append(Finding(FindingKind.STALE_WAIVER, waiver.test, f"{why} ({waiver.reason})", blocking=True))
     return stale
@@ -136,13 +131,13 @@ def _stale_waivers(
 
 def _why_unused(waiver: Waiver, cells: Sequence[JudgedCell], files: TestFiles) -> str | None:
     """Only where every cell that it could bear on is known."""
-    scope = [judged for judged in cells if applies(waiver, judged.cell.target, judged.cell.group)]
-    matched = [result for judged in scope for result in judged.results if names(waiver.test, result.test)]
+    scope = [judged for judged in cells if applies(waiver, *judged.cell.key)]
+    matched = [result for judged in scope for result in judged.results if matches(waiver.test, result.test)]
     file_pattern = waiver.test.partition("::")[0]
-    homes = {group for file, groups in files.items() if names(file_pattern, file) for group in groups}
-    homes |= {result.group for result in matched}
+    groups_with_it = {group for file, groups in files.items() if matches(file_pattern, file) for group in groups}
+    groups_with_it |= {result.group for result in matched}
     unknown = [judged for judged in scope if not judged.cell.whole]
-    if len(unknown) == len(scope) or any(j.cell.group in homes or j.listing.commands for j in unknown):
+    if len(unknown) == len(scope) or any(j.cell.group in groups_with_it or j.listing.commands for j in unknown):
         return None
     if not matched:
         return "it matches no test"

@@ -1,4 +1,4 @@
-"""Judges one cell."""
+"""Judges one cell: each test's result from its attempts, and the cell's status from those and its problems."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 
+from gpumatrix.events.secrets import MASK
 from gpumatrix.events.types import NOT_RUN, RED, Attempt, CellListing, Outcome, PlannedTest
 from gpumatrix.matrix.model import Waiver
 from gpumatrix.verdict.merge import MergedCell, MergedTest
@@ -17,16 +18,26 @@ from gpumatrix.verdict.model import CellStatus, CellVerdict, GpuInfo, Result
 from gpumatrix.verdict.runs import CellProblem, RunPart
 from gpumatrix.verdict.waivers import covering
 
+_ADDRESS = re.compile(r"\[.*0x[0-9a-f]{6,}")
+_UNFIT = Outcome.UNFIT  # looking up a member takes long, for what is done once for each test
+_UNCHECKED = (
+    "compute-sanitizer checked no kernel: its tests launched none, or none that a filter in sanitizer_args matches"
+)
+_UNUSABLE_FIX = (
+    "Give the image a CUDA build that this driver supports, or update the driver.\n"
+    "A group that needs no GPU belongs on a target with `gpu: none`."
+)
+
 
 @dataclass(frozen=True)
 class JudgedCell:
     cell: CellVerdict
     listing: CellListing
     merged: MergedCell | None = None
-    results: list[Result] = field(default_factory=list)  # in step with merged.slots
+    results: list[Result] = field(default_factory=list)  # in step with merged.tests
 
 
-def judge_uncovered(listing: CellListing) -> JudgedCell:
+def judge_cell_without_runs(listing: CellListing) -> JudgedCell:
     status = CellStatus.UNAVAILABLE
     if listing.state == "deselected":
         status = CellStatus.DESELECTED
@@ -35,12 +46,12 @@ def judge_uncovered(listing: CellListing) -> JudgedCell:
     return JudgedCell(CellVerdict(listing.target, listing.group, status, listing.reason), listing)
 
 
-def judge_covered(
+def judge_cell(
     listing: CellListing, merged: MergedCell, waivers: Sequence[Waiver], today: date, *, in_full: bool
 ) -> JudgedCell:
     target, group, parts = listing.target, listing.group, merged.parts
     why_missing = merged.problems[0].reason if merged.problems else "no result came for it"
-    results = [result_of(slot, target, group, why_missing) for slot in merged.slots]
+    results = [_result(test, target, group, why_missing) for test in merged.tests]
     for result in results if waivers else ():
         if result.outcome in RED and (waiver := covering(waivers, today, result.test, target, group)):
             result.outcome, result.waiver = Outcome.WAIVED, waiver.reason
@@ -52,18 +63,18 @@ def judge_covered(
         target,
         group,
         status,
-        "; ".join(problem.reason for problem in problems[:3]) or None,
-        next((problem.detail for problem in problems if problem.detail), None),
-        dict(counts),
-        sum(part.seconds for part in parts),
-        _gpus(parts),
-        imaged.run.runtime,
-        imaged.image.reference if imaged.image else None,
-        imaged.image.digest if imaged.image else None,
-        installed.python if installed else None,
-        installed.packages if installed else {},
-        merged.planned and merged.whole and not merged.filtered and Outcome.MISSING not in counts,
-        len(parts),
+        reason="; ".join(problem.reason for problem in problems[:3]) or None,
+        detail=next((problem.detail for problem in problems if problem.detail), None),
+        counts=dict(counts),
+        seconds=sum(part.seconds for part in parts),
+        gpus=_gpus(parts),
+        runtime=imaged.run.runtime,
+        image=imaged.image.reference if imaged.image else None,
+        image_digest=imaged.image.digest if imaged.image else None,
+        python=installed.python if installed else None,
+        packages=installed.packages if installed else {},
+        whole=merged.has_plan and merged.whole and not merged.filtered and Outcome.MISSING not in counts,
+        jobs=len(parts),
     )
     return JudgedCell(cell, listing, merged, results)
 
@@ -72,7 +83,7 @@ def _status(
     merged: MergedCell, results: Sequence[Result], counts: Counter[Outcome], allow_empty: bool, in_full: bool
 ) -> tuple[CellStatus, list[CellProblem]]:
     problems = sorted(merged.problems, key=lambda problem: problem.status != "failed")
-    if not problems and not merged.planned:
+    if not problems and not merged.has_plan:
         problems.append(CellProblem("incomplete", "its tests were never collected"))
     if not problems and merged.partial and in_full:
         problems.append(CellProblem("incomplete", "a filter left out some of its tests, and --all needs every one"))
@@ -83,31 +94,28 @@ def _status(
     if not problems:
         problems += _too_many_warnings(merged)
     if not allow_empty:
-        for slot in merged.slots if merged.parts[-1].listing.commands else ():
-            if any(attempt.ran_nothing for attempt in slot.attempts):
-                problems.append(CellProblem("incomplete", f"{slot.attempts[-1].message}: {slot.test.id}"))
+        for test in merged.tests if merged.parts[-1].listing.commands else ():
+            if any(attempt.ran_nothing for attempt in test.attempts):
+                problems.append(CellProblem("incomplete", f"{test.attempts[-1].message}: {test.planned.id}"))
         if not problems and merged.whole and not any(map(_ran, results)):
             problems.append(CellProblem("incomplete", _why_nothing_ran(results)))
         if not problems and not merged.filtered:
-            problems += [
-                CellProblem("incomplete", f"no test was collected in {entry}") for entry in _empty_entries(merged)
-            ]
+            problems += [CellProblem("incomplete", f"no test was collected in {e}") for e in _empty_entries(merged)]
     problems = gpu_problems(merged) + problems
     if counts.keys() & RED or any(problem.status == "failed" for problem in problems):
         return CellStatus.FAILED, problems
     if problems:
         return CellStatus.INCOMPLETE, problems
-    # Whoever reads a merged report did not type the filter.
-    return CellStatus.PASSED, [CellProblem("", "a filter left out some of its tests")] * (
-        merged.filtered and merged.is_merge
-    )
+    if merged.filtered and merged.is_merge:  # whoever reads a merged report did not type the filter
+        return CellStatus.PASSED, [CellProblem("", "a filter left out some of its tests")]
+    return CellStatus.PASSED, []
 
 
 def _too_many_warnings(merged: MergedCell) -> list[CellProblem]:
     plan = next((part.plan for part in reversed(merged.parts) if part.plan), None)
     problems = []
     for session in plan.max_warnings if plan else ():
-        tries = (slot.attempts[-1] for slot in merged.slots if slot.attempts and slot.test.entry == session.entry)
+        tries = (test.attempts[-1] for test in merged.tests if test.attempts and test.planned.entry == session.entry)
         count = session.on_import + sum(attempt.warnings for attempt in tries)
         if count > session.limit:
             problems.append(CellProblem("failed", f"{count:,} warnings, and --max-warnings allows {session.limit:,}"))
@@ -115,7 +123,7 @@ def _too_many_warnings(merged: MergedCell) -> list[CellProblem]:
 
 
 def _ran(result: Result) -> bool:
-    not_called = result.outcome is Outcome.XFAILED and (result.message or "").startswith("[NOTRUN]")
+    not_called = result.outcome is Outcome.XFAILED and (result.message or "").startswith("[NOTRUN]")  # pytest's
     return result.outcome not in NOT_RUN and not not_called
 
 
@@ -136,25 +144,17 @@ def _why_nothing_ran(results: Sequence[Result]) -> str:
 
 
 def _gpus(parts: Sequence[RunPart]) -> tuple[GpuInfo, ...]:
-    found = {
-        gpu.uuid: GpuInfo(
-            gpu.uuid,
-            gpu.name,
-            gpu.capability,
-            gpu.memory_mib,
-            part.run.header.driver,
-            part.run.header.host,
-            part.run.header.cuda,
-        )
-        for part in parts
-        for gpu in part.run.header.gpus
-        if gpu.uuid in part.gpus
-    }
+    found = {}
+    for part in parts:
+        run = part.run.header
+        for gpu in (gpu for gpu in run.gpus if gpu.uuid in part.gpus):
+            found[gpu.uuid] = GpuInfo(
+                gpu.uuid, gpu.name, gpu.capability, gpu.memory_mib, run.driver, run.host, run.cuda
+            )
     return tuple(found.values())
 
 
-_ADDRESS = re.compile(r"\[.*0x[0-9a-f]{6,}")
-_UNFIT = Outcome.UNFIT  # looking up a member takes long, for what is done once for each test
+# From attempts to a result
 
 
 def decide(attempts: Sequence[Attempt], *, repeated: bool = False) -> tuple[Outcome, Attempt | None]:
@@ -173,13 +173,13 @@ def decide(attempts: Sequence[Attempt], *, repeated: bool = False) -> tuple[Outc
     return (Outcome.FLAKY if cleared and not repeated else failure.outcome), failure
 
 
-def result_of(slot: MergedTest, target: str, group: str, why_missing: str) -> Result:
-    test, part, attempts = slot.test, slot.part, slot.attempts
-    start, end = _around_the_test(target, group, test.entry, part.run.runtime, *part.run.header.repro)
+def _result(merged: MergedTest, target: str, group: str, why_missing: str) -> Result:
+    test, part, attempts = merged.planned, merged.part, merged.attempts
+    start, end = _repro_around_test(target, group, test.entry, part.run.runtime, *part.run.header.repro)
     # A command depends on those before it.
     repro = start + end if part.listing.commands else f"{start} {_test_flags(test, part)}{end}"
     if len(attempts) == 1 and not attempts[0].crowded:
-        telling = last = attempts[0]
+        deciding = last = attempts[0]
         outcome, peak = last.outcome, last.peak_memory_mib
     else:
         attempts.sort(key=lambda attempt: attempt.time)
@@ -188,7 +188,7 @@ def result_of(slot: MergedTest, target: str, group: str, why_missing: str) -> Re
             return Result(
                 target, group, test.entry, test.id, outcome, message=why_missing, repro=repro, attempts=tuple(attempts)
             )
-        telling, last = found, attempts[-1] if outcome is Outcome.FLAKY else found
+        deciding, last = found, attempts[-1] if outcome is Outcome.FLAKY else found
         peak = max(attempt.peak_memory_mib or 0 for attempt in attempts)
     return Result(
         target,
@@ -196,8 +196,8 @@ def result_of(slot: MergedTest, target: str, group: str, why_missing: str) -> Re
         test.entry,
         test.id,
         outcome,
-        telling.cause,
-        telling.message,
+        deciding.cause,
+        deciding.message,
         last.duration,
         last.gpus,
         peak or None,
@@ -208,14 +208,14 @@ def result_of(slot: MergedTest, target: str, group: str, why_missing: str) -> Re
 
 def _test_flags(test: PlannedTest, part: RunPart) -> str:
     # An id with an address or a masked secret in it will not be seen again.
-    is_lost = bool(test.case) and ("***" in test.id or ("0x" in test.id and _ADDRESS.search(test.id) is not None))
+    is_lost = bool(test.case) and (MASK in test.id or ("0x" in test.id and _ADDRESS.search(test.id) is not None))
     name = test.function if is_lost else test.id
     case = f" --case {shlex.quote(test.case)}" if test.case and (is_lost or test.function in part.by_value) else ""
     return f"--test{'=' if name[:1] == '-' else ' '}{shlex.quote(name)}{case}"
 
 
 @functools.cache
-def _around_the_test(
+def _repro_around_test(
     target: str, group: str, entry: str | None, runtime: str | None, flags: str, for_pytest: str
 ) -> tuple[str, str]:
     words = (
@@ -227,11 +227,7 @@ def _around_the_test(
     return f"gpumatrix run --target {target} --group {group}", "".join(f" {word}" for word in words if word)
 
 
-_UNCHECKED = (
-    "compute-sanitizer checked no kernel: its tests launched none, or none that a filter in sanitizer_args matches"
-)
-_FIX = "Give the image a CUDA build that this driver supports, or update the driver."
-_OR_MOVE = "A group that needs no GPU belongs on a target with `gpu: none`."
+# Tests that ran, but not on what the cell stands for
 
 
 def gpu_problems(merged: MergedCell) -> list[CellProblem]:
@@ -251,20 +247,20 @@ def _unusable(merged: MergedCell) -> Iterator[CellProblem]:
         return
     # A suite that used the GPU beside such a library does not need that library to.
     harmless = {build for part in merged.parts if used_gpu(part) for build in part.builds.items()}
-    standing = {id(slot.part): slot.part for slot in merged.slots}.values() or merged.parts[-1:]
+    counted = {id(test.part): test.part for test in merged.tests}.values() or merged.parts[-1:]
     is_a_piece = merged.filtered or not merged.whole
-    for part in standing:
+    for part in counted:
         if is_a_piece and None in part.builds.values():  # the tests that use its sound library may be elsewhere
             continue
         driver = part.run.header.driver
         for name, flaw in part.builds.items():
             if flaw and (name, flaw) not in harmless:
                 reason = f"it could not use its GPU (driver {driver}): {name} {flaw}"
-                yield CellProblem("incomplete", reason, f"{_FIX}\n{_OR_MOVE}")
+                yield CellProblem("incomplete", reason, _UNUSABLE_FIX)
 
 
 def _unchecked(merged: MergedCell) -> Iterator[CellProblem]:
     """One shard may well lack the kernels that a filter names, so only a whole cell is judged."""
-    ran = (attempt for slot in merged.slots for attempt in slot.attempts if attempt.outcome not in NOT_RUN)
+    ran = (attempt for test in merged.tests for attempt in test.attempts if attempt.outcome not in NOT_RUN)
     if merged.whole and not merged.problems and {attempt.unchecked for attempt in ran} == {True}:
         yield CellProblem("incomplete", _UNCHECKED)

@@ -1,4 +1,4 @@
-"""The verdict on one run, or on several merged."""
+"""Draws the verdict on one run, or on several merged."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from gpumatrix.agent.node_ids import is_within
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.types import CellListing
 from gpumatrix.matrix.model import Waiver
-from gpumatrix.verdict import waivers as waiver_rules
-from gpumatrix.verdict.agreement import about_source
+from gpumatrix.verdict.agreement import source_disagreement
 from gpumatrix.verdict.audit import audit
-from gpumatrix.verdict.cells import JudgedCell, judge_covered, judge_uncovered
-from gpumatrix.verdict.compare import compare
-from gpumatrix.verdict.last_failed import vanished
+from gpumatrix.verdict.cells import JudgedCell, judge_cell, judge_cell_without_runs
+from gpumatrix.verdict.compare import Baseline, compare
+from gpumatrix.verdict.last_failed import no_longer_collected
 from gpumatrix.verdict.merge import merge
-from gpumatrix.verdict.model import Baseline, CellStatus, RunInfo, RunStatus, Verdict, WaiverUse
+from gpumatrix.verdict.model import CellStatus, RunInfo, RunStatus, Verdict, WaiverUse
 from gpumatrix.verdict.runs import CellKey, Run
+from gpumatrix.verdict.waivers import covering, is_expired
 
 NO_MATCH = "the filter matches no test"
 _EXIT_CODES = {
@@ -45,85 +45,80 @@ class Criteria:
     baseline: Baseline | None = None  # it explains, and changes no status
 
 
-def judge(runs: Sequence[Run], terms: Criteria) -> Verdict:
+def judge(runs: Sequence[Run], criteria: Criteria) -> Verdict:
     runs = sorted(runs, key=lambda run: run.header.time)
-    waivers, today = _waivers(runs, terms)
-    cells = judge_cells(runs, terms)
+    waivers, today = _waivers(runs, criteria)
+    cells = judge_cells(runs, criteria)
     files = {file: groups for run in runs for file, groups in run.test_files.items()}
-    findings = audit(cells, files, waivers, today, terms.strict)
-    problems = [*terms.problems, *_problems_of_runs(runs, cells), *_unmet_wishes(runs, cells, terms.only)]
-    problems = list(dict.fromkeys([*problems, *(problem for run in runs for problem in vanished(run, cells))]))
+    findings = audit(cells, files, waivers, today, criteria.strict)
+    problems = [*criteria.problems, *_problems_of_runs(runs, cells), *_unmet_requests(runs, cells, criteria.only)]
+    problems += [problem for run in runs for problem in no_longer_collected(run, cells)]
+    interrupted = not criteria.merging and bool(runs) and runs[-1].interrupted
     statuses = {judged.cell.status for judged in cells}
     if CellStatus.FAILED in statuses:
         status = RunStatus.FAILED
-    elif CellStatus.INCOMPLETE in statuses or problems or any(finding.blocking for finding in findings):
+    elif CellStatus.INCOMPLETE in statuses or problems or interrupted or any(each.blocking for each in findings):
         status = RunStatus.INCOMPLETE
     else:
         status = RunStatus.PASSED
-    interrupted = not terms.merging and bool(runs) and runs[-1].interrupted
-    if interrupted and status is RunStatus.PASSED:
-        status = RunStatus.INCOMPLETE
     commits = {run.header.commit for run in runs}
-    order = [judged.cell for judged in cells]
+    rows = {judged.cell.group: judged.listing.row for judged in cells}
     verdict = Verdict(
-        status,
-        ExitCode.INTERRUPTED if interrupted else _EXIT_CODES[status],
-        tuple(dict.fromkeys(cell.target for cell in order)),
-        tuple(
-            sorted({cell.group: None for cell in order}, key={j.cell.group: j.listing.row for j in cells}.__getitem__)
-        ),
-        tuple(order),
-        tuple(result for judged in cells for result in judged.results),
-        tuple(findings),
-        tuple(problems),
-        {cause: text for run in runs for cause, text in run.advice.items()},
-        tuple(_info(run) for run in runs),
-        commits.pop() if len(commits) == 1 else None,
-        interrupted,
-        runs[-1].header.repeat if runs else 1,
-        waivers=_uses(waivers, cells, today),
+        status=status,
+        exit_code=ExitCode.INTERRUPTED if interrupted else _EXIT_CODES[status],
+        targets=tuple(dict.fromkeys(judged.cell.target for judged in cells)),
+        groups=tuple(sorted(rows, key=rows.__getitem__)),
+        cells=tuple(judged.cell for judged in cells),
+        results=tuple(result for judged in cells for result in judged.results),
+        audit=tuple(findings),
+        problems=tuple(dict.fromkeys(problems)),
+        advice={cause: text for run in runs for cause, text in run.advice.items()},
+        runs=tuple(_info(run) for run in runs),
+        commit=commits.pop() if len(commits) == 1 else None,
+        interrupted=interrupted,
+        repeat=runs[-1].header.repeat if runs else 1,
+        waivers=_waiver_uses(waivers, cells, today),
     )
-    return compare(verdict, terms.baseline) if terms.baseline else verdict
+    return compare(verdict, criteria.baseline) if criteria.baseline else verdict
 
 
-def judge_cells(runs: Sequence[Run], terms: Criteria) -> list[JudgedCell]:
+def judge_cells(runs: Sequence[Run], criteria: Criteria) -> list[JudgedCell]:
     """`runs` are in order of time."""
-    waivers, today = _waivers(runs, terms)
+    waivers, today = _waivers(runs, criteria)
     cells = []
-    for key, listing in _listings(runs, terms).items():
+    for key, listing in _listings(runs, criteria).items():
         parts = [run.parts[key] for run in runs if key in run.parts and run.parts[key].listing.state == "selected"]
         if parts and listing.state != "deselected":
-            merged = merge(parts, all_shards=terms.merging, only=terms.only)
-            cells.append(judge_covered(listing, merged, waivers, today, in_full=terms.in_full))
+            merged = merge(parts, all_shards=criteria.merging, only=criteria.only)
+            cells.append(judge_cell(listing, merged, waivers, today, in_full=criteria.in_full))
         else:
-            cells.append(judge_uncovered(listing))
+            cells.append(judge_cell_without_runs(listing))
     return cells
 
 
-def _waivers(runs: Sequence[Run], terms: Criteria) -> tuple[Sequence[Waiver], date]:
+def _waivers(runs: Sequence[Run], criteria: Criteria) -> tuple[Sequence[Waiver], date]:
     """With the day by which they expire."""
     logged, when = (runs[-1].header.waivers, runs[-1].header.time) if runs else ([], 0)
-    waivers = terms.waivers if terms.waivers is not None else [Waiver(*astuple(waiver)) for waiver in logged]
+    waivers = criteria.waivers if criteria.waivers is not None else [Waiver(*astuple(waiver)) for waiver in logged]
     return waivers, datetime.fromtimestamp(when, timezone.utc).date()
 
 
-def _uses(waivers: Sequence[Waiver], cells: Sequence[JudgedCell], today: date) -> tuple[WaiverUse, ...]:
+def _waiver_uses(waivers: Sequence[Waiver], cells: Sequence[JudgedCell], today: date) -> tuple[WaiverUse, ...]:
     waived = (result for judged in cells for result in judged.results if result.waiver is not None)
-    counts = Counter(waiver_rules.covering(waivers, today, r.test, r.target, r.group) for r in waived)
+    counts = Counter(covering(waivers, today, r.test, r.target, r.group) for r in waived)
     return tuple(
-        WaiverUse(w.test, w.reason, w.until, w.targets, w.groups, counts[w], waiver_rules.is_expired(w, today))
-        for w in waivers
+        WaiverUse(w.test, w.reason, w.until, w.targets, w.groups, counts[w], is_expired(w, today)) for w in waivers
     )
 
 
-def _listings(runs: Sequence[Run], terms: Criteria) -> dict[CellKey, CellListing]:
+def _listings(runs: Sequence[Run], criteria: Criteria) -> dict[CellKey, CellListing]:
     """What is asked of each cell, with the reason to give if no run covers it."""
     seen: dict[CellKey, CellListing] = {}
     for run in runs:
         for key, part in run.parts.items():
             if key not in seen or _weight(part.listing) >= _weight(seen[key]):
                 seen[key] = part.listing
-    listings = {(a.target, a.group): _reconciled(a, seen.get((a.target, a.group))) for a in terms.cells}
+    listings = {(a.target, a.group): _reconciled(a, seen.get((a.target, a.group))) for a in criteria.cells}
     return listings | {key: listing for key, listing in seen.items() if key not in listings}
 
 
@@ -153,7 +148,7 @@ def _problems_of_runs(runs: Sequence[Run], cells: Sequence[JudgedCell]) -> Itera
     if len(commits) > 1:
         yield "the runs are of different commits: " + ", ".join(f"{c[:10]} in {name}" for c, name in commits.items())
         return
-    reason = about_source([p.run for j in cells if j.merged for p in j.merged.parts if p.plan is not None])
+    reason = source_disagreement([p.run for j in cells if j.merged for p in j.merged.parts if p.plan is not None])
     if reason and not any(reason in (judged.cell.reason or "") for judged in cells):
         yield reason
 
@@ -166,7 +161,7 @@ def _was_run_again(run: Run, runs: Sequence[Run]) -> bool:
     return any(other.ended and other.header.time > run.header.time for other in same)
 
 
-def _unmet_wishes(runs: Sequence[Run], cells: Sequence[JudgedCell], only: Sequence[str]) -> Iterator[str]:
+def _unmet_requests(runs: Sequence[Run], cells: Sequence[JudgedCell], only: Sequence[str]) -> Iterator[str]:
     wanted = [judged for judged in cells if judged.merged or judged.cell.status is not CellStatus.DESELECTED]
     covered = [judged for judged in wanted if judged.merged]
     if wanted and not covered and all(judged.cell.status is CellStatus.UNAVAILABLE for judged in wanted):
@@ -176,7 +171,7 @@ def _unmet_wishes(runs: Sequence[Run], cells: Sequence[JudgedCell], only: Sequen
         for group in dict.fromkeys(j.cell.group for j in wanted if j.listing.named and j.cell.group not in ran):
             yield f'the group "{group}" was named, and ran on no target'
     must_match = only or any(run.header.must_match for run in runs)
-    if not must_match or any(j.merged and not j.merged.planned for j in covered):
+    if not must_match or any(j.merged and not j.merged.has_plan for j in covered):
         return
     tests = [test for judged in covered if judged.merged for test in judged.merged.collected]
     if not tests:

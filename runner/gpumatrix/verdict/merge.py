@@ -10,7 +10,7 @@ import msgspec
 
 from gpumatrix.agent.node_ids import is_within, match
 from gpumatrix.events.types import EVERYTHING, RED, Attempt, Outcome, PlannedTest, Scope
-from gpumatrix.verdict.agreement import about_cell
+from gpumatrix.verdict.agreement import cell_disagreement
 from gpumatrix.verdict.runs import CellProblem, RunPart
 
 _File = tuple[str | None, str]  # entry, path
@@ -19,21 +19,21 @@ _File = tuple[str | None, str]  # entry, path
 class MergedTest(msgspec.Struct, gc=False):
     """One planned test, and all that any run saw of it."""
 
-    test: PlannedTest
+    planned: PlannedTest
     part: RunPart  # the last one that ran it, or else the first that planned it
     attempts: list[Attempt] = msgspec.field(default_factory=list)
     due: bool = False  # it is in a shard that one of the runs was to run
-    gone: bool = False
+    gone: bool = False  # the GPUs that it needs do not have this case
 
 
 @dataclass(frozen=True)
 class MergedCell:
     parts: Sequence[RunPart]
     collected: list[str]  # the ids of all its tests, those of other jobs' shards too
-    slots: list[MergedTest]
+    tests: list[MergedTest]
     problems: list[CellProblem]
     whole: bool  # it holds every shard, so the cell as a whole can be judged
-    planned: bool
+    has_plan: bool
     filtered: bool  # it may have tests beyond these
     is_merge: bool
     partial: bool  # filters left out some of the tests that the verdict is about
@@ -43,67 +43,70 @@ def merge(parts: Sequence[RunPart], *, all_shards: bool, only: Sequence[str] = (
     """With `all_shards`, a shard that no run covers is absent; without, it is another job's business."""
     # The first shard's ids name the tests, since those of a set of objects differ from shard to shard.
     parts = sorted(parts, key=lambda part: (part.shard[0], part.run.header.time))
-    slots: list[MergedTest] = []
-    tests, mine = None, slots
-    for part in parts:
-        if part.tests is not tests:
-            tests, mine = part.tests, _slots_for(part, slots)
-        index = part.shard[0]
-        for slot, test in () if all_shards else zip(mine, tests, strict=True):
-            slot.due = slot.due or test.shard == index
-        for place in part.gone:
-            mine[place].gone = True
-        for attempt in part.attempts:
-            slot = mine[attempt.test]
-            slot.attempts.append(attempt)
-            slot.part = part
-    slots = [slot for slot in slots if not slot.gone or any(a.outcome is not Outcome.UNFIT for a in slot.attempts)]
-    planned = [part for part in parts if part.plan is not None]
-    standing = []
-    for part in planned:
-        if mended := _imported_later(part, planned):
-            slots = [slot for slot in slots if _outlasts(slot, mended)]
+    tests = _merged_tests(parts, all_shards)
+    with_plan = [part for part in parts if part.plan is not None]
+    valid = []  # without the tries whose collection a retry has made good
+    for part in with_plan:
+        if files := _imported_later(part, with_plan):
+            tests = [test for test in tests if _is_still_shown(test, files)]
         else:
-            standing.append(part)
-    problems = _own_problems(parts) + _disagreements(planned, standing) + (_absent_shards(parts) if all_shards else [])
+            valid.append(part)
+    problems = _own_problems(parts) + _disagreements(with_plan, valid) + (_absent_shards(parts) if all_shards else [])
     if only:
-        slots = [slot for slot in slots if any(is_within(slot.test.id, name) for name in only)]
-    is_narrowed = all(part.run.header.filtered for part in planned or parts)
-    partial = is_narrowed and not cover(planned, only or [EVERYTHING])
+        tests = [test for test in tests if any(is_within(test.planned.id, name) for name in only)]
+    is_narrowed = all(part.run.header.filtered for part in with_plan or parts)
+    partial = is_narrowed and not _leave_nothing_out(with_plan, only or [EVERYTHING])
     return MergedCell(
         parts,
-        [slot.test.id for slot in slots],
-        slots if all_shards else [slot for slot in slots if slot.due],
+        [test.planned.id for test in tests],
+        tests if all_shards else [test for test in tests if test.due],
         problems,
         whole=all_shards or any(part.shard[1] == 1 for part in parts),
-        planned=bool(planned),
-        filtered=bool(only) or partial or (is_narrowed and not slots),
+        has_plan=bool(with_plan),
+        filtered=bool(only) or partial or (is_narrowed and not tests),
         is_merge=all_shards,
         partial=partial,
     )
 
 
+def _merged_tests(parts: Sequence[RunPart], all_shards: bool) -> list[MergedTest]:
+    tests: list[MergedTest] = []
+    plan, by_place = None, tests
+    for part in parts:
+        if part.tests is not plan:  # shards share one list
+            plan, by_place = part.tests, _find_or_add(part, tests)
+        index = part.shard[0]
+        for test, planned in () if all_shards else zip(by_place, plan, strict=True):
+            test.due = test.due or planned.shard == index
+        for place in part.gone:
+            by_place[place].gone = True
+        for attempt in part.attempts:
+            test = by_place[attempt.test]
+            test.attempts.append(attempt)
+            test.part = part
+    return [test for test in tests if not test.gone or any(a.outcome is not Outcome.UNFIT for a in test.attempts)]
+
+
 def places_in(theirs: Sequence[PlannedTest], mine: Sequence[PlannedTest]) -> list[int | None]:
+    """Where each of `theirs` is in `mine`, though its id may differ."""
+
     def names(tests: Sequence[PlannedTest]) -> list[tuple[str, str, str]]:
         return [(f"{test.entry}\0{test.function}", test.case, f"{test.entry}\0{test.id}") for test in tests]
 
     return match(names(theirs), names(mine))
 
 
-def _slots_for(part: RunPart, slots: list[MergedTest]) -> list[MergedTest]:
-    known = [slot.test for slot in slots]
-    if known == part.tests:
-        return list(slots)
+def _find_or_add(part: RunPart, tests: list[MergedTest]) -> list[MergedTest]:
+    """The merged test for each place in the part's plan. Those that `tests` lacks are appended to it."""
+    known = [test.planned for test in tests]
     if not known:
-        slots += [MergedTest(test, part) for test in part.tests]
-        return list(slots)
+        tests += [MergedTest(planned, part) for planned in part.tests]
+    if not known or known == part.tests:
+        return list(tests)
     places = places_in(part.tests, known)
-    mine = [
-        MergedTest(test, part) if place is None else slots[place]
-        for test, place in zip(part.tests, places, strict=True)
-    ]
-    slots.extend(slot for slot, place in zip(mine, places, strict=True) if place is None)
-    return mine
+    found = [MergedTest(new, part) if at is None else tests[at] for new, at in zip(part.tests, places, strict=True)]
+    tests.extend(test for test, at in zip(found, places, strict=True) if at is None)
+    return found
 
 
 def _imported_later(part: RunPart, planned: Sequence[RunPart]) -> dict[_File, float]:
@@ -119,14 +122,14 @@ def _imported_later(part: RunPart, planned: Sequence[RunPart]) -> dict[_File, fl
     }
 
 
-def _outlasts(slot: MergedTest, mended: Mapping[_File, float]) -> bool:
+def _is_still_shown(test: MergedTest, imported_later: Mapping[_File, float]) -> bool:
     """A file's tests take its place, but its failure is still shown, as flaky."""
-    when = mended.get((slot.test.entry, slot.test.id))
+    when = imported_later.get((test.planned.entry, test.planned.id))
     if when is None:
         return True
-    failed = any(attempt.outcome in RED for attempt in slot.attempts)
-    if failed and slot.attempts[-1].time != when:
-        slot.attempts.append(Attempt(Outcome.PASSED, time=when))
+    failed = any(attempt.outcome in RED for attempt in test.attempts)
+    if failed and test.attempts[-1].time != when:
+        test.attempts.append(Attempt(Outcome.PASSED, time=when))
     return failed
 
 
@@ -158,18 +161,17 @@ def _why_unfinished(part: RunPart) -> str:
     return f"{'the run' if count == 1 else f'shard {index}/{count}'} ends early: it was killed, or its log is cut off"
 
 
-def _disagreements(planned: Sequence[RunPart], standing: Sequence[RunPart]) -> list[CellProblem]:
-    """`standing` lacks the tries whose collection a retry has made good."""
-    problems = [CellProblem("incomplete", reason)] if (reason := about_cell(planned)) else []
-    sharded = [part for part in standing if part.shard[1] > 1]
+def _disagreements(planned: Sequence[RunPart], valid: Sequence[RunPart]) -> list[CellProblem]:
+    problems = [CellProblem("incomplete", reason)] if (reason := cell_disagreement(planned)) else []
+    sharded = [part for part in valid if part.shard[1] > 1]
     for part in sharded[1:]:
-        if reason := _difference(sharded[0], part):
+        if reason := _shard_difference(sharded[0], part):
             names = ["{} ({}/{})".format(one.run.name, *one.shard) for one in (sharded[0], part)]
             return [*problems, CellProblem("incomplete", f"the shards in {names[0]} and {names[1]} {reason}")]
     return problems
 
 
-def _difference(one: RunPart, other: RunPart) -> str | None:
+def _shard_difference(one: RunPart, other: RunPart) -> str | None:
     assert one.plan is not None and other.plan is not None
     if one.shard[1] != other.shard[1]:
         return "split the tests into different numbers of shards"
@@ -198,7 +200,7 @@ def collects(scope: Scope, entry: str | None, name: str) -> bool:
     return not scope.one_case and _has_entry(scope, entry) and any(is_within(name, asked) for asked in scope.within)
 
 
-def cover(planned: Sequence[RunPart], names: Sequence[str]) -> bool:
+def _leave_nothing_out(planned: Sequence[RunPart], names: Sequence[str]) -> bool:
     """Whether every test within those names is in the plan of one of them."""
     if any(not part.run.header.filtered or part.listing.commands for part in planned):
         return True

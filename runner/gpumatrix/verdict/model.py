@@ -1,17 +1,25 @@
-"""What is known after a run. Every report is written from these records alone."""
+"""What is known after a run. Every report is written from these records alone.
 
-from __future__ import annotations
+Some go into report.json as they are, so that their fields are a stored format: see reports/json_report.py.
+"""
 
-import re
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
-import msgspec
+from msgspec import Struct
 
 from gpumatrix.errors import ExitCode
-from gpumatrix.events.types import NOT_RUN, RED, Attempt, Outcome, WaiverListing
+from gpumatrix.events.json_files import StoredSession, Time
+from gpumatrix.events.types import NOT_RUN, PASSES, RED, Attempt, Outcome, WaiverListing
+
+KEPT_RUNS = 20  # of a test's past
+LETTERS = {outcome: "k" if outcome is Outcome.FLAKY else outcome.value[0] for outcome in Outcome}
+OUTCOMES = {letter: outcome for outcome, letter in LETTERS.items()}
+_NOT_RUN_LETTERS = "".join(LETTERS[outcome] for outcome in NOT_RUN)
+
+SessionKey = tuple[str, str, str | None]  # target, group, entry
 
 
 class CellStatus(str, Enum):
@@ -37,8 +45,124 @@ class FindingKind(str, Enum):
     LEAK = "leak"
 
 
+class CoverageStatus(str, Enum):
+    MEASURED = "measured"  # there is no threshold
+    REACHED = "reached"
+    MISSED = "missed"
+    DEFERRED = "deferred"  # this is not the whole matrix
+    UNKNOWN = "unknown"  # it is the whole, but data or sources are lacking
+
+    @property
+    def is_red(self) -> bool:
+        return self in (CoverageStatus.MISSED, CoverageStatus.UNKNOWN)
+
+
+class ChangeKind(str, Enum):
+    NEW_FAILURE = "new-failure"
+    STILL_FAILING = "still-failing"
+    FIXED = "fixed"
+    NO_LONGER_RUNS = "no-longer-runs"
+    SLOWER = "slower"
+    HUNGRIER = "hungrier"  # for GPU memory
+
+
+# What a comparison with a baseline adds
+
+
+class RunStamp(Struct, frozen=True, gc=False):
+    commit: str | None
+    started: Time  # seconds since the epoch
+
+
+class Past(Struct, frozen=True, gc=False):
+    """One test in one cell, up to and including this result."""
+
+    outcomes: str  # the first letter of each outcome (k for flaky), the oldest first
+    failing_since: RunStamp | None  # this and ever_passed outlast the letters
+    ever_passed: bool
+
+    def then(self, outcome: Outcome, now: RunStamp) -> "Past":
+        if outcome in NOT_RUN:
+            since = self.failing_since
+        else:
+            since = (self.failing_since or now) if outcome in RED or outcome is Outcome.WAIVED else None
+        return Past((self.outcomes + LETTERS[outcome])[-KEPT_RUNS:], since, self.ever_passed or outcome in PASSES)
+
+    @property
+    def last_ran(self) -> Outcome | None:
+        return OUTCOMES.get(self.outcomes.rstrip(_NOT_RUN_LETTERS)[-1:])
+
+
+NO_PAST = Past("", None, False)
+
+
+class EarlierResult(Struct, frozen=True, gc=False):
+    """A test's latest result in or before the baseline."""
+
+    outcome: Outcome
+    seconds: float  # without fixtures that other tests share
+    peak_memory_mib: int | None
+    gpu: str  # the model
+    past: Past
+    carried_since: float | None = None  # when it last had a result, if that was before the baseline
+
+
+class Change(NamedTuple):
+    kinds: tuple[ChangeKind, ...]  # several only for a test that is both slower and hungrier
+    before: EarlierResult | None  # None for a test that is new
+    gpu: str  # the model that it ran on now
+    elsewhere: str | None = None  # the target that `before` is from, if the baseline lacks the test on this one
+
+
+class AbsentTest(Struct, gc=False):
+    """A test that ran in the baseline, and no longer does."""
+
+    target: str
+    group: str
+    entry: str | None
+    test: str
+    reason: str
+
+    @property
+    def where(self) -> str:
+        return "/".join(filter(None, (self.target, self.group, self.entry)))
+
+
+class CellEnvironment(Struct):
+    """What a cell's tests ran on."""
+
+    target: str
+    group: str
+    on: Mapping[str, str]  # by words such as GPU and driver; only those that are known
+    packages: Mapping[str, str]
+
+
+class EnvironmentChange(Struct):
+    """One thing that changed underneath some cells."""
+
+    what: str  # GPU, driver, CUDA, runtime, image, image digest, Python, or a package
+    before: str | None
+    now: str | None
+    is_package: bool
+    cells: tuple[tuple[str, str], ...]  # target and group
+
+
+@dataclass(frozen=True)
+class Comparison:
+    baseline: RunStamp
+    counts: Mapping[ChangeKind, int]  # no zeros
+    environment_changes: Sequence[EnvironmentChange]
+    absences: Sequence[AbsentTest]
+    # Of cells that this report does not cover whole. A nightly group's past must outlast the day's reports.
+    carried_cells: Sequence[CellEnvironment]
+    carried_tests: Mapping[SessionKey, Mapping[str, EarlierResult]]
+
+
+# The verdict
+
+
 # There is one for each test, and a dataclass would take several times as long to create.
-class Result(msgspec.Struct, gc=False):
+class Result(Struct, gc=False):
     target: str
     group: str
     entry: str | None
@@ -61,10 +185,7 @@ class Result(msgspec.Struct, gc=False):
 
     @property
     def inherited_peak(self) -> bool:
-        attempts = self.attempts
-        if len(attempts) == 1:
-            return attempts[0].inherited_peak
-        return all(each.inherited_peak for each in attempts if each.peak_memory_mib == self.peak_memory_mib)
+        return all(each.inherited_peak for each in self.attempts if each.peak_memory_mib == self.peak_memory_mib)
 
 
 @dataclass(frozen=True)
@@ -76,6 +197,11 @@ class GpuInfo:
     driver: str | None
     host: str
     cuda: str | None = None  # the newest that the driver supports
+
+
+def models(names: Iterable[str]) -> list[str]:
+    """Of GPUs, without the maker's name."""
+    return sorted({name.removeprefix("NVIDIA ") for name in names})
 
 
 @dataclass(frozen=True)
@@ -95,6 +221,10 @@ class CellVerdict:
     packages: Mapping[str, str] = field(default_factory=dict)  # versions, by name
     whole: bool = False  # all of its tests were collected, and all have a result
     jobs: int = 0  # the runs whose seconds those are
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.target, self.group
 
     @property
     def driver(self) -> str | None:
@@ -117,7 +247,7 @@ class Finding:
 
 
 class WaiverUse(WaiverListing):
-    waived: int  # results
+    waived: int  # how many results it waived
     expired: bool
 
 
@@ -125,10 +255,20 @@ class WaiverUse(WaiverListing):
 class RunInfo:
     id: str
     host: str
-    started: float
+    started: Time  # seconds since the epoch
     commit: str | None
-    shard: tuple[int, int] | None
+    shard: tuple[int, int] | None  # index (from 1) and count
     runtime: str
+
+
+@dataclass(frozen=True)
+class Coverage:
+    status: CoverageStatus
+    summary: str  # in one sentence
+    percent: float | None = None  # not rounded; null where nothing was combined
+    fail_under: float | None = None
+    notes: tuple[str, ...] = ()
+    files: Mapping[str, str] = field(default_factory=dict)  # data and reports by kind, relative to the report's folder
 
 
 @dataclass(frozen=True)
@@ -146,183 +286,7 @@ class Verdict:
     commit: str | None = None
     interrupted: bool = False
     repeat: int = 1  # under --repeat, each test's attempts are its repeats
-    history: tuple[Mapping[str, object], ...] = ()  # what later runs plan by, as `history` stores it
+    history: tuple[StoredSession, ...] = ()  # what later runs plan by
     waivers: tuple[WaiverUse, ...] = ()
     comparison: Comparison | None = None
     coverage: Coverage | None = None
-
-
-class CoverageStatus(str, Enum):
-    MEASURED = "measured"  # there is no threshold
-    REACHED = "reached"
-    MISSED = "missed"
-    DEFERRED = "deferred"  # this is not the whole matrix
-    UNKNOWN = "unknown"  # it is the whole, but data or sources are lacking
-
-    @property
-    def is_red(self) -> bool:
-        return self in (CoverageStatus.MISSED, CoverageStatus.UNKNOWN)
-
-
-@dataclass(frozen=True)
-class Coverage:
-    status: CoverageStatus
-    summary: str  # in one sentence
-    percent: float | None = None  # None where nothing was combined
-    fail_under: float | None = None
-    notes: tuple[str, ...] = ()
-    files: Mapping[str, str] = field(default_factory=dict)  # by kind, relative to the report's folder
-
-
-KEPT_RUNS = 20
-LETTERS = {outcome: "k" if outcome is Outcome.FLAKY else outcome.value[0] for outcome in Outcome}
-OUTCOMES = {letter: outcome for outcome, letter in LETTERS.items()}
-
-_NOT_RUN_LETTERS = "".join(LETTERS[outcome] for outcome in NOT_RUN)
-_ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
-
-SessionKey = tuple[str, str, str | None]  # target, group, entry
-
-
-class RunStamp(NamedTuple):
-    commit: str | None
-    started: float
-
-
-class Past(NamedTuple):
-    """One test in one cell, up to and including the report that holds this."""
-
-    outcomes: str = ""  # a letter for each run, the oldest first
-    failing_since: RunStamp | None = None  # these two outlast the letters
-    ever_passed: bool = False
-
-    def then(self, outcome: Outcome, now: RunStamp) -> Past:
-        if outcome in NOT_RUN:
-            since = self.failing_since
-        else:
-            since = (self.failing_since or now) if outcome in RED or outcome is Outcome.WAIVED else None
-        passed = self.ever_passed or outcome in (Outcome.PASSED, Outcome.FLAKY)
-        return Past((self.outcomes + LETTERS[outcome])[-KEPT_RUNS:], since, passed)
-
-    @property
-    def last_ran(self) -> Outcome | None:
-        return OUTCOMES.get(self.outcomes.rstrip(_NOT_RUN_LETTERS)[-1:])
-
-
-class EarlierResult(msgspec.Struct, frozen=True, gc=False):
-    """A test's latest result in or before the baseline."""
-
-    outcome: Outcome
-    seconds: float  # without fixtures that other tests share
-    peak_memory_mib: int | None
-    gpu: str  # the model
-    past: Past
-    carried_since: float | None = None  # when it last had a result, if that was before the baseline
-
-
-class CellEnvironment(NamedTuple):
-    """What a cell's tests ran on."""
-
-    parts: Mapping[str, str]  # by words such as GPU and driver; only those that are known
-    packages: Mapping[str, str]
-
-
-@dataclass(frozen=True)
-class Baseline:
-    moment: RunStamp
-    run_ids: frozenset[str]
-    settings: Mapping[tuple[str, str], CellEnvironment]
-    tests: Mapping[SessionKey, Mapping[str, EarlierResult]]  # by lasting name
-
-
-class ChangeKind(str, Enum):
-    NEW_FAILURE = "new-failure"
-    STILL_FAILING = "still-failing"
-    FIXED = "fixed"
-    NO_LONGER_RUNS = "no-longer-runs"
-    SLOWER = "slower"
-    HUNGRIER = "hungrier"
-
-
-class Change(NamedTuple):
-    kinds: tuple[ChangeKind, ...]  # several only for a test that is both slower and hungrier
-    before: EarlierResult | None  # None for a test that is new
-    gpu: str  # the model that it ran on now
-    elsewhere: str | None = None  # the target that `before` is from, if the baseline lacks the test on this one
-
-
-class AbsentTest(NamedTuple):
-    session: SessionKey
-    test: str
-    reason: str
-
-    @property
-    def where(self) -> str:
-        return "/".join(filter(None, self.session))
-
-
-class EnvironmentChange(NamedTuple):
-    """One thing that changed underneath some cells."""
-
-    what: str
-    before: str | None
-    now: str | None
-    is_package: bool
-    cells: tuple[tuple[str, str], ...]
-
-
-@dataclass(frozen=True)
-class Comparison:
-    baseline: RunStamp
-    counts: Mapping[ChangeKind, int] = field(default_factory=dict)  # no zeros
-    shifts: Sequence[EnvironmentChange] = ()
-    absences: Sequence[AbsentTest] = ()
-    # Of cells that this report does not cover whole. A nightly group's past must outlast the day's reports.
-    carried_settings: Mapping[tuple[str, str], CellEnvironment] = field(default_factory=dict)
-    carried_tests: Mapping[SessionKey, Mapping[str, EarlierResult]] = field(default_factory=dict)
-
-
-def lasting_name(test: str, taken: Container[str]) -> str:
-    """An address in an id differs from run to run, so such cases go by their order."""
-    if not test.isascii():
-        test = test.encode(errors="backslashreplace").decode()  # as report.json has a lone surrogate
-    if "0x" not in test or not _ADDRESS.search(test):
-        return test
-    name = masked = _ADDRESS.sub("0x...", test)
-    number = 1
-    while name in taken:
-        number += 1
-        name = f"{masked} #{number}"
-    return name
-
-
-def models(names: Iterable[str]) -> list[str]:
-    """Of GPUs, without the maker's name."""
-    return sorted({name.removeprefix("NVIDIA ") for name in names})
-
-
-def model_names(names: Iterable[str]) -> str:
-    return ", ".join(models(names))
-
-
-def setting(
-    gpus: Sequence[str],
-    driver: str | None,
-    cuda: str | None,
-    runtime: str | None,
-    image: str | None,
-    digest: str | None,
-    python: str | None,
-    packages: Mapping[str, str],
-) -> CellEnvironment:
-    parts = {
-        "GPU": model_names(gpus),
-        "driver": driver,
-        "CUDA": cuda,
-        "runtime": runtime,
-        # The process runtime's image is a folder, whose path differs from one CI job to the next.
-        "image": None if runtime == "process" else image,
-        "image digest": None if runtime == "process" else digest,
-        "Python": python,
-    }
-    return CellEnvironment({what: str(value) for what, value in parts.items() if value}, dict(packages))

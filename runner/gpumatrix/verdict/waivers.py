@@ -18,7 +18,7 @@ def _pattern(text: str) -> re.Pattern[str]:
     )
 
 
-def names(pattern: str, test: str) -> bool:
+def matches(pattern: str, test: str) -> bool:
     """`file.py::*` also names the file itself, which is a result where it cannot be imported."""
     return _pattern(pattern).match(test if "::" in test else f"{test}::") is not None
 
@@ -37,4 +37,4 @@ def is_expired(waiver: Waiver, today: date) -> bool:
 
 def covering(waivers: Sequence[Waiver], today: date, test: str, target: str | None, group: str | None) -> Waiver | None:
     live = (waiver for waiver in waivers if not is_expired(waiver, today))
-    return next((waiver for waiver in live if applies(waiver, target, group) and names(waiver.test, test)), None)
+    return next((waiver for waiver in live if applies(waiver, target, group) and matches(waiver.test, test)), None)
