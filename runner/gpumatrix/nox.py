@@ -23,7 +23,7 @@ from gpumatrix.events import json_files
 from gpumatrix.events.secrets import masker_for
 from gpumatrix.matrix.load import find_matrix, load_matrix
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.output.ownership import is_report
+from gpumatrix.output.folder import is_report
 from gpumatrix.output.runs import runs_in
 from gpumatrix.output.stale import state_dir_of, withdraw
 from gpumatrix.signals import interrupted_by
@@ -83,14 +83,9 @@ def sessions(matrix: str | os.PathLike[str] | None = None) -> None:
         if any(word.partition("=")[0] in ("--target", "--group", "--tag") for word in session.posargs):
             withdraw(out, given.inputs, runs_tests=True)
             session.error("this session is one cell; choose sessions with -s or -t, or pass that to -s matrix")
+        cell = ["--target", target, "--group", group, "--out", _relative(out)]
         try:
-            _call(
-                session,
-                loaded,
-                "run",
-                session.posargs,
-                ["--target", target, "--group", group, "--out", _short_path(out)],
-            )
+            _call(session, loaded, "run", session.posargs, cell)
         except nox.command.CommandFailed as failure:
             if not _matched_nothing(out):
                 raise
@@ -110,7 +105,7 @@ def sessions(matrix: str | os.PathLike[str] | None = None) -> None:
         if not names_folders and not folders:
             withdraw(Path(given.out or loaded.state_dir / "report"), given.inputs, runs_tests=False)
             session.error("no test session has run on this source; run some first, or name folders after --")
-        _call(session, loaded, "report", session.posargs, list(map(_short_path, folders)), keep_words=not ran)
+        _call(session, loaded, "report", session.posargs, list(map(_relative, folders)), keep_words=not ran)
 
 
 def _call(
@@ -121,7 +116,7 @@ def _call(
     own: Sequence[str] = (),
     keep_words: bool = False,
 ) -> None:
-    where = [] if matrix.path == Path.cwd() / "matrix.yaml" else ["--matrix", _short_path(matrix.path)]
+    where = [] if matrix.path == Path.cwd() / "matrix.yaml" else ["--matrix", _relative(matrix.path)]
     arguments = [command, *where, *_arguments_for(command, posargs, own, keep_words=keep_words)]
     # A signal may reach nox alone. It passes on a KeyboardInterrupt, as SIGTERM, and nothing else.
     with interrupted_by(signal.SIGTERM):
@@ -156,7 +151,7 @@ def _arguments_for(
     return [*rest, *own] if keep_words else own
 
 
-def _short_path(path: Path) -> str:
+def _relative(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 

@@ -1,1 +1,1 @@
-"""From an existing project to a first matrix, and the upkeep of the machine that runs it."""
+"""What `init` (start at first_matrix.py), `doctor` (checks.py), `audit` and `import` (buildkite/) work with."""

@@ -1,4 +1,4 @@
-"""The outcome of one check."""
+"""The checks of `gpumatrix doctor`: of the matrix, of this machine, and of each target's container."""
 
 from __future__ import annotations
 
@@ -8,19 +8,18 @@ import platform
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
-from gpumatrix.adopt.cuda import newest_cuda, release
 from gpumatrix.agent.protocol import Message, MessageReader, encode
 from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.events.secrets import masker_for
 from gpumatrix.execution.machine import launch_for
-from gpumatrix.hardware.gpus import Gpu, Inventory, largest_set, pick
+from gpumatrix.hardware.gpus import Inventory, largest_set, pick
 from gpumatrix.hardware.inventory import FIXES, GENERAL_FIX, VISIBLE_DEVICES, read_inventory
 from gpumatrix.hardware.leases import Leases
 from gpumatrix.images.architectures import cuda_version
@@ -30,6 +29,7 @@ from gpumatrix.images.requirements import gather_requirements
 from gpumatrix.images.store import sif_store, user_cache
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Group, Matrix
+from gpumatrix.matrix.nvidia import cuda_release, newest_cuda
 from gpumatrix.planning.selection import Choice, wanted_on
 from gpumatrix.reports.stream import say_on_stderr
 from gpumatrix.request import Request
@@ -40,6 +40,16 @@ from gpumatrix.scheduling.ports import Job
 from gpumatrix.scheduling.sessions import hello
 
 Status = Literal["ok", "warning", "problem"]  # a problem spoils a run, and a warning may
+_NO_PERMISSION = 4  # NVML's code
+_LEAST_BYTES = 10**9
+_AMPLE_BYTES = 20 * 10**9  # a CUDA base with torch on top takes about half of this
+_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
+_AGENT_TIMEOUT_SECONDS = 240.0  # longer than the agent gives its own proof
+_GPU_FIXES = {
+    "docker": "Install the NVIDIA Container Toolkit, run `nvidia-ctk runtime configure`, and restart Docker.",
+    "apptainer": "See that `apptainer exec --nv IMAGE nvidia-smi` works.",
+    "process": "See that `nvidia-smi` works, and that no other libcuda.so.1 comes first on LD_LIBRARY_PATH.",
+}
 
 
 @dataclass(frozen=True)
@@ -50,10 +60,10 @@ class Check:
     fix: str | None = None
 
 
-def from_error(subject: str, error: GpumatrixError | str, status: Status = "problem") -> Check:
+def _from_error(subject: str, error: GpumatrixError | str) -> Check:
     """Our errors give the cause, and then the fix in a line or a sentence of its own."""
     text, _, fix = str(error).partition("\n") if "\n" in str(error) else str(error).rpartition(". ")
-    return Check(subject, status, text, fix) if text else Check(subject, status, fix)
+    return Check(subject, "problem", text, fix) if text else Check(subject, "problem", fix)
 
 
 def run_checks(request: Request, build: bool) -> Iterator[Check]:
@@ -66,19 +76,19 @@ def run_checks(request: Request, build: bool) -> Iterator[Check]:
             yield Check("matrix", "warning", "there is no matrix.yaml here or above", "Run `gpumatrix init`.")
         else:
             choices = wanted_on(inventory, matrix, request.selection)
-            yield from check_matrix(matrix, choices)
+            yield from _check_matrix(matrix, choices)
     except UsageError as error:
         matrix = None
         yield Check("matrix", "problem", str(error), "Correct that; the targets are checked once the matrix loads.")
 
-    yield from check_driver(inventory)
+    yield from _check_driver(inventory)
     wanted = request.runtime or ("process" if request.python else matrix.runtime if matrix else "auto")
     engine = None
     if wanted in ("auto", "docker"):
-        engine, check = find_engine(required=wanted == "docker")
+        engine, check = _find_engine(required=wanted == "docker")
         yield check
     state = matrix.state_dir if matrix else Path.cwd()
-    yield from check_permissions(inventory, state)
+    yield from _check_permissions(inventory, state)
     yield from check_disks(state, engine)
     if matrix is None:
         return
@@ -89,31 +99,21 @@ def run_checks(request: Request, build: bool) -> Iterator[Check]:
             runtime = request.choose_runtime(matrix, lambda _: None)
             yield Check("runtime", "ok", runtime.name)
     except GpumatrixError as error:
-        yield from_error("runtime", error)
-    yield from check_targets(choices, inventory, in_images=runtime is None or runtime.name != "process")
+        yield _from_error("runtime", error)
+    yield from _check_targets(choices, inventory, in_images=runtime is None or runtime.name != "process")
     if runtime is None:
         return
+    engine = engine if runtime.name == "docker" else None
     try:
         for _, cells in groupby((c for c in choices if c.state == "selected"), key=lambda c: c.target.name):
-            yield try_target(
-                matrix,
-                next(cells),
-                runtime,
-                engine if runtime.name == "docker" else None,
-                say_on_stderr if build else None,
-            )
+            yield _try_target(matrix, next(cells), runtime, engine, say_on_stderr if build else None)
     finally:
         runtime.cancel()
 
 
-_NO_PERMISSION = 4  # NVML's code
-_LEAST_BYTES = 10**9
-_ROOMY_BYTES = 20 * 10**9  # a CUDA base with torch on top takes about half of this
-
-
-def check_driver(inventory: Inventory) -> Iterator[Check]:
+def _check_driver(inventory: Inventory) -> Iterator[Check]:
     if inventory.broken:
-        yield from_error("driver", inventory.broken.replace(". ", ".\n", 1))
+        yield _from_error("driver", inventory.broken.replace(". ", ".\n", 1))
     elif inventory.driver is None:
         yield Check("driver", "warning", "no NVIDIA driver", "Install one, unless `gpu: none` is all that runs here.")
     else:
@@ -129,7 +129,7 @@ def _fix_for(note: str) -> str:
     return "Make a slice with `nvidia-smi mig -cgi PROFILE -C`." if "MIG" in note else GENERAL_FIX
 
 
-def find_engine(*, required: bool) -> tuple[Engine | None, Check]:
+def _find_engine(*, required: bool) -> tuple[Engine | None, Check]:
     try:
         engine = connect()
     except EngineUnavailable as error:
@@ -138,7 +138,7 @@ def find_engine(*, required: bool) -> tuple[Engine | None, Check]:
     return engine, Check("engine", "ok", f"{engine.product} {engine.version} at {engine.address}")
 
 
-def check_permissions(inventory: Inventory, state: Path) -> Iterator[Check]:
+def _check_permissions(inventory: Inventory, state: Path) -> Iterator[Check]:
     problems = []
     try:
         with tempfile.TemporaryFile(dir=_nearest(state)):
@@ -146,60 +146,46 @@ def check_permissions(inventory: Inventory, state: Path) -> Iterator[Check]:
     except OSError as error:
         fix = f"Make {state} a folder that this user can write to."
         problems.append(Check("permissions", "problem", f"cannot write to {state}: {error.strerror}", fix))
-    if closed := [node for node in device_nodes(inventory.gpus) if "caps" not in node and not _may_use(node)]:
+    nodes = [node for node in device_nodes(inventory.gpus) if "caps" not in node]
+    if closed := [node for node in nodes if not os.access(node, os.R_OK | os.W_OK)]:
         problems.append(Check("permissions", "problem", f"cannot open {', '.join(closed)}", FIXES[_NO_PERMISSION]))
     try:
         for gpu in inventory.gpus:
             Leases().holder(gpu.uuid)
     except InfrastructureError as error:
-        problems.append(from_error("permissions", error))
+        problems.append(_from_error("permissions", error))
     usable = ", the GPUs and their leases" * bool(inventory.gpus)
     yield from problems or [Check("permissions", "ok", f"can use {state}{usable}")]
 
 
 def check_disks(state: Path, engine: Engine | None) -> Iterator[Check]:
-    places = {
-        "the project": state,
-        "temporary files": Path(tempfile.gettempdir()),
-        "caches": user_cache(),
-    }
+    places = {"the project": state, "temporary files": Path(tempfile.gettempdir()), "caches": user_cache()}
     if engine and engine.address.startswith("unix:") and os.path.exists(engine.info.get("DockerRootDir", "")):
         places["images"] = Path(engine.info["DockerRootDir"])
-    for folder, uses in _by_disk(places).items():
-        free = shutil.disk_usage(folder).free
-        status: Status = "problem" if free < _LEAST_BYTES else "warning" if free < _ROOMY_BYTES else "ok"
-        fix = "Free some space: `gpumatrix clean` removes gpumatrix's images and environments."
-        text = f"{free / 10**9:.1f} GB free for {', '.join(uses)} ({folder})"
-        yield Check("disk", status, text, None if status == "ok" else fix)
-
-
-def _by_disk(places: Mapping[str, Path]) -> dict[Path, list[str]]:
     disks: dict[int, tuple[Path, list[str]]] = {}
     for use, path in places.items():
         folder = _nearest(path)
         disks.setdefault(folder.stat().st_dev, (folder, []))[1].append(use)
-    return dict(disks.values())
+    for folder, uses in disks.values():
+        free = shutil.disk_usage(folder).free
+        status: Status = "problem" if free < _LEAST_BYTES else "warning" if free < _AMPLE_BYTES else "ok"
+        fix = "Free some space: `gpumatrix clean` removes gpumatrix's images and environments."
+        text = f"{free / 10**9:.1f} GB free for {', '.join(uses)} ({folder})"
+        yield Check("disk", status, text, None if status == "ok" else fix)
 
 
 def _nearest(path: Path) -> Path:
     return next(known for known in (path, *path.absolute().parents) if os.path.exists(known))
 
 
-def _may_use(node: str) -> bool:
-    return os.access(node, os.R_OK | os.W_OK)
-
-
-_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}  # by CUDA's major version
-
-
-def check_matrix(matrix: Matrix, choices: Sequence[Choice]) -> Iterator[Check]:
+def _check_matrix(matrix: Matrix, choices: Sequence[Choice]) -> Iterator[Check]:
     groups = {choice.group.name: choice.group for choice in choices}.values()
     found = [check for group in groups for check in _missing_tests(matrix, group)]
     for paths in dict.fromkeys(choice.group.images[choice.target.name].requirements for choice in choices):
         try:
             gather_requirements(paths, matrix.root)
         except UsageError as error:
-            found.append(from_error("matrix", error))
+            found.append(_from_error("matrix", error))
     for mount in matrix.mounts:
         if not os.path.exists(mount.source):
             text = f"`mounts` names {mount.source}, which does not exist"
@@ -219,7 +205,7 @@ def _missing_tests(matrix: Matrix, group: Group) -> Iterator[Check]:
                 yield Check("matrix", "problem", text, f"Give its path from {matrix.root}.")
 
 
-def check_targets(choices: Sequence[Choice], inventory: Inventory, *, in_images: bool) -> Iterator[Check]:
+def _check_targets(choices: Sequence[Choice], inventory: Inventory, *, in_images: bool) -> Iterator[Check]:
     can_run = any(choice.state == "selected" for choice in choices)
     for name in dict.fromkeys(choice.target.name for choice in choices):
         cells = [choice for choice in choices if choice.target.name == name]
@@ -242,31 +228,23 @@ def _cuda_of(choice: Choice, in_images: bool) -> str | None:
 
 
 def _check_cuda(choice: Choice, cuda: str, driver_cuda: str) -> Check:
-    subject, major = f"target {choice.target.name}", release(cuda)[0]
-    if release(cuda) <= release(driver_cuda):
+    subject, major = f"target {choice.target.name}", cuda_release(cuda)[0]
+    if cuda_release(cuda) <= cuda_release(driver_cuda):
         return Check(subject, "ok", f"the driver supports CUDA {cuda}")
     text = f"it uses CUDA {cuda}, and the driver supports up to {driver_cuda}"
     older = newest_cuda(driver_cuda, [gpu.capability for gpu in choice.gpus])
     otherwise = f', or give the target `image: {{cuda: "{older}"}}` and packages built for that.' if older else "."
-    if major == release(driver_cuda)[0]:
+    if major == cuda_release(driver_cuda)[0]:
         text += ": compiled code runs, but the container may refuse to start, and PTX may not load"
         return Check(subject, "warning", text, f"Update the driver{otherwise}")
     wanted = f" to {_FIRST_DRIVER[major]} or later" if major in _FIRST_DRIVER else ""
     return Check(subject, "problem", text, f"Update the driver{wanted}{otherwise}")
 
 
-_PATIENCE_SECONDS = 240.0  # longer than the agent gives its own proof
-_FIXES = {
-    "docker": "Install the NVIDIA Container Toolkit, run `nvidia-ctk runtime configure`, and restart Docker.",
-    "apptainer": "See that `apptainer exec --nv IMAGE nvidia-smi` works.",
-    "process": "See that `nvidia-smi` works, and that no other libcuda.so.1 comes first on LD_LIBRARY_PATH.",
-}
-
-
-def try_target(
+def _try_target(
     matrix: Matrix, choice: Choice, runtime: Runtime, engine: Engine | None, build: Callable[[str], None] | None
 ) -> Check:
-    """`build` takes a build's output. Without it nothing is built or pulled."""
+    """Starts its container as a run would. `build` takes a build's output; without it nothing is built or pulled."""
     subject = f"target {choice.target.name}"
     spec = choice.group.images[choice.target.name]
     choice = replace(choice, group=replace(choice.group, setup=(), commands=()))
@@ -275,7 +253,7 @@ def try_target(
         with closing(Leases()) as leases:
             if build is None and runtime.name == "process":
                 spec = ImageSpec()  # any interpreter can ask the driver
-            elif build is None and not _is_at_hand(matrix, choice, spec, engine):
+            elif build is None and not _has_image(matrix, choice, spec, engine):
                 if engine is not None:
                     next(ways_to_pass(choice.gpus, engine.info, matrix.mounts))
                 fix = "Run `gpumatrix doctor --build`."
@@ -286,14 +264,18 @@ def try_target(
                 text = f"no GPU was tried, since {leases.holder(choice.gpus[0].uuid)} is using it"
                 return Check(subject, "warning", text, "Try again after that run.")
             gpus = pick(free, largest_set(free)) or ()
-            trouble = _greet(runtime.start(launch_for(choice, image, gpus)), hello(Job(choice), [g.uuid for g in gpus]))
+            container = runtime.start(launch_for(choice, image, gpus))
+            failure = _try_gpus(container, hello(Job(choice), [gpu.uuid for gpu in gpus]), _GPU_FIXES[runtime.name])
     except GpumatrixError as error:
         error.args = (mask(str(error)),)
-        return from_error(subject, error)
-    return _judge(subject, runtime.name, gpus, trouble)
+        return _from_error(subject, error)
+    if failure:
+        return Check(subject, "problem", *failure)
+    did = f"ran a kernel on {', '.join(gpu.name for gpu in gpus)}" if gpus else "started"
+    return Check(subject, "ok", f"{'a process' if runtime.name == 'process' else 'a container'} {did}")
 
 
-def _is_at_hand(matrix: Matrix, choice: Choice, spec: ImageSpec, engine: Engine | None) -> bool:
+def _has_image(matrix: Matrix, choice: Choice, spec: ImageSpec, engine: Engine | None) -> bool:
     """With no engine, the runtime is Apptainer."""
     machine = engine.info.get("Architecture", "x86_64") if engine else platform.machine()
     tag = None if spec.name else make_recipe(choice.target, spec, matrix.root).tag(machine)
@@ -304,28 +286,19 @@ def _is_at_hand(matrix: Matrix, choice: Choice, spec: ImageSpec, engine: Engine 
         return bool(api.images(wanted))
 
 
-def _greet(container: RunningContainer, greeting: Message) -> Message | None:
-    """None if the proof holds."""
-    alarm = threading.Timer(_PATIENCE_SECONDS, container.stop, [0])
-    alarm.start()
+def _try_gpus(container: RunningContainer, greeting: Message, fix: str) -> tuple[str, str] | None:
+    """Why the agent cannot use its GPUs, and the fix. None if it can."""
+    timer = threading.Timer(_AGENT_TIMEOUT_SECONDS, container.stop, [0])
+    timer.start()
     try:
         container.write(encode(greeting))
         lines = MessageReader[Message]()
         while data := container.read():
             for message in lines.feed(data):
                 if message["op"] in ("proven", "unusable"):
-                    return None if message["op"] == "proven" else message
+                    return None if message["op"] == "proven" else (message["reason"], fix)
     finally:
-        alarm.cancel()
+        timer.cancel()
         ending = container.stop(5)
-    last_words = ending.detail.strip().rpartition("\n")[2] or f"exit code {ending.exit_code}"
-    return {"op": "ended", "reason": f"the agent did not start: {last_words}"}
-
-
-def _judge(subject: str, runtime: str, gpus: tuple[Gpu, ...], trouble: Message | None) -> Check:
-    if trouble is None:
-        did = f"ran a kernel on {', '.join(gpu.name for gpu in gpus)}" if gpus else "started"
-        return Check(subject, "ok", f"{'a process' if runtime == 'process' else 'a container'} {did}")
-    if trouble["op"] == "ended":
-        return Check(subject, "problem", trouble["reason"], "Give the image /bin/sh, Python 3.9+ and pytest 7+.")
-    return Check(subject, "problem", trouble["reason"], _FIXES[runtime])
+    last_line = ending.detail.strip().rpartition("\n")[2] or f"exit code {ending.exit_code}"
+    return f"the agent did not start: {last_line}", "Give the image /bin/sh, Python 3.9+ and pytest 7+."

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from gpumatrix.adopt.suites import TEST_FOLDERS, is_aside
+from gpumatrix.adopt.suites import TEST_FOLDERS, is_auxiliary
 from gpumatrix.checkout.pytest_settings import section
 from gpumatrix.text import read_text
 
@@ -27,6 +27,8 @@ _CUDA_BASE = re.compile(
     r"(?:nvidia/cuda:|pytorch/pytorch:\S*cuda|^\s*ARG\s+CUDA_VERSION=\W?)(\d+\.\d+(?:\.\d+)?)", re.M
 )
 _CUDA_MAJOR = re.compile(r"(?:[-+/]cu|-cuda)(1[1-9])(?:\d|x|\b)")
+_ITSELF = re.compile(r"""(?:-e\s*|--editable[=\s]+)?["']?(?:file:)?\.\.?/?(?:\[(?P<extras>[^\]]*)\])?["']?""")
+_INCLUDE = re.compile(r"(?P<option>-[rc]|--requirement|--constraint)[=\s]*(?P<path>[^\s:]+)")
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Dockerfile:
 
 def find_package(root: Path, files: Sequence[str]) -> Package | None:
     below = {posixpath.dirname(f) for f in files if re.fullmatch(r"[^/]+/(pyproject\.toml|setup\.py)", f)}
-    inner = [package for folder in below if not is_aside(folder) and (package := _package_in(root, folder))]
+    inner = [package for folder in below if not is_auxiliary(folder) and (package := _package_in(root, folder))]
     return _package_in(root, ".") or (inner[0] if len(inner) == 1 else None)
 
 
@@ -194,21 +196,17 @@ def cuda_major_in(requirements: str) -> int | None:
     return int(majors.pop()) if len(majors) == 1 else None
 
 
-_ITSELF = re.compile(r"""(?:-e\s*|--editable[=\s]+)?["']?(?:file:)?\.\.?/?(?:\[(?P<extras>[^\]]*)\])?["']?""")
-_INCLUDE = re.compile(r"(?P<option>-[rc]|--requirement|--constraint)[=\s]*(?P<path>[^\s:]+)")
-
-
 @dataclass
-class Split:
+class SplitRequirements:
     others: list[str] = field(default_factory=list)  # lines, for a file in the project's top folder
     extras: list[str] = field(default_factory=list)
 
 
-def without_the_project(root: Path, file: str, parents: tuple[str, ...] = ()) -> Split | None:
-    """None if neither the file nor one that it includes names the project."""
+def without_the_project(root: Path, file: str, parents: tuple[str, ...] = ()) -> SplitRequirements | None:
+    """Takes out `-e .`, which `image.install` stands for. None if neither the file nor one that it includes has it."""
     if file in parents or not (root / file).is_file():
         return None
-    split, found = Split(), False
+    split, found = SplitRequirements(), False
     text = re.sub(r"(?m)(^|\s)#.*", "", read_text(root / file, "requirements")).replace("\\\n", " ")
     for line in filter(None, map(str.strip, text.split("\n"))):
         if itself := _ITSELF.fullmatch(line):

@@ -15,7 +15,7 @@ WIDTH = 120
 _LONGEST_NAME = 56  # leaves room, within a name's 64 characters, for a number that tells it from its like
 
 
-class _Dumper(yaml.SafeDumper):
+class _MatrixDumper(yaml.SafeDumper):
     def ignore_aliases(self, data: object) -> bool:
         return True
 
@@ -23,7 +23,7 @@ class _Dumper(yaml.SafeDumper):
         super().increase_indent(flow, False)
 
 
-_Dumper.add_representer(
+_MatrixDumper.add_representer(
     str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
 )
 
@@ -31,19 +31,24 @@ _Dumper.add_representer(
 def setting(key: str, value: object, depth: int = 0, remark: str = "") -> str:
     """`key: value` on one line if it fits, and else as a block."""
     margin = "  " * depth
-    node = _Dumper(None, sort_keys=False).represent_data({key: value})  # type: ignore[arg-type]
+    node = _MatrixDumper(None, sort_keys=False).represent_data({key: value})  # type: ignore[arg-type]
     _lay_out(node.value[0][1], len(margin) + len(key) + 2, len(margin))
     node.flow_style = False  # type: ignore[attr-defined]
     first, newline, rest = textwrap.indent(_serialise(node), margin).partition("\n")
     if remark and len(first) + len(remark) + 4 > WIDTH:
         return comment(remark, depth) + first + newline + rest
-    return first + (f"  # {_flat(remark)}" if remark else "") + newline + rest
+    return first + (f"  # {_one_line(remark)}" if remark else "") + newline + rest
 
 
 def comment(text: str, depth: int = 0, hang: int = 0) -> str:
     lead = "  " * depth + "# " + " " * hang
     lines = textwrap.wrap(
-        _flat(text), WIDTH, initial_indent=lead, subsequent_indent=lead, break_long_words=False, break_on_hyphens=False
+        _one_line(text),
+        WIDTH,
+        initial_indent=lead,
+        subsequent_indent=lead,
+        break_long_words=False,
+        break_on_hyphens=False,
     )
     return "".join(f"{line}\n" for line in lines)
 
@@ -81,8 +86,8 @@ def _lay_out(node: yaml.Node, column: int, margin: int) -> None:
 
 
 def _serialise(node: yaml.Node) -> str:
-    return str(yaml.serialize(node, Dumper=_Dumper, width=2**30, allow_unicode=False))
+    return str(yaml.serialize(node, Dumper=_MatrixDumper, width=2**30, allow_unicode=False))
 
 
-def _flat(text: str) -> str:
+def _one_line(text: str) -> str:
     return " ".join(visible(text).split())

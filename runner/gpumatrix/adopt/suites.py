@@ -16,7 +16,7 @@ from gpumatrix.planning.survey import is_test_file
 
 TEST_FOLDERS = ("tests", "test", "testing", "unit_tests", "unittests")
 PACKAGE_FILES = ("pyproject.toml", "setup.py")
-_ASIDE = frozenset(
+_AUXILIARY = frozenset(
     {"3rdparty", "third_party", "thirdparty", "third-party", "vendor", "_vendor", "extern", "external"}
     | {"docs", "doc", "examples", "benchmarks", "benchmark", "scripts", "tools", "docker", "ci"}
 )
@@ -26,10 +26,10 @@ _HAS_TESTS = re.compile(rb"(?m)^\s*(async )?def test|^class \w*Test|^class .*Tes
 Groups = dict[str, dict[str, Any]]
 
 
-def is_aside(file: str) -> bool:
+def is_auxiliary(file: str) -> bool:
     """Whether it is not the project's own code or tests."""
     top = file.partition("/")[0]
-    return top in _ASIDE or top.startswith(".")
+    return top in _AUXILIARY or top.startswith(".")
 
 
 def find_groups(root: Path, files: Sequence[str]) -> Groups:
@@ -42,7 +42,7 @@ def find_groups(root: Path, files: Sequence[str]) -> Groups:
     patterns = pytest_settings(root).python_files
     tests = [file for file in files if is_test_file(file, patterns)]
     projects = tuple(posixpath.dirname(file) + "/" for file in files if posixpath.basename(file) in PACKAGE_FILES)
-    own = [file for file in tests if not is_aside(file)] or tests
+    own = [file for file in tests if not is_auxiliary(file)] or tests
     own = [file for file in own if not file.startswith(projects) or file.startswith(TEST_FOLDERS)] or own
     # A package's test_utils.py may hold only helpers, and a group with no test is incomplete.
     own = [file for file in own if _has_tests(root / file)] or own
@@ -85,8 +85,8 @@ def _named(paths: Sequence[str]) -> Groups:
     paths = [path for path in paths if not any(path.startswith(f"{other}/") for other in paths)]
     groups: Groups = {}
     for path in (path for path in paths if not path.endswith(".py")):
-        telling = [part for part in path.split("/") if part not in (*TEST_FOLDERS, "src")]
-        groups[name_from("-".join(telling[-2:]), groups, "tests")] = {"tests": path}
+        distinctive = [part for part in path.split("/") if part not in (*TEST_FOLDERS, "src")]
+        groups[name_from("-".join(distinctive[-2:]), groups, "tests")] = {"tests": path}
     if loose := [path for path in paths if path.endswith(".py")]:
         groups[name_from("top-level" * bool(groups), groups, "tests")] = without_blanks({"tests": loose})
     return groups

@@ -1,4 +1,4 @@
-"""Buildkite. Its steps are either all in the file, or added by the first one, which then leaves out those not due."""
+"""The pipeline for Buildkite. Its steps are all in the file, or else the first step adds those that are due."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from pathlib import Path
 from urllib.parse import urlencode
 
 from gpumatrix.checkout.git import git
-from gpumatrix.ci.document import Document, dump, non_empty, script
 from gpumatrix.ci.download import TOKEN, NoReport, download_list
-from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, CellJob, CiSystem, Jobs, PipelineEvent
+from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, CellJob, CiEvent, CiSystem, Jobs
 from gpumatrix.ci.plan import PipelinePlan
+from gpumatrix.ci.yaml_text import Document, dump, non_empty, script
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.matrix.ci import BuildkiteRunner
 from gpumatrix.output.folder import LOGS
@@ -60,16 +60,16 @@ def count_jobs(jobs: BuildkiteJobs) -> int:
     return count
 
 
-def read_event() -> PipelineEvent:
+def read_event() -> CiEvent:
     env = os.environ
     nightly = env.get("BUILDKITE_SOURCE") == "schedule"
     branch = env.get("BUILDKITE_PULL_REQUEST_BASE_BRANCH")
     if env.get("BUILDKITE_PULL_REQUEST", "false") == "false" or not branch:
-        return PipelineEvent(nightly=nightly)
+        return CiEvent(nightly=nightly)
     # An agent fetches only the commit that it builds.
     git(Path.cwd(), "fetch", "--quiet", "origin", f"+refs/heads/{branch}:refs/remotes/origin/{branch}")
     ours = env.get("BUILDKITE_REPO", "")
-    return PipelineEvent(
+    return CiEvent(
         f"origin/{branch}", nightly, _repository(env.get("BUILDKITE_PULL_REQUEST_REPO") or ours) != _repository(ours)
     )
 

@@ -11,14 +11,14 @@ from pathlib import Path
 from gpumatrix.changed_since import left_out_since
 from gpumatrix.ci import buildkite, github
 from gpumatrix.ci.download import NoReport
-from gpumatrix.ci.jobs import OPTIONAL, PipelineEvent
+from gpumatrix.ci.jobs import OPTIONAL, CiEvent
 from gpumatrix.ci.pipelines import SYSTEMS, jobs_for, note
 from gpumatrix.ci.plan import HISTORY_FILE, PLAN_FILE, PipelinePlan
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
 from gpumatrix.events.log import cannot_write
 from gpumatrix.history import load_history
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.output.ownership import refuse_foreign
+from gpumatrix.output.folder import refuse_foreign
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.files import JSON
 
@@ -46,10 +46,10 @@ def start(matrix: Matrix, system: str, folder: Path, *, dynamic: bool) -> ExitCo
     return ExitCode.GREEN
 
 
-def _decide(matrix: Matrix, system: str, event: PipelineEvent) -> PipelinePlan:
+def _decide(matrix: Matrix, system: str, event: CiEvent) -> PipelinePlan:
     optional = [group.name for group in matrix.groups.values() if group.optional]
     asked = "all" if event.nightly else os.environ.get(OPTIONAL) or "none"
-    # Elsewhere one group has a button of its own.
+    # On the other systems each optional group has a button of its own.
     allowed = ["none", "all", *(optional if system == "github" else ())]
     if asked not in allowed:
         raise UsageError(f'{OPTIONAL} is "{asked}"; expected one of {", ".join(allowed)}.')
@@ -85,7 +85,7 @@ def newest_report(plan: PipelinePlan) -> Iterator[Path | None]:
     """For the report job. The outcomes of a pipeline that ended meanwhile would otherwise be lost."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, HISTORY_FILE)
-        with contextlib.suppress(KeyError, InfrastructureError):  # the plan's will do
+        with contextlib.suppress(KeyError, InfrastructureError):  # the one in the plan's folder will do
             if plan.system:
                 _fetch_last_report(plan.system, path)
         yield path if path.exists() else None

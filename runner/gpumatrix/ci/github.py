@@ -1,4 +1,4 @@
-"""GitHub Actions. Cells that need the same runner and secrets share one job's matrix."""
+"""The workflow for GitHub Actions. Cells that need the same runner and secrets share one job's matrix."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from gpumatrix.ci.document import Document, OneLine, non_empty, script
 from gpumatrix.ci.jobs import (
     FOLDER,
     NO_SUMMARY,
@@ -19,12 +18,12 @@ from gpumatrix.ci.jobs import (
     RUNS,
     BuildJob,
     CellJob,
+    CiEvent,
     CiSystem,
     Jobs,
-    PipelineEvent,
 )
-from gpumatrix.ci.plan import PipelinePlan
-from gpumatrix.ci.registry import PASSWORD, USER, hosts_of
+from gpumatrix.ci.plan import PASSWORD, USER, PipelinePlan, registry_hosts
+from gpumatrix.ci.yaml_text import Document, OneLine, non_empty, script
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.ci import GithubRunner
 from gpumatrix.matrix.model import Group
@@ -52,7 +51,9 @@ _ATTEMPT = "${{ needs.plan.outputs.attempt }}"
 
 
 @dataclass(frozen=True)
-class _MatrixJob:
+class _TestJob:
+    """One job of the workflow, whose `strategy.matrix` has these shards."""
+
     id: str
     shards: list[tuple[CellJob[GithubRunner], OneLine]]
 
@@ -62,7 +63,7 @@ def pipeline(jobs: Jobs[GithubRunner]) -> Document:
     if any("${{" in line for line in (*jobs.preparation(), jobs.report())):
         raise UsageError('GitHub would expand the "${{" in ci.setup, ci.install or the matrix\'s path. Use a variable.')
     button = {"description": "Optional groups to run too", "type": "choice", "options": ("none", "all", *jobs.optional)}
-    matrix_jobs = _matrix_jobs(jobs)
+    test_jobs = _test_jobs(jobs)
     return {
         "name": jobs.name,
         "on": {
@@ -81,21 +82,21 @@ def pipeline(jobs: Jobs[GithubRunner]) -> Document:
         "jobs": {
             "plan": _plan_job(jobs),
             **{_build_id(jobs, build): _build_job(jobs, build) for build in jobs.builds},
-            **{matrix_job.id: _test_job(jobs, matrix_job) for matrix_job in matrix_jobs},
-            "report": _report_job(jobs, matrix_jobs),
+            **{test_job.id: _test_job(jobs, test_job) for test_job in test_jobs},
+            "report": _report_job(jobs, test_jobs),
         },
     }
 
 
-def read_event() -> PipelineEvent:
+def read_event() -> CiEvent:
     name = os.environ.get("GITHUB_EVENT_NAME")
     if name != "pull_request":
-        return PipelineEvent(nightly=name == "schedule")
+        return CiEvent(nightly=name == "schedule")
     request = json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes())["pull_request"]
     head, base = ((request[end]["repo"] or {}).get("id") for end in ("head", "base"))
     # GitHub keeps the repository's secrets from Dependabot as from a fork, also when somebody else re-runs it.
     is_fork = head != base or os.environ.get("GITHUB_ACTOR") == "dependabot[bot]"
-    return PipelineEvent(f"origin/{os.environ['GITHUB_BASE_REF']}", fork=is_fork)
+    return CiEvent(f"origin/{os.environ['GITHUB_BASE_REF']}", fork=is_fork)
 
 
 def last_report() -> bytes | None:
@@ -104,35 +105,30 @@ def last_report() -> bytes | None:
 
 
 def write_outputs(jobs: Jobs[GithubRunner], plan: PipelinePlan) -> None:
-    due = [
-        (matrix_job.id, cell)
-        for matrix_job in _matrix_jobs(jobs)
-        for cell, _ in matrix_job.shards
-        if cell.group.name in plan.groups
-    ]
+    due = [(job.id, cell) for job in _test_jobs(jobs) for cell, _ in job.shards if cell.group.name in plan.groups]
     builds = [_build_id(jobs, cell.build) for _, cell in due if cell.build and not plan.fork]
     outputs = {
-        "jobs": list(dict.fromkeys([*builds, *(matrix_job for matrix_job, _ in due)])),
+        "jobs": list(dict.fromkeys([*builds, *(job_id for job_id, _ in due)])),
         "left-out": [{"job": job} for name in plan.left_out for job in _matrix_items(jobs.matrix.groups[name])],
     }
     with open(os.environ["GITHUB_OUTPUT"], "a", encoding="utf-8") as file:
         file.writelines(f"{name}={json.dumps(value)}\n" for name, value in outputs.items())
 
 
-def _matrix_jobs(jobs: Jobs[GithubRunner]) -> list[_MatrixJob]:
+def _test_jobs(jobs: Jobs[GithubRunner]) -> list[_TestJob]:
     alike: dict[object, list[tuple[CellJob[GithubRunner], OneLine]]] = {}
     for cell in jobs.cells:
         key = cell.target, cell.runner, cell.build, frozenset(cell.group.secrets), cell.minutes
         alike.setdefault(key, []).extend((cell, job) for job in _matrix_items(cell.group))
-    matrix_jobs = []
+    test_jobs = []
     seen: Counter[str] = Counter()
     for shards in alike.values():
         for start in range(0, len(shards), _MOST_IN_A_MATRIX):
             target = shards[0][0].target.replace(".", "_").lower()
             seen[target] += 1
             number = seen[target] if seen[target] > 1 else ""
-            matrix_jobs.append(_MatrixJob(f"test{number}-{target}", shards[start : start + _MOST_IN_A_MATRIX]))
-    return matrix_jobs
+            test_jobs.append(_TestJob(f"test{number}-{target}", shards[start : start + _MOST_IN_A_MATRIX]))
+    return test_jobs
 
 
 def _matrix_items(group: Group) -> list[OneLine]:
@@ -172,7 +168,7 @@ def _plan_job(jobs: Jobs[GithubRunner]) -> Document:
 
 def _build_job(jobs: Jobs[GithubRunner], build: BuildJob) -> Document:
     specs = [cell.group.images[cell.target] for cell in jobs.cells if cell.build == build]
-    login, on_github = _login(hosts_of(specs))
+    login, on_github = _login(registry_hosts(specs))
     return {
         **_job(f"build {', '.join(build.targets)}", jobs.runner, jobs.minutes, "write" * on_github),
         "needs": ("plan",),
@@ -181,9 +177,9 @@ def _build_job(jobs: Jobs[GithubRunner], build: BuildJob) -> Document:
     }
 
 
-def _test_job(jobs: Jobs[GithubRunner], matrix_job: _MatrixJob) -> Document:
-    first = matrix_job.shards[0][0]
-    login, on_github = _login(hosts_of(cell.group.images[cell.target] for cell, _ in matrix_job.shards))
+def _test_job(jobs: Jobs[GithubRunner], test_job: _TestJob) -> Document:
+    first = test_job.shards[0][0]
+    login, on_github = _login(registry_hosts(cell.group.images[cell.target] for cell, _ in test_job.shards))
     env = {
         "GPUMATRIX_GROUP": "${{ matrix.job.group }}",
         "GPUMATRIX_SHARD": "${{ matrix.job.shard }}",
@@ -199,7 +195,7 @@ def _test_job(jobs: Jobs[GithubRunner], matrix_job: _MatrixJob) -> Document:
     name = first.target + " ${{ matrix.job.group }} ${{ matrix.job.shard }}/${{ matrix.job.of }}"
     artifact = f"gpumatrix-run-{_ATTEMPT}-{first.target}"
     artifact += "-${{ matrix.job.group }}-${{ matrix.job.shard }}-${{ github.run_attempt }}"
-    needs, condition = ["plan"], _is_due(matrix_job.id)
+    needs, condition = ["plan"], _is_due(test_job.id)
     if first.build:
         # A fork's build is skipped, and then each job builds for itself.
         needs.append(_build_id(jobs, first.build))
@@ -211,7 +207,7 @@ def _test_job(jobs: Jobs[GithubRunner], matrix_job: _MatrixJob) -> Document:
         "strategy": {
             "fail-fast": False,
             "matrix": {
-                "job": [job for _, job in matrix_job.shards],
+                "job": [job for _, job in test_job.shards],
                 "exclude": "${{ fromJSON(needs.plan.outputs.left-out) }}",
             },
         },
@@ -224,13 +220,13 @@ def _test_job(jobs: Jobs[GithubRunner], matrix_job: _MatrixJob) -> Document:
     }
 
 
-def _report_job(jobs: Jobs[GithubRunner], matrix_jobs: list[_MatrixJob]) -> Document:
+def _report_job(jobs: Jobs[GithubRunner], test_jobs: list[_TestJob]) -> Document:
     runs = {"pattern": f"gpumatrix-run-{_ATTEMPT}-*", "path": RUNS, "merge-multiple": True}
     # A scheduled run is always of the default branch, though its event may not name that.
     on_default = "github.event_name == 'schedule' || github.ref_name == github.event.repository.default_branch"
     return {
         **_job(f"{jobs.name} report", jobs.runner, jobs.minutes),
-        "needs": ["plan", *(matrix_job.id for matrix_job in matrix_jobs)],
+        "needs": ["plan", *(test_job.id for test_job in test_jobs)],
         # GitHub counts a required check that was skipped as passed.
         "if": "always()",
         "steps": [

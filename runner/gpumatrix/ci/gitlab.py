@@ -1,4 +1,4 @@
-"""GitLab CI. Stages order the jobs, since `needs` takes only 50."""
+"""The pipeline for GitLab CI. Stages order the jobs, since `needs` takes only 50."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from urllib.parse import quote
 
 from gpumatrix.changed_since import Triggers
-from gpumatrix.ci.document import Document, OneLine, non_empty
 from gpumatrix.ci.download import TOKEN, NoReport, download, download_list
-from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, BuildJob, CellJob, CiSystem, Jobs, PipelineEvent
+from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, BuildJob, CellJob, CiEvent, CiSystem, Jobs
+from gpumatrix.ci.yaml_text import Document, OneLine, non_empty
 from gpumatrix.matrix.ci import GitlabRunner
 from gpumatrix.matrix.model import Group
 
@@ -70,12 +70,12 @@ def pipeline(jobs: Jobs[GitlabRunner]) -> Document:
     }
 
 
-def read_event() -> PipelineEvent:
+def read_event() -> CiEvent:
     env = os.environ
     # Only a merged-results pipeline has the first, and its HEAD holds the target branch too.
     base = env.get("CI_MERGE_REQUEST_TARGET_BRANCH_SHA") or env.get("CI_MERGE_REQUEST_DIFF_BASE_SHA")
     fork = env.get("CI_MERGE_REQUEST_SOURCE_PROJECT_ID") != env.get("CI_MERGE_REQUEST_PROJECT_ID")
-    return PipelineEvent(base or None, env.get("CI_PIPELINE_SOURCE") == "schedule", fork)
+    return CiEvent(base or None, env.get("CI_PIPELINE_SOURCE") == "schedule", fork)
 
 
 def last_report() -> bytes | None:

@@ -36,7 +36,7 @@ class CiSystem(Generic[R]):
 
 
 @dataclass(frozen=True)
-class PipelineEvent:
+class CiEvent:
     """Why a pipeline runs, as its CI system tells the first job."""
 
     base: str | None = None  # of a pull request
@@ -67,6 +67,8 @@ class CellJob(Generic[R]):
 
 
 class Jobs(Generic[R]):
+    """A matrix's jobs on one CI system, whose kind of runner is R."""
+
     def __init__(self, matrix: Matrix, system: CiSystem[R], install: str | None) -> None:
         self.matrix = matrix
         self.system = system

@@ -13,8 +13,8 @@ from typing import Any
 import yaml
 
 from gpumatrix.ci import buildkite, github, gitlab
-from gpumatrix.ci.document import dump
 from gpumatrix.ci.jobs import Jobs
+from gpumatrix.ci.yaml_text import dump
 from gpumatrix.errors import ExitCode, UsageError
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.reports import stream

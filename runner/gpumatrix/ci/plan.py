@@ -1,30 +1,35 @@
-"""plan.json: what a pipeline's first job decides, and how its other jobs follow that."""
+"""plan.json, which a pipeline's first job writes, and what its other jobs do about it under --ci-plan."""
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from gpumatrix.ci.download import TOKEN
-from gpumatrix.ci.registry import logged_in
 from gpumatrix.errors import UsageError
+from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.request import Request
 
 FORMAT = 1
 PLAN_FILE = "plan.json"
 HISTORY_FILE = "history.json"
+USER, PASSWORD = "GPUMATRIX_REGISTRY_USER", "GPUMATRIX_REGISTRY_PASSWORD"
+_DOCKER_HUB = "https://index.docker.io/v1/"
 
 
 @dataclass(frozen=True)
 class PipelinePlan:
     groups: list[str]  # those that must run
     left_out: Mapping[str, str]  # the others, with the reason
-    fork: bool  # the code is a stranger's, so it gets no secret and pushes no image
+    fork: bool  # the code is from a fork, so it gets no secret and pushes no image
     system: str | None = None  # which to ask for the last report again at the end; None in a pull request
 
     def write(self, folder: Path) -> None:
@@ -37,10 +42,8 @@ def read_plan(folder: Path) -> PipelinePlan:
         stored = json.loads(path.read_bytes())
         if stored["version"] != FORMAT:
             raise UsageError(f"{path} is from another gpumatrix. Have every job install the same one, with ci.install.")
-        system = stored.get("system")
-        return PipelinePlan(
-            list(stored["groups"]), dict(stored["left_out"]), bool(stored["fork"]), system and str(system)
-        )
+        groups, left_out, system = list(stored["groups"]), dict(stored["left_out"]), stored.get("system")
+        return PipelinePlan(groups, left_out, bool(stored["fork"]), system and str(system))
     except (OSError, ValueError, KeyError, TypeError):
         raise UsageError(
             f"{path} is absent or damaged: the pipeline's plan job did not finish, or its artifact has expired. "
@@ -57,7 +60,7 @@ def follow_plan(
     for name in (TOKEN, *secrets):  # tests that run as processes would inherit them
         os.environ.pop(name, None)
     last_report = newest_report or (folder / HISTORY_FILE if (folder / HISTORY_FILE).exists() else None)
-    with logged_in(matrix):
+    with _registry_login(matrix):
         yield replace(
             request,
             selection=replace(request.selection, optional=True, left_out=plan.left_out),
@@ -65,3 +68,43 @@ def follow_plan(
             baseline=request.baseline or last_report,
             in_pipeline=True,
         )
+
+
+def registry_hosts(specs: Iterable[ImageSpec]) -> list[str]:
+    firsts = {spec.registry.partition("/")[0] for spec in specs if spec.registry and not spec.name}
+    is_host = {name for name in firsts - {"docker.io"} if "." in name or ":" in name or name == "localhost"}
+    return sorted({name if name in is_host else _DOCKER_HUB for name in firsts})
+
+
+@contextlib.contextmanager
+def _registry_login(matrix: Matrix) -> Iterator[None]:
+    """Leaves nothing on a runner that other jobs share. With no password set, the runner's own login stays in use."""
+    ours = os.environ.pop(USER, ""), os.environ.pop(PASSWORD, "")
+    gitlab = os.environ.get("CI_REGISTRY_USER", ""), os.environ.get("CI_REGISTRY_PASSWORD", "")
+    logins = {}
+    for host in registry_hosts(spec for group in matrix.groups.values() for spec in group.images.values()):
+        user, password = gitlab if host == os.environ.get("CI_REGISTRY") else ours
+        if password:
+            logins[host] = {"auth": base64.b64encode(f"{user}:{password}".encode()).decode()}
+    if not logins:
+        yield
+        return
+    theirs = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker").absolute()
+    with tempfile.TemporaryDirectory(prefix="gpumatrix-login-") as folder:
+        config: dict[str, Any] = {}
+        with contextlib.suppress(OSError, ValueError):
+            for path in theirs.iterdir():
+                if path.name != "config.json":
+                    Path(folder, path.name).symlink_to(path)  # contexts and plugins
+            config = dict(json.loads((theirs / "config.json").read_bytes()))
+        # A credential store would win over the file, so it keeps only the other registries.
+        store = config.pop("credsStore", None)
+        helpers = {**dict.fromkeys(config.get("auths", ()) if store else (), store), **config.get("credHelpers", {})}
+        config["credHelpers"] = {host: helper for host, helper in helpers.items() if host not in logins}
+        config["auths"] = {**config.get("auths", {}), **logins}
+        Path(folder, "config.json").write_text(json.dumps(config))
+        os.environ["DOCKER_CONFIG"] = folder
+        try:
+            yield
+        finally:
+            os.environ["DOCKER_CONFIG"] = str(theirs)

@@ -24,9 +24,8 @@ EXAMPLES = {
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("system", choices=("github", "gitlab", "buildkite"))
     mode = parser.add_mutually_exclusive_group()
-    mode.add_argument(
-        "--check", type=flags.path, metavar="FILE", help="print none, and exit 1 if this one is out of date"
-    )
+    text = "print none, and exit 1 if this one is out of date"
+    mode.add_argument("--check", type=flags.path, metavar="FILE", help=text)
     text = "as a pipeline's first job: choose the groups, and fetch the history"
     mode.add_argument("--start", type=flags.path, metavar="DIR", help=text)
     parser.add_argument("--dynamic", action="store_true", help="Buildkite: one step, which adds the jobs that are due")

@@ -28,13 +28,9 @@ def main(options: argparse.Namespace) -> ExitCode:
     matrix = to_request(options).load_matrix_if_any()
     targets = matrix.targets.values() if matrix else ()
     inventory = read_inventory(os.environ)
-    gpus = [
-        {
-            **asdict(describe_gpu(gpu)),
-            "targets": [t.name for t in targets if t.gpu is not None and matching(t.gpu, [gpu])],
-        }
-        for gpu in inventory.gpus
-    ]
+    gpus = [asdict(describe_gpu(gpu)) for gpu in inventory.gpus]
+    for gpu, row in zip(inventory.gpus, gpus, strict=True):
+        row["targets"] = [target.name for target in targets if target.gpu is not None and matching(target.gpu, [gpu])]
     if options.json:
         facts = {key: getattr(inventory, key) for key in ("driver", "cuda", "broken", "notes")}
         lines = [json.dumps({"version": 1, "gpus": gpus, **facts}, indent=1)]
@@ -47,9 +43,7 @@ def main(options: argparse.Namespace) -> ExitCode:
         table = tabulate(rows, ["GPU", "capability", "memory", "targets", "UUID"], disable_numparse=True)
         lines = [table, "", f"Driver {inventory.driver}, for CUDA up to {inventory.cuda}.", *inventory.notes]
     else:
-        absent = (
-            "No GPU is usable." if inventory.driver else "No NVIDIA driver: only targets with `gpu: none` run here."
-        )
-        lines = [inventory.broken or absent, *inventory.notes]
+        no_driver = "No NVIDIA driver: only targets with `gpu: none` run here."
+        lines = [inventory.broken or ("No GPU is usable." if inventory.driver else no_driver), *inventory.notes]
     SafeStream(sys.stdout).write("\n".join(lines) + "\n")
     return ExitCode.INCOMPLETE if inventory.broken else ExitCode.GREEN

@@ -19,7 +19,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> ExitCode:
-    from gpumatrix.adopt.buildkite.pipeline import check_loads, convert, matrix_lines, summary_lines
+    from gpumatrix.adopt.buildkite.convert import check_loads, convert, matrix_lines, summary_lines
     from gpumatrix.adopt.buildkite.steps import read_steps
     from gpumatrix.reports.stream import SafeStream, say_on_stderr
 

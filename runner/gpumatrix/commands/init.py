@@ -21,7 +21,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> ExitCode:
     from gpumatrix.adopt.audit import audit_files, project_files
-    from gpumatrix.adopt.draft import EXTRA_REQUIREMENTS, make_draft
+    from gpumatrix.adopt.first_matrix import EXTRA_REQUIREMENTS, make_draft
     from gpumatrix.adopt.suites import find_groups
     from gpumatrix.checkout.pytest_settings import pytest_settings
     from gpumatrix.hardware.inventory import read_inventory

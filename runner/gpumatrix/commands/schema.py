@@ -12,7 +12,7 @@ EXAMPLES = {"schema > matrix.schema.json": "for `# yaml-language-server: $schema
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    pass
+    """It has none of its own."""
 
 
 def main(options: argparse.Namespace) -> ExitCode:

@@ -1,27 +1,79 @@
-"""For `gpumatrix plan`: a journal that only keeps each cell's plan, and the table of shards and their times."""
+"""For `gpumatrix plan`: collects the cells, and makes the table of their shards and times."""
 
 from __future__ import annotations
 
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from gpumatrix.events.secrets import Masker
+from gpumatrix.causes.classify import Causes
+from gpumatrix.checkout.state import record_activity
+from gpumatrix.errors import ExitCode
+from gpumatrix.events.secrets import Masker, masker_for
 from gpumatrix.events.types import Outcome
+from gpumatrix.execution.jobs import jobs_for
+from gpumatrix.execution.loop import run_jobs
+from gpumatrix.hardware.inventory import read_inventory
+from gpumatrix.output.history import history_for
 from gpumatrix.planning.estimates import ShardEstimates, estimate
-from gpumatrix.planning.selection import CellKey
+from gpumatrix.planning.selection import CellKey, wanted_on
 from gpumatrix.planning.shards import Plan
 from gpumatrix.planning.tests import Test
 from gpumatrix.reports.escaping import one_line
-from gpumatrix.reports.progress import Progress
+from gpumatrix.reports.progress import Progress, open_progress
 from gpumatrix.reports.wording import duration, plural
 from gpumatrix.request import Request
 from gpumatrix.scheduling.ports import Job
+from gpumatrix.signals import stop_signals
+from gpumatrix.verdict.judge import NO_MATCH
 
 Row = dict[str, Any]
 
 
-class PlanJournal:
+@dataclass(frozen=True)
+class Preview:
+    table: Row  # what --json prints
+    exit_code: ExitCode
+    only_problems: bool  # something went wrong, and no test was collected
+
+
+def collect(request: Request) -> Preview | None:
+    """None if it was interrupted."""
+    matrix = request.load_matrix()
+    selection = request.selection_in(matrix)
+    choices = wanted_on(read_inventory(os.environ), matrix, selection)
+    with open_progress(sys.stderr, os.environ) as progress, stop_signals() as stop, record_activity(matrix):
+        history = history_for(request.history, matrix, progress.say)
+        jobs = [
+            replace(job, plan_only=True, shard=request.shard or (1, job.choice.group.shards))
+            for job in jobs_for(request, matrix, selection, choices, history, progress.say)
+        ]
+        masker = masker_for(matrix)
+        journal = _PlanJournal(progress, masker)
+        if absent := ", ".join(dict.fromkeys(c.target.name for c in choices if c.state == "unavailable")):
+            progress.say(f"approximate for {absent}: collected without a GPU, since this machine has none that fits")
+        run_jobs(jobs, request.choose_runtime(matrix, progress.say), journal, Causes(), progress, stop)
+        if stop.is_set():
+            return None
+        planned = [(job, journal.plans[job.choice.key]) for job in jobs if job.choice.key in journal.plans]
+        planned = [(job, plan) for job, plan in planned if plan.tests or not job.narrowing.filters]
+        nothing_matches = selection.narrowing.must_match and not any(plan.tests for plan in journal.plans.values())
+        if nothing_matches:
+            progress.say(NO_MATCH)
+    code = ExitCode.INCOMPLETE if journal.statuses or nothing_matches else ExitCode.GREEN
+    return Preview(
+        _shard_table(planned, request, masker.text),
+        ExitCode.FAILED if "failed" in journal.statuses else code,
+        only_problems=bool(journal.statuses) and not any(plan.tests for _, plan in planned),
+    )
+
+
+class _PlanJournal:
+    """Keeps each cell's plan, and writes no event log."""
+
     def __init__(self, progress: Progress, masker: Masker) -> None:
         self._progress, self._masker = progress, masker
         self.plans: dict[CellKey, Plan] = {}
@@ -54,7 +106,7 @@ class PlanJournal:
         raise AssertionError("a plan runs no test")
 
 
-def shard_table(planned: Sequence[tuple[Job, Plan]], request: Request, mask: Callable[[str], str]) -> Row:
+def _shard_table(planned: Sequence[tuple[Job, Plan]], request: Request, mask: Callable[[str], str]) -> Row:
     shards, cells = [], []
     gpu_minutes: dict[str, float] = defaultdict(float)
     for job, plan in planned:

@@ -172,8 +172,8 @@ def unfinished_jobs(folder: Path, runs: Sequence[Run], jobs: Sequence[Job]) -> l
     return remaining
 
 
-def _is_done(earlier: MergedTest) -> bool:
-    return decide(earlier.attempts)[0] is not Outcome.MISSING
+def _is_done(test: MergedTest) -> bool:
+    return decide(test.attempts)[0] is not Outcome.MISSING
 
 
 def _finished(job: Job, logged: Sequence[MergedTest], digest: str, folder: Path) -> Callable[[Plan], set[int]]:

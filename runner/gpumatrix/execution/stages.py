@@ -6,7 +6,7 @@ import contextlib
 import importlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,11 +25,10 @@ from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.history import History
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output import folder
+from gpumatrix.output.folder import is_report
 from gpumatrix.output.history import history_for, save_local_history
-from gpumatrix.output.ownership import is_report
-from gpumatrix.output.pytest_files import PytestFiles
 from gpumatrix.output.runs import runs_in
-from gpumatrix.planning.selection import Choice, place_on, select
+from gpumatrix.planning.selection import CellKey, Choice, place_on, select
 from gpumatrix.planning.survey import Survey
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.progress import Progress
@@ -74,6 +73,23 @@ class Work:
     jobs: Sequence[Job]
     header: RunEvent  # the log's first event
     project_files: Sequence[str]  # before any test has written one
+
+
+@dataclass(frozen=True)
+class PytestFiles:
+    """Where the files go that pytest was told to write. The host writes them, from all the workers' results."""
+
+    matrix: Matrix
+    runtime: Runtime | None
+    junit: Mapping[str, Collection[CellKey]]  # the paths of --junitxml as the tests see them, with their cells
+
+    def locate(self, path: str) -> Path | None:
+        """From a path as the tests see it to this machine's. None for one that only their container has."""
+        if not os.path.isabs(path) or self.runtime is None or self.runtime.name == "process":
+            return self.matrix.root / path
+        around = [mount for mount in self.matrix.mounts if Path(path).is_relative_to(mount.destination)]
+        mount = max(around, key=lambda mount: len(mount.destination), default=None)
+        return None if mount is None else mount.source / Path(path).relative_to(mount.destination)
 
 
 def read_inputs(request: Request, progress: Progress) -> RunInputs:
@@ -180,14 +196,18 @@ def report(inputs: RunInputs, earlier: EarlierRun, files: PytestFiles) -> ExitCo
     """The verdict is drawn from the log alone, as in a merge."""
     from gpumatrix.output.publish import judge_and_publish, without_garbage_collection
 
-    out, matrix = inputs.out, inputs.matrix
-    criteria = Criteria(strict=inputs.request.strict, baseline=inputs.baseline)
-    defer = earlier.request.awaits_merge
     with without_garbage_collection():
         verdict = judge_and_publish(
-            lambda: runs_in(out), criteria, inputs.history, out, matrix, files, leave_coverage=defer
+            lambda: runs_in(inputs.out),
+            Criteria(strict=inputs.request.strict, baseline=inputs.baseline),
+            inputs.history,
+            inputs.out,
+            inputs.matrix,
+            junit={here: cells for path, cells in files.junit.items() if (here := files.locate(path))},
+            locate=files.locate,
+            merge_follows=earlier.request.awaits_merge,
         )
-        save_local_history(matrix, verdict)
+        save_local_history(inputs.matrix, verdict)
     return verdict.exit_code
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 Capability = tuple[int, int]
 CudaRelease = tuple[int, int]
 
@@ -67,6 +69,11 @@ def dotted(version: tuple[int, int]) -> str:
     return f"{version[0]}.{version[1]}"
 
 
+def cuda_release(version: str) -> CudaRelease:
+    major, _, rest = version.partition(".")
+    return int(major), int(rest.partition(".")[0] or 0)
+
+
 def first_cuda(capability: Capability) -> CudaRelease:
     """For a capability that is not listed, that of the nearest older one, which is a lower bound."""
     older = [known for known in FIRST_CUDA if known <= capability]
@@ -74,7 +81,17 @@ def first_cuda(capability: Capability) -> CudaRelease:
 
 
 def can_build(cuda: str, capability: Capability) -> bool:
-    major, _, rest = cuda.partition(".")
-    release = (int(major), int(rest.partition(".")[0] or 0))
-    retired = release >= (13, 0) and capability < (7, 5)
-    return release >= first_cuda(capability) and not retired
+    retired = cuda_release(cuda) >= (13, 0) and capability < (7, 5)
+    return cuda_release(cuda) >= first_cuda(capability) and not retired
+
+
+def newest_cuda(driver_cuda: str, capabilities: Sequence[Capability], major: int | None = None) -> str | None:
+    """The newest base image that this driver runs, and that builds for these GPUs."""
+    fitting = [
+        tag
+        for tag in CUDA_TAGS.values()
+        if cuda_release(tag) <= cuda_release(driver_cuda)
+        and major in (None, cuda_release(tag)[0])
+        and all(can_build(tag, capability) for capability in capabilities)
+    ]
+    return max(fitting, key=cuda_release, default=None)

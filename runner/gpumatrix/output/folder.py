@@ -1,17 +1,17 @@
-"""The folder that a run writes to. Only gpumatrix's own files in it are ever replaced."""
+"""The folder that a run writes to. Only gpumatrix's own files in it are ever replaced or removed."""
 
 from __future__ import annotations
 
 import contextlib
 import fcntl
 import os
-from collections.abc import Callable, Collection, Iterator
+import re
+from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from pathlib import Path
 
 from gpumatrix.errors import UsageError
-from gpumatrix.events.log import FILE_NAME, cannot_write
-from gpumatrix.output.ownership import is_ours, refuse_foreign, remove_matching
-from gpumatrix.reports.files import REPORT_FILES
+from gpumatrix.events.log import FILE_NAME, cannot_write, is_event_log
+from gpumatrix.reports.files import JSON, JUNIT, MARKDOWN, PAGE, REPORT_FILES
 
 LOGS = "gpumatrix-logs"
 COVERAGE = "gpumatrix-coverage"
@@ -19,6 +19,15 @@ JOBS_FOLDER = "gpumatrix-jobs"
 # What gpumatrix writes within those folders.
 LOG_FILES = r"(merged/[0-9a-z]*/)?[^/]+/[\w-]*-[0-9a-f]{8}(\.log|-\d+/[^/]+)"
 _COVERAGE_FILES = r"coverage\.(sqlite(-\w+)?|xml|json|lcov|md)|(html|annotated)/[^/]+"
+# Tells gpumatrix's files from other programs' of the same name.
+_BEGINNINGS = {
+    JSON: rb'\{\s*"version":\s*\d+,\s*"status":\s*"\w+",\s*"exit_code":\s*\d+,\s*"interrupted":',
+    PAGE: rb"<!DOCTYPE html>\n.*content=\"default-src 'none'; style-src 'sha256-.*img-src data:; base-uri 'none'",
+    MARKDOWN: rb"## (Passed|Failed|Incomplete|Interrupted): (no|[\d,]+( of [\d,]+)?) tests? (ran|failed)",
+    JUNIT: rb'<\?xml [^>]*>\s*<testsuites name="gpumatrix" ',
+    "plan.json": rb'\{\s*"version": \d+,\s*"groups": \[',
+}
+_BY_SUFFIX = {Path(name).suffix: name for name in (JSON, PAGE, MARKDOWN, JUNIT, FILE_NAME)}
 
 
 @contextlib.contextmanager
@@ -75,3 +84,43 @@ def clear(folder: Path, keep: Collection[str] = ()) -> None:
             (folder / FILE_NAME).unlink()
     except OSError as error:
         raise cannot_write(folder, error) from None
+
+
+def is_ours(path: Path, kind: str | None = None) -> bool:
+    """`kind` is the name that such a file usually has, if that is not its own."""
+    kind = kind or path.name
+    if (kind != FILE_NAME and kind not in _BEGINNINGS) or not os.path.isfile(path):
+        return False
+    if kind == FILE_NAME:
+        return is_event_log(path)
+    try:
+        with path.open("rb") as file:
+            return re.match(_BEGINNINGS[kind], file.read(1000), re.DOTALL) is not None
+    except OSError:
+        return False
+
+
+def is_report(path: Path) -> bool:
+    """One of our reports or event logs, under any name."""
+    return is_ours(path, _BY_SUFFIX.get(path.suffix))
+
+
+def is_foreign(path: Path, kind: str | None = None) -> bool:
+    return os.path.lexists(path) and not is_ours(path, kind)
+
+
+def refuse_foreign(paths: Iterable[Path], flag: str = "--out", kind: str | None = None) -> None:
+    for path in paths:
+        if is_foreign(path, kind):
+            raise UsageError(f"{path} is not gpumatrix's, and would be overwritten. Choose another {flag}.")
+
+
+def remove_matching(folder: Path, pattern: str, keep: Container[Path] = ()) -> None:
+    """Removes the files under it whose relative paths match, and then the folders that are empty."""
+    for parent, _, files in os.walk(folder, topdown=False):
+        for path in (Path(parent, name) for name in files):
+            if re.fullmatch(pattern, path.relative_to(folder).as_posix()) and path not in keep:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+        with contextlib.suppress(OSError):
+            os.rmdir(parent)

@@ -69,11 +69,11 @@ def with_history(verdict: Verdict, prior: History) -> Verdict:
             by_cell[result.target, result.group].append(result)
     for cell in verdict.cells:
         if results := by_cell.get((cell.target, cell.group)):
-            _learn_cell(history, cell, results, day)
+            _add_cell(history, cell, results, day)
     return replace(verdict, history=tuple(stored(history)))
 
 
-def _learn_cell(history: History, cell: CellVerdict, results: Sequence[Result], day: int) -> None:
+def _add_cell(history: History, cell: CellVerdict, results: Sequence[Result], day: int) -> None:
     cards = {gpu.uuid: gpu.memory_mib for gpu in cell.gpus}
     entries = dict.fromkeys(result.entry for result in results)
     records = {
@@ -90,7 +90,7 @@ def _learn_cell(history: History, cell: CellVerdict, results: Sequence[Result], 
                 crowded_by = attempt.cause or "time"
         # A skip says nothing of the memory that the test takes when it runs.
         if before is None or result.outcome not in NOT_RUN:
-            tests[result.test] = learn(before, _measured(result, cards, day), crowded_by)
+            tests[result.test] = learn(before, _cost_of(result, cards, day), crowded_by)
         else:
             tests[result.test] = msgspec.structs.replace(before, day=day, failure=0, seconds=round(result.duration, 4))
     # A few chosen tests say little of the whole cell.
@@ -102,7 +102,7 @@ def _learn_cell(history: History, cell: CellVerdict, results: Sequence[Result], 
             record.overlap, record.startup = round(max(1.0, total / (sum(busy) or 1)), 2), round(startup, 2)
 
 
-def _measured(result: Result, cards: dict[str, int], day: int) -> Cost:
+def _cost_of(result: Result, cards: dict[str, int], day: int) -> Cost:
     last = result.attempts[-1]
     gpu, card = last.peak_memory_mib or 0, cards.get(last.gpus[0], 0) if last.gpus else 0
     failure = int(result.outcome in RED)

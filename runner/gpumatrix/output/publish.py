@@ -15,10 +15,8 @@ from gpumatrix.events.log import cannot_write
 from gpumatrix.events.secrets import Masker, masker_for
 from gpumatrix.history import History
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.output.folder import COVERAGE
+from gpumatrix.output.folder import COVERAGE, is_foreign, refuse_foreign
 from gpumatrix.output.history import with_history
-from gpumatrix.output.ownership import is_foreign, refuse_foreign
-from gpumatrix.output.pytest_files import PytestFiles
 from gpumatrix.planning.selection import CellKey
 from gpumatrix.reports.ci_summary import announce
 from gpumatrix.reports.escaping import plain
@@ -31,6 +29,8 @@ from gpumatrix.verdict.judge import Criteria, judge
 from gpumatrix.verdict.model import CellStatus, Verdict
 from gpumatrix.verdict.runs import Run, RunPart
 
+JunitFiles = Mapping[Path, Collection[CellKey]]  # with the cells of each
+Locate = Callable[[str], Path | None]
 _MANY_OBJECTS = 300_000
 
 
@@ -40,18 +40,19 @@ def judge_and_publish(
     history: History,
     out: Path,
     matrix: Matrix | None,
-    files: PytestFiles | None = None,
     *,
-    leave_coverage: bool = False,
+    junit: JunitFiles | None = None,
+    locate: Locate | None = None,
+    merge_follows: bool = False,
 ) -> Verdict:
     """The runs are read here, so that their memory is free again for the reports.
 
-    `leave_coverage` leaves coverage to a later merge: reading every source file takes long, and this job holds a GPU.
+    `junit` has the files of pytest's --junitxml, and `locate` leads from a path as the tests saw it to this machine's.
+    If a merge follows, coverage is left to it: reading every source file takes long, and this job holds a GPU.
     """
-    verdict = _judge_with_coverage(read_runs(), criteria, out, matrix, files, defer=leave_coverage)
+    verdict = _judge_with_coverage(read_runs(), criteria, out, matrix, locate, defer=merge_follows)
     verdict = with_history(verdict, history)
-    junit = {here: cells for path, cells in files.junit.items() if (here := files.locate(path))} if files else {}
-    _publish(verdict, out, junit, matrix.root if matrix else None)
+    _publish(verdict, out, junit or {}, matrix.root if matrix else None)
     return verdict
 
 
@@ -71,7 +72,7 @@ def without_garbage_collection() -> Iterator[None]:
 
 
 def _judge_with_coverage(
-    runs: Sequence[Run], criteria: Criteria, out: Path, matrix: Matrix | None, files: PytestFiles | None, *, defer: bool
+    runs: Sequence[Run], criteria: Criteria, out: Path, matrix: Matrix | None, locate: Locate | None, *, defer: bool
 ) -> Verdict:
     """Without `--cov`, this imports nothing of coverage."""
     verdict = judge(runs, criteria)
@@ -93,7 +94,7 @@ def _judge_with_coverage(
             return None
         return None if git(root, "ls-files", "-z", "--", f":(literal){place}") else place
 
-    locate = files.locate if files else within_project
+    locate = locate or within_project
     verdict, table = report_coverage(verdict, runs, parts, root, out.resolve() / COVERAGE, locate, masker.text)
     if table:
         stream.write(plain(f"\n{table}"))
@@ -107,14 +108,13 @@ def _parts_with_coverage(verdict: Verdict, runs: Sequence[Run]) -> list[RunPart]
     for cell in verdict.cells:
         key = cell.target, cell.group
         parts = [run.parts[key] for run in in_turn if key in run.parts and run.parts[key].plan is not None]
-        if cell.status is not CellStatus.DESELECTED and any(
-            (p.plan and p.plan.coverage is not None) or p.covered for p in parts
-        ):
+        measured = any((p.plan and p.plan.coverage is not None) or p.covered for p in parts)
+        if measured and cell.status is not CellStatus.DESELECTED:
             found += parts
     return found
 
 
-def _publish(verdict: Verdict, out: Path, junit: Mapping[Path, Collection[CellKey]], root: Path | None) -> None:
+def _publish(verdict: Verdict, out: Path, junit: JunitFiles, root: Path | None) -> None:
     stream = SafeStream(sys.stdout)
     summary = render_summary(verdict, width=stream.size()[0], colour=wants_colour(sys.stdout, os.environ), out=out)
     path = out

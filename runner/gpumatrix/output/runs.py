@@ -10,8 +10,7 @@ from pathlib import Path
 
 from gpumatrix.events.log import FILE_NAME, cannot_write, is_event_log, read_events
 from gpumatrix.events.types import PlanEvent
-from gpumatrix.output.folder import LOG_FILES, LOGS
-from gpumatrix.output.ownership import remove_matching
+from gpumatrix.output.folder import LOG_FILES, LOGS, remove_matching
 from gpumatrix.verdict.runs import Run, read_runs
 
 _MERGED = f"{LOGS}/merged"

@@ -17,7 +17,7 @@ from gpumatrix.events.types import RunProblemEvent
 from gpumatrix.matrix.load import find_matrix
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output import folder
-from gpumatrix.output.ownership import is_ours
+from gpumatrix.output.folder import is_ours
 from gpumatrix.reports.files import JSON, REPORT_FILES, write_atomically
 
 _OUTDATED = "a later command that was to replace these results failed to start"

@@ -1,1 +1,1 @@
-"""Runs the matrix on other machines."""
+"""Runs the matrix on other machines: one package for each kind of cluster. Start at slurm/."""

@@ -1,1 +1,1 @@
-"""`gpumatrix import buildkite`: from a pipeline to a matrix."""
+"""Turns a Buildkite pipeline into a matrix. Start at convert.py."""

@@ -1,4 +1,4 @@
-"""From one step to one group, with a note for all that does not carry over."""
+"""Turns one step into one group and its target, with a note for all that does not carry over."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gpumatrix.adopt.buildkite.script import (
-    Script,
-    Session,
+    PytestCall,
+    PytestScript,
     as_commands,
     as_script,
-    as_the_shell_gets_it,
     in_project,
     installs,
+    shell_line,
     unescaped,
 )
 from gpumatrix.adopt.buildkite.steps import Step, as_mapping
@@ -33,7 +33,7 @@ _TAGS = ("fast_check", "fast_check_only", "nightly", "torch_nightly", "autorun_o
 _CHOOSE_GPUS = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 _JOB, _JOB_COUNT = "BUILDKITE_PARALLEL_JOB", "BUILDKITE_PARALLEL_JOB_COUNT"
 _ONE_JOB = {_JOB: "0", _JOB_COUNT: "1"}
-_THE_SHELLS_OWN = frozenset({"HOME", "PATH", "PWD", "USER", "PYTHONPATH", "LD_LIBRARY_PATH", "RANDOM"})
+_SHELL_VARIABLES = frozenset({"HOME", "PATH", "PWD", "USER", "PYTHONPATH", "LD_LIBRARY_PATH", "RANDOM"})
 _MIRROR = "its mirror on other hardware, such as AMD, is left out; gpumatrix knows only NVIDIA GPUs"
 _NO_COUNTERPART = {
     "mirror": _MIRROR,
@@ -43,14 +43,33 @@ _NO_COUNTERPART = {
     "no_plugin": "`no_plugin`: it ran on the agent itself, and now runs in the image",
     "retry": "`retry`: single tests are retried instead, as `retries` and `retry_any` say",
 }
+_NOT_NVIDIA = {
+    r"mi[0-9]{3}x?|amd|rocm": "runs on AMD hardware, and gpumatrix knows only NVIDIA GPUs",
+    r"tpu|xpu|hpu|npu|gaudi|ascend|neuron|intel": "runs on an accelerator that is not an NVIDIA GPU",
+}
+_SYSTEMS = {"spark": "GB10"}  # machines that are named in place of their card
+_SLICE_MARGIN = 0.15  # a MIG slice reports less memory than its name says
 
 
-class Inexpressible(Exception):
+class UnsupportedStep(Exception):
     """Why a step cannot be a group."""
 
 
+@dataclass(frozen=True)
+class Device:
+    gpu: str  # as a matrix writes it
+    slice_gb: int | None = None
+
+    def as_written(self, *, card_is_also_sliced: bool) -> object:
+        if self.slice_gb is not None:
+            least = math.floor(self.slice_gb * (1 - _SLICE_MARGIN))
+            most = math.ceil(self.slice_gb * (1 + _SLICE_MARGIN))
+            return {"capability": self.gpu, "mig": True, "memory": f">={least}GB,<{most}GB"}
+        return {"capability": self.gpu, "mig": False} if card_is_also_sliced else self.gpu
+
+
 @dataclass
-class Imported:
+class ImportedStep:
     machine: str  # the device or queue, as the pipeline names it
     device: Device
     agents: dict[str, str]
@@ -60,13 +79,13 @@ class Imported:
     notes: list[str] = field(default_factory=list)
 
 
-def import_step(step: Step, *, vllm: bool) -> Imported:
-    _refuse_if_inexpressible(step)
+def import_step(step: Step, *, vllm: bool) -> ImportedStep:
+    _refuse_if_unsupported(step)
     imported = _machine(step, vllm)
     notes = imported.notes
     workspace = VLLM_WORKSPACE if vllm else None
     workdir = in_project(step.text("working_dir") or (_VLLM_WORKDIR if vllm else "."), ".", workspace)
-    lines = [as_the_shell_gets_it(line, vllm=vllm) for line in step.texts("commands", "command")]
+    lines = [shell_line(line, vllm=vllm) for line in step.texts("commands", "command")]
     if step.keys.get("commands") and step.keys.get("command"):
         notes.append("`command` is left out, since the step has `commands` too")
     env = _variables(step, lines, notes)
@@ -96,25 +115,25 @@ def import_step(step: Step, *, vllm: bool) -> Imported:
     return imported
 
 
-def _refuse_if_inexpressible(step: Step) -> None:
+def _refuse_if_unsupported(step: Step) -> None:
     if (step.count("num_nodes") or 1) > 1:
-        raise Inexpressible("runs on several nodes, and a group runs on one machine")
+        raise UnsupportedStep("runs on several nodes, and a group runs on one machine")
     if step.get("matrix"):
-        raise Inexpressible("has a `matrix`; write a group or an entry for each of its values")
+        raise UnsupportedStep("has a `matrix`; write a group or an entry for each of its values")
     if not step.get("commands", "command"):
-        raise Inexpressible("runs no command: it waits, blocks, triggers or only starts a plugin")
+        raise UnsupportedStep("runs no command: it waits, blocks, triggers or only starts a plugin")
 
 
-def _machine(step: Step, vllm: bool) -> Imported:
+def _machine(step: Step, vllm: bool) -> ImportedStep:
     agents = _mapping(step, "agents")
     named = step.text("device", "gpu")
     machine = "cpu" if step.is_set("no_gpu") else named or "-".join(agents.values()) or (_VLLM_DEVICE * vllm)
-    if why := why_foreign(machine):
-        raise Inexpressible(why)
-    if device := device_named(machine):
-        return Imported(machine, device, agents)
+    if why := _why_not_nvidia(machine):
+        raise UnsupportedStep(why)
+    if device := _device_named(machine):
+        return ImportedStep(machine, device, agents)
     unknown = "its machine names no GPU that gpumatrix knows, so its target has `gpu: any`; correct that"
-    return Imported(machine or "default", Device("any"), agents, notes=[unknown])
+    return ImportedStep(machine or "default", Device("any"), agents, notes=[unknown])
 
 
 def _mapping(step: Step, key: str) -> dict[str, str]:
@@ -135,7 +154,7 @@ def _variables(step: Step, lines: Sequence[str], notes: list[str]) -> dict[str, 
     if _JOB in text:
         env |= _ONE_JOB
     for name in used:
-        if name not in env and name not in _THE_SHELLS_OWN and not re.search(rf"\b{name}(=| in )", text):
+        if name not in env and name not in _SHELL_VARIABLES and not re.search(rf"\b{name}(=| in )", text):
             notes.append(f"it reads ${name}; unless the image sets that, pass it with `secrets` or `env`")
     return env
 
@@ -145,7 +164,7 @@ def _without_gpu_choice(env: Mapping[str, str], notes: list[str]) -> dict[str, s
     return {name: value for name, value in env.items() if name not in _CHOOSE_GPUS}
 
 
-def _tests(script: Script, env: Mapping[str, str], notes: list[str]) -> dict[str, Any]:
+def _tests(script: PytestScript, env: Mapping[str, str], notes: list[str]) -> dict[str, Any]:
     env = {**env, **script.env}
     words = [word for session in script.sessions for word in session.args]
     if any(re.fullmatch(r"-[vsq]*x[vsq]*|--exitfirst|--maxfail.*", word) for word in words):
@@ -166,7 +185,7 @@ def _tests(script: Script, env: Mapping[str, str], notes: list[str]) -> dict[str
     }
 
 
-def _entries(sessions: Sequence[Session], workdir: str, notes: list[str]) -> Iterator[dict[str, Any]]:
+def _entries(sessions: Sequence[PytestCall], workdir: str, notes: list[str]) -> Iterator[dict[str, Any]]:
     names: set[str] = set()
     for session in sessions:
         last = posixpath.basename(session.tests[0].partition("::")[0]) if session.tests else ""
@@ -188,7 +207,7 @@ def _commands(
 ) -> dict[str, Any]:
     commands = as_commands(lines)
     if not commands:
-        raise Inexpressible("has only comments for commands")
+        raise UnsupportedStep("has only comments for commands")
     if shards > 1:
         notes.append("`parallelism`: it is not plain pytest, so one job runs all of it; raise its `time_limit`")
         env = {**env, **_ONE_JOB}  # a script may read them too
@@ -240,35 +259,14 @@ def _paths(prefixes: Sequence[str]) -> list[str]:
     return patterns
 
 
-_FOREIGN = {
-    r"mi[0-9]{3}x?|amd|rocm": "runs on AMD hardware, and gpumatrix knows only NVIDIA GPUs",
-    r"tpu|xpu|hpu|npu|gaudi|ascend|neuron|intel": "runs on an accelerator that is not an NVIDIA GPU",
-}
-_SYSTEMS = {"spark": "GB10"}  # machines that are named in place of their card
-_SLICE_MARGIN = 0.15  # a MIG slice reports less memory than its name says
-
-
-@dataclass(frozen=True)
-class Device:
-    gpu: str  # as a matrix writes it
-    slice_gb: int | None = None
-
-    def as_written(self, *, card_is_also_sliced: bool) -> object:
-        if self.slice_gb is not None:
-            least = math.floor(self.slice_gb * (1 - _SLICE_MARGIN))
-            most = math.ceil(self.slice_gb * (1 + _SLICE_MARGIN))
-            return {"capability": self.gpu, "mig": True, "memory": f">={least}GB,<{most}GB"}
-        return {"capability": self.gpu, "mig": False} if card_is_also_sliced else self.gpu
-
-
-def why_foreign(name: str) -> str | None:
+def _why_not_nvidia(name: str) -> str | None:
     words = _words(name)
     if "cpu" in words:
         return None
-    return next((why for kind, why in _FOREIGN.items() if any(re.fullmatch(kind, word) for word in words)), None)
+    return next((why for kind, why in _NOT_NVIDIA.items() if any(re.fullmatch(kind, word) for word in words)), None)
 
 
-def device_named(name: str) -> Device | None:
+def _device_named(name: str) -> Device | None:
     """From a device or a queue such as `h200_18gb`, `b200-k8s` or `cpu-small`. None if it does not tell."""
     words = _words(name)
     known = {**{card.lower(): card for card in (*CARDS, *FAMILIES)}, **_SYSTEMS}

@@ -14,11 +14,11 @@ _SHARD_FLAG = re.compile(rf"(?:\s|\\\n)+--(?:shard-id[= ]{_JOB}|num-shards[= ](?
 _INSTALLER = r"(?:sudo )?(?:(?:uv |python[0-9.]* -m )?pip[0-9.]*|apt|apt-get|conda|mamba|micromamba)"
 _INSTALLS = re.compile(rf"{_INSTALLER} (?:\S+ )*?(?:install|uninstall|update|remove)\b")
 _PREPARES = re.compile(rf"(?:{_INSTALLER}|export|set|unset|mkdir|ulimit|echo|nvidia-smi)(?: |$)")
-_SAY_NOTHING_NEW = re.compile(r"-[vs]+")  # every test's output and outcome are recorded anyway
+_VERBOSITY = re.compile(r"-[vs]+")  # every test's output and outcome are recorded anyway
 
 
 @dataclass(frozen=True)
-class Session:
+class PytestCall:
     tests: list[str]  # relative to the matrix
     args: list[str]
     env: dict[str, str]
@@ -26,13 +26,13 @@ class Session:
 
 
 @dataclass
-class Script:
+class PytestScript:
     """A step that only prepares, and then runs pytest."""
 
     workdir: str  # where setup runs
     env: dict[str, str] = field(default_factory=dict)
     setup: list[str] = field(default_factory=list)
-    sessions: list[Session] = field(default_factory=list)
+    sessions: list[PytestCall] = field(default_factory=list)
 
 
 def unescaped(text: str) -> str:
@@ -40,7 +40,7 @@ def unescaped(text: str) -> str:
     return re.sub(r"[$\\]\$", "$", text)
 
 
-def as_the_shell_gets_it(line: str, *, vllm: bool) -> str:
+def shell_line(line: str, *, vllm: bool) -> str:
     """Undoes Buildkite's escapes, and takes out the flags that shard, which gpumatrix does itself."""
     line = re.sub(r" \\ (?=\S)", " ", unescaped(line.strip()))  # a continued line that YAML folded
     if vllm and not re.search(r'(?<!\\)"', line):
@@ -73,8 +73,8 @@ def as_commands(lines: Sequence[str]) -> list[str]:
     return commands
 
 
-def as_script(lines: Sequence[str], workdir: str, workspace: str | None) -> Script | None:
-    script = Script(workdir)
+def as_script(lines: Sequence[str], workdir: str, workspace: str | None) -> PytestScript | None:
+    script = PytestScript(workdir)
     folders = [workdir]
     later_exports: dict[str, str] = {}
     for piece in (piece for line in lines for piece in _cut(calls_in(line), ("&&", ";", "\n"))):
@@ -125,17 +125,17 @@ def _exported(words: Sequence[str], setup: Sequence[str]) -> dict[str, str] | No
     return dict(pair for pair in pairs if pair)
 
 
-def _session(words: Sequence[str], env: dict[str, str], folder: str, workspace: str | None) -> Session:
+def _session(words: Sequence[str], env: dict[str, str], folder: str, workspace: str | None) -> PytestCall:
     tests: list[str] = []
     args: list[str] = []
     for argument in read_arguments(words):
         if argument.option is None:
             path, separator, rest = argument.words[0].partition("::")
             tests.append((path if "--pyargs" in words else in_project(path, folder, workspace)) + separator + rest)
-        elif not _SAY_NOTHING_NEW.fullmatch(argument.option):
+        elif not _VERBOSITY.fullmatch(argument.option):
             args += argument.words
     # With no path pytest goes by its `testpaths`, but a group must name something.
-    return Session(tests, args if tests or args else ["-v"], env, folder)
+    return PytestCall(tests, args if tests or args else ["-v"], env, folder)
 
 
 def _cut(calls: Sequence[Call], at: Sequence[str]) -> list[list[Call]]:

@@ -16,9 +16,8 @@ from gpumatrix.images.store import STORE_VARIABLE, sif_store
 from gpumatrix.matrix.ci import SlurmRunner, smallest
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output import folder
-from gpumatrix.output.folder import JOBS_FOLDER
+from gpumatrix.output.folder import JOBS_FOLDER, remove_matching
 from gpumatrix.output.history import given_history
-from gpumatrix.output.ownership import remove_matching
 from gpumatrix.planning.selection import Choice, select
 from gpumatrix.remote.slurm import client
 from gpumatrix.remote.slurm.scripts import Batch, JobSettings, batches_for, report_batch
@@ -33,7 +32,7 @@ from gpumatrix.signals import interrupted_by
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedJobs:
     """All that is needed to queue the jobs. Nothing has been changed yet."""
 
     request: Request
@@ -51,7 +50,7 @@ class Prepared:
 
 def prepare(
     request: Request, pytest_args: Sequence[str], sbatch: Sequence[str], say: Callable[[str], None], *, dry_run: bool
-) -> Prepared:
+) -> PreparedJobs:
     matrix = request.load_matrix()
     selection = replace(request.selection_in(matrix), all=True)
     choices = [choice for choice in select(matrix, selection) if choice.state == "selected"]
@@ -66,10 +65,10 @@ def prepare(
     given_history(request.history)
     load_baseline(request.baseline)
     submission = Submission(out, matrix.path, selection, request.strict)
-    return Prepared(request, matrix, choices, runtime, settings, batches, submission)
+    return PreparedJobs(request, matrix, choices, runtime, settings, batches, submission)
 
 
-def queue_jobs(prepared: Prepared, progress: Progress, stop: threading.Event) -> Submission:
+def queue_jobs(prepared: PreparedJobs, progress: Progress, stop: threading.Event) -> Submission:
     request, submission, out = prepared.request, prepared.submission, prepared.submission.out
     state_folder(prepared.matrix, "submit")
     with folder.claim(out, progress.say):

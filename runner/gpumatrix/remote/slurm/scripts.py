@@ -28,7 +28,7 @@ class JobSettings:
 
     out: Path
     cwd: Path
-    run: Sequence[str]  # flags for `gpumatrix run`
+    run_flags: Sequence[str]
     pytest_args: Sequence[str]
     env: Mapping[str, str]
     sbatch: Sequence[str]
@@ -37,6 +37,8 @@ class JobSettings:
 
 @dataclass(frozen=True)
 class Batch:
+    """One call of sbatch."""
+
     options: tuple[str, ...]
     script: str
     jobs: tuple[SlurmJob, ...] = ()
@@ -132,7 +134,7 @@ def _run(job: SlurmJob, settings: JobSettings) -> str:
     """Always with --resume: a requeued job runs the same script again."""
     words = ["run", f"--target={job.target}", f"--group={job.group}"]
     words += [f"--shard={job.index}/{job.count}"] if job.shard else []
-    words += ["--resume", f"--out={job.folder(settings.out)}", *settings.run]
+    words += ["--resume", f"--out={job.folder(settings.out)}", *settings.run_flags]
     return _gpumatrix(*words, *(["--", *settings.pytest_args] if settings.pytest_args else []))
 
 

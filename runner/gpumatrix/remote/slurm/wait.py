@@ -18,16 +18,12 @@ from gpumatrix.events.secrets import Masker, masker_for
 from gpumatrix.events.types import CellProblemEvent, RunEvent
 from gpumatrix.execution.header import run_header
 from gpumatrix.hardware.gpus import Inventory
-from gpumatrix.output.ownership import is_report
+from gpumatrix.output.folder import is_report
 from gpumatrix.output.runs import runs_in
 from gpumatrix.planning.selection import select
 from gpumatrix.remote.slurm import client
 from gpumatrix.remote.slurm.client import JobStatus
-from gpumatrix.remote.slurm.submission import (
-    SlurmJob,
-    Submission,
-    slurm_log,
-)
+from gpumatrix.remote.slurm.submission import SlurmJob, Submission, slurm_log
 from gpumatrix.reports.escaping import one_line, readable
 from gpumatrix.reports.wording import count_phrases
 from gpumatrix.request import Request
@@ -36,7 +32,7 @@ from gpumatrix.verdict.judge import Criteria, judge
 _PAUSES = (0.25, 15.0)  # they grow from the one to the other, since all of a cluster's users share its controller
 _SILENT_POLLS = 20
 _TAIL_BYTES = 4000
-_MEANINGS = {
+_REASON_AND_ADVICE = {
     "TIMEOUT": ("hit its time limit", "Ask for more --time, or give the group more `shards`."),
     "DEADLINE": ("missed its deadline", ""),
     "OUT_OF_MEMORY": ("ran out of memory", "Ask for more --mem, or give the group fewer `workers`."),
@@ -45,7 +41,7 @@ _MEANINGS = {
     "PREEMPTED": ("was preempted", ""),
     "CANCELLED": ("was cancelled", ""),
 }
-_UNSHARED = "The checkout, --out and gpumatrix itself must be at the same paths on every node."
+_SAME_PATHS = "The checkout, --out and gpumatrix itself must be at the same paths on every node."
 # What slurmstepd writes to a job's own log, which outlasts the controller's memory.
 _CANCELLED_LINE = re.compile(r"\*\*\* JOB \d+ ON (\S+) CANCELLED AT \S+(?: DUE TO ([A-Z ]+?)(?:,| \*\*\*))?")
 _STATES = {"TIME LIMIT": "TIMEOUT", "NODE FAILURE": "NODE_FAIL", "PREEMPTION": "PREEMPTED"}
@@ -73,7 +69,7 @@ def wait_for_jobs(submission: Submission, stop: threading.Event, say: Callable[[
 class _Poller:
     def __init__(self, submission: Submission, say: Callable[[str], None]) -> None:
         self._submission, self._say = submission, say
-        self._open = dict(submission.jobs)
+        self._unfinished = dict(submission.jobs)
         self._started: set[tuple[str, int]] = set()
         self._waiting = ""
         self._silent = 0
@@ -93,20 +89,20 @@ class _Poller:
             pause = min(pause * 1.1, _PAUSES[1])
 
     def all_jobs_ended(self) -> bool:
-        known = client.statuses(self._open)
+        known = client.statuses(self._unfinished)
         total = len(self._submission.jobs)
-        for job_id, job in list(self._open.items()):
+        for job_id, job in list(self._unfinished.items()):
             status = known.get(job_id)
             if status is None or status.ended:
                 summary = record_ending(self._submission, job_id, status)
-                del self._open[job_id]
-                self._say(f"[{job.label}] {summary} ({total - len(self._open)} of {total} jobs ended)")
+                del self._unfinished[job_id]
+                self._say(f"[{job.label}] {summary} ({total - len(self._unfinished)} of {total} jobs ended)")
             elif status.state == "RUNNING" and (job_id, status.restarts) not in self._started:
                 self._started.add((job_id, status.restarts))
                 again = ", resumed after Slurm requeued it" * bool(status.restarts)
                 self._say(f"[{job.label}] running on {status.nodes} as {job_id}{again}")
-        self._show_queue({job_id: known[job_id] for job_id in self._open})
-        return not self._open
+        self._show_queue({job_id: known[job_id] for job_id in self._unfinished})
+        return not self._unfinished
 
     def _show_queue(self, unfinished: Mapping[str, JobStatus]) -> None:
         """When the reasons for waiting change, and now and then, so that a quiet CI job is not killed."""
@@ -154,13 +150,11 @@ def _explain(job_id: str, status: JobStatus | None, log: Path, *, began: bool) -
     tail = _tail(log)
     status = status or client.accounted_status(job_id) or _status_in_log(tail)
     if status is None:
-        reason, advice = (
-            f"Slurm job {job_id} is gone{'' if tail else ' and left no log'}, and Slurm does not say why",
-            "",
-        )
+        reason = f"Slurm job {job_id} is gone{'' if tail else ' and left no log'}, and Slurm does not say why"
+        advice = ""
     else:
         death = f"was killed by signal {status.signal}" if status.signal else f"exited with code {status.exit_code}"
-        what, advice = _MEANINGS.get(status.state, (death, "" if began else _UNSHARED))
+        what, advice = _REASON_AND_ADVICE.get(status.state, (death, "" if began else _SAME_PATHS))
         if status.state == "FAILED" and not log.exists():
             what = "could not write its log"
         reason = f"Slurm job {job_id} {what} ({status.state}{f' on {status.nodes}' if status.nodes else ''})"
@@ -188,7 +182,5 @@ def _header_for_unstarted(submission: Submission, job: SlurmJob) -> RunEvent:
     selection = replace(submission.selection, targets=(job.target,), groups=(job.group,), tags=())
     request = Request(submission.matrix, selection, shard=job.shard)
     matrix = request.load_matrix()
-    choices = select(matrix, selection)
-    return run_header(
-        request, matrix, selection, choices, Inventory(), read_state(matrix, is_report), masker_for(matrix)
-    )
+    choices, state = select(matrix, selection), read_state(matrix, is_report)
+    return run_header(request, matrix, selection, choices, Inventory(), state, masker_for(matrix))

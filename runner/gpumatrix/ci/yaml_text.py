@@ -10,7 +10,7 @@ import yaml
 Document = dict[str, Any]
 
 
-class _Dumper(yaml.SafeDumper):
+class _PipelineDumper(yaml.SafeDumper):
     def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
         super().increase_indent(flow, False)
 
@@ -30,14 +30,16 @@ class OneLine(dict[str, Any]):
     """A mapping that is written on one line, as a tuple is."""
 
 
-_Dumper.add_representer(str, _Dumper.text)
-_Dumper.add_representer(tuple, _Dumper.one_line)
-_Dumper.add_representer(OneLine, lambda dumper, pairs: dumper.represent_mapping("tag:yaml.org,2002:map", pairs, True))
+_PipelineDumper.add_representer(str, _PipelineDumper.text)
+_PipelineDumper.add_representer(tuple, _PipelineDumper.one_line)
+_PipelineDumper.add_representer(
+    OneLine, lambda dumper, pairs: dumper.represent_mapping("tag:yaml.org,2002:map", pairs, True)
+)
 
 
 def dump(document: Mapping[str, Any]) -> str:
     return "\n".join(
-        yaml.dump({key: value}, Dumper=_Dumper, sort_keys=False, width=2**20) for key, value in document.items()
+        yaml.dump({key: value}, Dumper=_PipelineDumper, sort_keys=False, width=2**20) for key, value in document.items()
     )
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gpumatrix.adopt.buildkite.groups import VLLM_WORKSPACE, Imported, Inexpressible, import_step
+from gpumatrix.adopt.buildkite.groups import VLLM_WORKSPACE, ImportedStep, UnsupportedStep, import_step
 from gpumatrix.adopt.buildkite.steps import Step
 from gpumatrix.adopt.matrix_text import comment, name_from, setting, without_blanks
 from gpumatrix.errors import UsageError
@@ -25,7 +25,7 @@ _LEAST_TEST_MINUTES = 60
 @dataclass
 class Conversion:
     vllm: bool
-    groups: dict[str, tuple[Step, Imported]] = field(default_factory=dict)
+    groups: dict[str, tuple[Step, ImportedStep]] = field(default_factory=dict)
     left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # steps, by reason
     notes: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # groups, by what they lost
 
@@ -35,7 +35,7 @@ def convert(steps: Sequence[Step], source: Path) -> Conversion:
     for step in steps:
         try:
             imported = import_step(step, vllm=conversion.vllm)
-        except Inexpressible as reason:
+        except UnsupportedStep as reason:
             conversion.left_out[str(reason)].append(f"{step.label or 'a step'} ({step.where})")
             continue
         name = name_from(step.text("key") or step.label, conversion.groups, "step")
@@ -53,7 +53,7 @@ def matrix_lines(conversion: Conversion, image: str | None) -> Iterator[str]:
     yield "version: 1\n\n"
     yield from _image(image, conversion.vllm)
 
-    targets: dict[str, Imported] = {}
+    targets: dict[str, ImportedStep] = {}
     target_of: dict[str, str] = {}
     for imported in groups.values():
         if _machine_of(imported) not in target_of:
@@ -84,7 +84,7 @@ def matrix_lines(conversion: Conversion, image: str | None) -> Iterator[str]:
     yield from _losses(conversion)
 
 
-def _machine_of(imported: Imported) -> str:
+def _machine_of(imported: ImportedStep) -> str:
     return repr((imported.machine.lower(), imported.agents))
 
 
@@ -101,7 +101,7 @@ def _image(image: str | None, vllm: bool) -> Iterator[str]:
     yield "\n"
 
 
-def _targets(targets: Mapping[str, Imported]) -> Iterator[str]:
+def _targets(targets: Mapping[str, ImportedStep]) -> Iterator[str]:
     sliced = {imported.device.gpu for imported in targets.values() if imported.device.slice_gb}
     for name, imported in targets.items():
         gpu = imported.device.as_written(card_is_also_sliced=imported.device.gpu in sliced)

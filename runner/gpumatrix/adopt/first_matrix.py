@@ -8,13 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpumatrix.adopt import dependencies
-from gpumatrix.adopt.cuda import newest_cuda, release
 from gpumatrix.adopt.dependencies import without_the_project
 from gpumatrix.adopt.matrix_text import comment, setting, without_blanks
-from gpumatrix.adopt.suites import Groups, is_aside
+from gpumatrix.adopt.suites import Groups, is_auxiliary
 from gpumatrix.hardware.gpus import Inventory
 from gpumatrix.images.architectures import DEFAULT_CUDA
-from gpumatrix.matrix.nvidia import FAMILIES, Capability, can_build, dotted
+from gpumatrix.matrix.nvidia import FAMILIES, Capability, can_build, cuda_release, dotted, newest_cuda
 from gpumatrix.text import read_text
 
 EXTRA_REQUIREMENTS = "requirements-gpumatrix.txt"
@@ -49,7 +48,7 @@ def make_draft(root: Path, files: Sequence[str], groups: Groups, inventory: Inve
         draft.image.append(setting("cuda", cuda, 1, why))
         if package and (python := dependencies.python_for(package)):
             draft.image.append(setting("python", python, 1, f"the project requires {package.requires_python}"))
-        if source := next((f for f in files if f.endswith(".cu") and not is_aside(f)), None):
+        if source := next((f for f in files if f.endswith(".cu") and not is_auxiliary(f)), None):
             draft.image.append(setting("flavor", "devel", 1, f"with nvcc, for {source} and its like"))
         if dockerfile:
             draft.image.append(comment(f"To build on your own image instead: `dockerfile: {dockerfile.path}`.", 1))
@@ -57,7 +56,7 @@ def make_draft(root: Path, files: Sequence[str], groups: Groups, inventory: Inve
         # Built apart from the tests' own torch, an extension may not load in it.
         draft.packages += package.build_needs or ["setuptools", "wheel", "packaging", "ninja"]
         draft.packages += ["torch"] * (not re.search(r"(?m)^torch\b", "\n".join([named, *draft.packages])))
-    _add_packages(draft, root, requirements, package, release(cuda)[0])
+    _add_packages(draft, root, requirements, package, cuda_release(cuda)[0])
     draft.unread = dependencies.unread_lists(root, files)
     if draft.unread:
         draft.image.append(comment(f"Not read: {', '.join(draft.unread)}. Add what the tests need from there.", 1))
@@ -76,11 +75,11 @@ def _cuda(
     if dockerfile and dockerfile.cuda:
         # Only the versions that are known to have a base image.
         theirs = newest_cuda(dockerfile.cuda, capabilities)
-        if theirs and (inventory.cuda is None or release(theirs) <= release(inventory.cuda)):
+        if theirs and (inventory.cuda is None or cuda_release(theirs) <= cuda_release(inventory.cuda)):
             return theirs, f"after {dockerfile.path}"
     # A release past the default would only ask more of every runner's driver.
     usual = DEFAULT_CUDA[0]
-    most = min(inventory.cuda or usual, usual, key=release)
+    most = min(inventory.cuda or usual, usual, key=cuda_release)
     if (major := dependencies.cuda_major_in(packages)) and (found := newest_cuda(most, capabilities, major)):
         return found, f"the requirements are for CUDA {major}"
     newest = newest_cuda(usual, capabilities) or usual
