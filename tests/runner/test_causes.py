@@ -289,9 +289,9 @@ def test_needed_capability(text, expected):
 
 
 def built_in_patterns():
-    data = patterns.read_yaml("patterns.yaml")
+    data = patterns.read_yaml("patterns.yaml", dict)
     lists = [rule.get(key, []) for rule in data.pop("rules") for key in ("match", "unless", "within")]
-    parts = patterns.read_yaml("parts.yaml")
+    parts = patterns.read_yaml("parts.yaml", dict)
     lists += [*parts["codes"].values(), *parts["parts"].values(), parts["mistakes"], parts["failure"]]
     lists += [sources for rule in parts["rules"] for sources in [*rule["all"], rule.get("unless", [])]]
     lists += data.values()

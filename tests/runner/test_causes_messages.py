@@ -35,7 +35,7 @@ def test_every_pattern_has_a_message_of_its_cause():
     unreached = []
     for rule in built_in().rules:
         texts = [message["text"].lower() for message in MESSAGES.values() if message["cause"] == rule.cause]
-        for source in rule.wording.sources:
+        for source in rule.match.sources:
             if not any(re.search(source, text, re.MULTILINE) for text in texts):
                 unreached.append(source)
     assert unreached == []

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumatrix.causes.patterns import Wording, built_in, vocabulary
+from gpumatrix.causes.patterns import PatternSet, built_in, vocabulary
 
 
 def starts(source, text):
@@ -34,8 +34,8 @@ def starts(source, text):
     ],
 )
 def test_syntax_hides_no_match(source, text):
-    assert Wording([source]).occurs_in(text)
-    assert Wording([source]).offsets(text, vocabulary(text)) == starts(source, text)
+    assert PatternSet([source]).occurs_in(text)
+    assert PatternSet([source]).offsets(text, vocabulary(text)) == starts(source, text)
 
 
 ATOMS = st.sampled_from(["a", "ab", "bc", " ", ".", r"\d", "[ab]", r"\.", "1"])
@@ -53,7 +53,7 @@ GROUPS = st.tuples(st.sampled_from(["(", "(?:", "(?!", "(?="]), expressions(ATOM
 @settings(derandomize=True, deadline=None, database=None, max_examples=300)
 @given(expressions(ATOMS | GROUPS), st.lists(st.text("abc .1", max_size=8), min_size=5, max_size=10))
 def test_any_expression_agrees_with_re(source, texts):
-    wording = Wording([source])
+    wording = PatternSet([source])
     for text in texts:
         assert wording.occurs_in(text) == bool(re.search(source, text))
 
@@ -64,6 +64,6 @@ def test_the_built_in_rules_agree_with_re_on_every_message():
     texts = [json.loads(line)["text"].lower() for line in lines]
     assert texts
     for rule in built_in().rules:
-        whole = "|".join(rule.wording.sources)
+        whole = "|".join(rule.match.sources)
         for text in texts:
-            assert rule.wording.offsets(text, vocabulary(text)) == starts(whole, text), text
+            assert rule.match.offsets(text, vocabulary(text)) == starts(whole, text), text

@@ -12,7 +12,7 @@ from gpumatrix.events.types import Outcome
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.formats import write_reports
 from gpumatrix.reports.terminal import render_summary
-from gpumatrix.reports.wording import shift_words, story
+from gpumatrix.reports.wording import describe_change, result_details
 from support import verdicts
 from support.baselines import hostile_with_baseline, nights
 from support.fleet import Fleet
@@ -88,8 +88,8 @@ def test_a_baseline_that_cannot_be_read_stops_the_run_before_it_starts(project):
 def test_a_test_that_passed_on_another_target_is_set_beside_it(tmp_path):
     before = verdict([result("t", gpus=(H100.uuid,))])
     now = nights(tmp_path, before, verdict([result("t", "failed", target="ada", gpus=(L4.uuid,))]))
-    assert story(now.results[0]) == "passed on hopper (H100 80GB HBM3) in the baseline, now fails on L4"
-    assert [shift_words(shift) for shift in now.comparison.environment_changes] == ["GPU: H100 80GB HBM3 -> L4"]
+    assert result_details(now.results[0]) == "passed on hopper (H100 80GB HBM3) in the baseline, now fails on L4"
+    assert [describe_change(shift) for shift in now.comparison.environment_changes] == ["GPU: H100 80GB HBM3 -> L4"]
     assert [absence.reason for absence in now.comparison.absences] == ["its cell is no longer in the matrix"]
 
 
@@ -104,7 +104,7 @@ def test_images_and_packages_that_changed_are_listed_with_the_likeliest_first(tm
         on("a", attrs="1", six="1", torch="2.10", same="1"),
         on("b", attrs="2", new="3", torch="2.11", same="1"),
     )
-    assert [shift_words(shift) for shift in now.comparison.environment_changes] == [
+    assert [describe_change(shift) for shift in now.comparison.environment_changes] == [
         "image digest: sha256:aaaaaaaaaaaa -> sha256:bbbbbbbbbbbb",
         "torch: 2.10 -> 2.11",
         "attrs: 1 -> 2",
@@ -132,7 +132,7 @@ def test_images_and_packages_that_changed_are_listed_with_the_likeliest_first(tm
     ],
 )
 def test_a_tests_past_is_handed_from_report_to_report(outcomes, told, tmp_path):
-    assert story(nights(tmp_path, *one_test(*outcomes)).results[0]) == told
+    assert result_details(nights(tmp_path, *one_test(*outcomes)).results[0]) == told
 
 
 def test_the_past_is_bounded(tmp_path):

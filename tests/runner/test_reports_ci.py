@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import pytest
 
-from gpumatrix.reports.ci_summary import announce
+from gpumatrix.reports.ci_summary import publish_to_ci
 from gpumatrix.reports.progress import open_progress
 from support import verdicts
 from support.baselines import hostile_with_baseline
@@ -107,7 +107,7 @@ def test_builds_fold_apart_from_tests_and_an_error_is_left_in_view():
     ("make", "count"), [(verdicts.green, 0), (verdicts.incomplete, 1), (verdicts.many_failures, 10)]
 )
 def test_annotations_keep_to_githubs_limit(make, count, tmp_path):
-    found = commands("\n".join(announce(make(), tmp_path, None, GITHUB)))
+    found = commands("\n".join(publish_to_ci(make(), tmp_path, None, GITHUB)))
     assert len(found) == count
     if make is verdicts.incomplete:
         assert "ada/*: the image did not build" in found[0][2]
@@ -115,7 +115,7 @@ def test_annotations_keep_to_githubs_limit(make, count, tmp_path):
 
 def test_users_text_cannot_leave_an_annotation(tmp_path):
     judged = hostile_with_baseline("a,file=x.py::" + verdicts.HOSTILE + "%0A", tmp_path)
-    lines = list(announce(judged, tmp_path, None, GITHUB))
+    lines = list(publish_to_ci(judged, tmp_path, None, GITHUB))
     assert len(lines) == 2
     for line in lines:
         ((name, properties, message),) = commands(line)
@@ -128,5 +128,5 @@ def test_a_summary_that_would_be_too_large_is_left_as_it_was(tmp_path):
     (tmp_path / "summary").write_text("x" * (2**20 - 5))
     (tmp_path / "report.md").write_text("## Passed")
     environ = GITHUB | {"GITHUB_STEP_SUMMARY": str(tmp_path / "summary")}
-    (line,) = announce(verdicts.green(), tmp_path / "report.md", None, environ)
+    (line,) = publish_to_ci(verdicts.green(), tmp_path / "report.md", None, environ)
     assert "limit of 1 MiB" in line and (tmp_path / "summary").stat().st_size == 2**20 - 5

@@ -11,8 +11,7 @@ from markdown_it import MarkdownIt
 
 from gpumatrix.events.types import Outcome
 from gpumatrix.reports.files import REPORT_FILES
-from gpumatrix.reports.formats import write_reports
-from gpumatrix.reports.junit import write_junit
+from gpumatrix.reports.formats import write_junit, write_reports
 from gpumatrix.reports.markdown import render_markdown
 from gpumatrix.reports.terminal import render_summary
 from gpumatrix.verdict.model import CellStatus, Finding, FindingKind, RunStatus

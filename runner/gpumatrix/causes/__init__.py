@@ -1,1 +1,1 @@
-"""Pure: from the text of a failure to its cause and advice. Start at classify.py."""
+"""Names the cause of a failure from its text. Start at classify.py; a new cause goes in patterns.yaml."""

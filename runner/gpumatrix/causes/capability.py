@@ -1,4 +1,4 @@
-"""Find the compute capability that a `wrong-arch` message asks for."""
+"""Finds the compute capability that a `wrong-arch` message asks for."""
 
 from __future__ import annotations
 

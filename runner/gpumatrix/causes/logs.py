@@ -1,4 +1,4 @@
-"""Splits a log into tracebacks and other output, drops source code, and rates each line that is left."""
+"""Splits a log into tracebacks and other output, drops source code, and finds the role of each line that is left."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from enum import Enum, auto
 from gpumatrix.causes.patterns import built_in
 
 _ANSI = re.compile(r"\x1b\[[0-9;?]{0,20}[A-Za-z]")
-# What launchers and loggers put before a line. A speaker names the process, which keeps interleaved tracebacks apart.
+# What a launcher puts before a line. It names the process, which keeps interleaved tracebacks apart.
 # One launcher may run inside another, so a line may have several.
-_SPEAKER = re.compile(
+_PROCESS_PREFIX = re.compile(
     r"(?:\[(?:rank|default)\d{1,5}\]: ?|\([\w.:=\[\] -]{1,60}? pid=\d{1,8}[^()]{0,40}\) ?"
     r"|\[\d{1,4},\d{1,4}\]<std\w{3}>:){1,3}"
 )
@@ -41,8 +41,19 @@ _ASSERTIONS = frozenset({"AssertionError", "Failed"})
 # Their messages quote a program's own names and values.
 _MISTAKES = frozenset({"AttributeError", "IndexError", "KeyError", "ModuleNotFoundError", "NameError", "TypeError"})
 
+# The layout of pytest's own output.
+_PART = re.compile(r"={3,200} (.{1,300}) ={3,200}$")
+_TEST = re.compile(r"_{1,200} (?!_ ).{1,1000} _{1,200}$")
+_CAPTURED = re.compile(r"-{3,200} Captured ")
+_ERROR = re.compile(r"E(?: {3}|\s{0,3}$)")
+_SUMMARY = re.compile(r"(?:FAILED|ERROR) [^\s:\[]{1,300}\.py(?:::[^\s\[]{1,300}(?:\[.{0,500}?\])?)?(?: - (.*))?$")
+_FAILURE_PARTS = ("FAILURES", "ERRORS")
+_UNRELATED_PARTS = ("PASSES", "XFAILURES", "XPASSES", "warnings summary", "short test summary", "slowest")
 
-class Weight(Enum):
+
+class Role(Enum):
+    """Whether a line can be evidence of a cause."""
+
     ERROR = auto()
     CLAIM = auto()  # a test author's own words, or a mistake that quotes a name
     HARMLESS = auto()  # a warning, a note, a retry
@@ -54,7 +65,7 @@ class Line:
     number: int
     text: str
     searched: str  # lower case, less what it merely quotes
-    weight: Weight
+    role: Role
     raises: bool  # it starts an exception's message
 
 
@@ -74,14 +85,14 @@ def plain_lines(text: str) -> list[str]:
 def read_passages(text: str, *, raised: bool = False) -> list[Passage]:
     """With `raised`, the text is one exception's message: the first passage is its own, and the rest it embeds."""
     passages = [Passage(raised)]
-    readers = {"": _Reader(passages, passages[0], in_exception=raised)}
+    readers = {"": _PassageReader(passages, passages[0], in_exception=raised)}
     for number, line in enumerate(plain_lines(text)):
-        speaker = _SPEAKER.match(line)
-        name = speaker[0].rstrip() if speaker else ""
+        prefix = _PROCESS_PREFIX.match(line)
+        name = prefix[0].rstrip() if prefix else ""
         if name not in readers:
             passages.append(Passage())
-            readers[name] = _Reader(passages, passages[-1])
-        readers[name].read(number, line, line[speaker.end() :] if speaker else line)
+            readers[name] = _PassageReader(passages, passages[-1])
+        readers[name].read(number, line, line[prefix.end() :] if prefix else line)
     return passages
 
 
@@ -90,7 +101,7 @@ def _strip(prefix: re.Pattern[str], text: str) -> str:
     return text[match.end() :] if match else text
 
 
-class _Reader:
+class _PassageReader:
     """Follows what one process printed."""
 
     def __init__(self, passages: list[Passage], passage: Passage, *, in_exception: bool = False) -> None:
@@ -102,17 +113,17 @@ class _Reader:
         self._ignored = False  # Python carried on after this traceback
         self._finished = False  # an exception has been read since the last frame
         self._tagged = False  # this traceback went through a logger
-        self._weight = Weight.ERROR  # of the rest of this exception's message
+        self._role = Role.ERROR  # of the rest of this exception's message
 
-    def read(self, number: int, line: str, spoken: str) -> None:
-        untagged = _strip(_LOG_TAG, spoken)
-        tagged = len(untagged) < len(spoken)
+    def read(self, number: int, line: str, unprefixed: str) -> None:
+        untagged = _strip(_LOG_TAG, unprefixed)
+        tagged = len(untagged) < len(unprefixed)
         body = _strip(_GROUP_MARGIN, untagged)
         words = body.strip()
         if not words or self._is_source(body):
             return
-        if self._weight is Weight.COMPARED and body[0] == " ":
-            self._add(number, line, words, Weight.COMPARED)
+        if self._role is Role.COMPARED and body[0] == " ":
+            self._add(number, line, words, Role.COMPARED)
         elif _LINK.match(words):
             self._linked = True
         elif _IGNORED.match(words):
@@ -122,26 +133,26 @@ class _Reader:
             if not self._linked:
                 self._begin(raised=True, tagged=tagged)
             self._linked = self._finished = False
-            self._weight = Weight.ERROR
+            self._role = Role.ERROR
         elif exception := _EXCEPTION.match(words):
             if not self._ignored and (not self._passage.raised or self._is_between_chains()):
                 # The first line of its traceback is lost.
                 frames = self._passage.frames
                 self._begin(raised=True, tagged=tagged)
                 self._passage.frames = frames[-1:]
-            self._read_exception(number, line, spoken[: len(spoken) - len(untagged)], words, exception)
+            self._read_exception(number, line, unprefixed[: len(unprefixed) - len(untagged)], words, exception)
         elif self._in_exception:
-            self._add(number, line, words, Weight.ERROR, raises=True)
+            self._add(number, line, words, Role.ERROR, raises=True)
         elif not _TEST_NAME.match(words):
             if self._passage.raised and tagged and not self._tagged:
                 self._begin(raised=False, tagged=tagged)
-            self._read_other(number, line, spoken, words)
+            self._read_other(number, line, unprefixed, words)
         self._in_exception = False
 
     def _is_between_chains(self) -> bool:
         """Other lines have followed the last exception, and no traceback leads to this one."""
         lines = self._passage.lines
-        return self._finished and not self._linked and self._weight is Weight.ERROR and not lines[-1].raises
+        return self._finished and not self._linked and self._role is Role.ERROR and not lines[-1].raises
 
     def _is_source(self, body: str) -> bool:
         indent = len(body) - len(body.lstrip())
@@ -159,35 +170,35 @@ class _Reader:
         self._passage = Passage(raised)
         self._passages.append(self._passage)
         self._ignored = self._finished = False
-        self._tagged, self._weight = tagged, Weight.ERROR
+        self._tagged, self._role = tagged, Role.ERROR
 
     def _read_exception(self, number: int, line: str, tag: str, words: str, exception: re.Match[str]) -> None:
         kind, message = exception["type"], words[exception.end() :]
-        weight = Weight.ERROR
+        role = Role.ERROR
         if not self._in_exception and (self._ignored or _is_harmless(tag)):
-            weight = Weight.HARMLESS
+            role = Role.HARMLESS
             self._passage.raised = self._passage.raised and any(line.raises for line in self._passage.lines)
             self._ignored = False
         elif kind in _ASSERTIONS and _COMPARISON.match(message):
-            weight = Weight.COMPARED
+            role = Role.COMPARED
         elif kind in _MISTAKES or (kind in _ASSERTIONS and not _relays_an_error(message)):
-            weight = Weight.CLAIM
+            role = Role.CLAIM
         elif command := _COMMAND.match(message):
             words = words[: exception.end()] + message[command.end() :]
-        self._weight = Weight.ERROR if weight is Weight.HARMLESS else weight
+        self._role = Role.ERROR if role is Role.HARMLESS else role
         self._finished, self._linked = True, False
-        self._add(number, line, words, weight, raises=weight is not Weight.HARMLESS)
+        self._add(number, line, words, role, raises=role is not Role.HARMLESS)
 
-    def _read_other(self, number: int, line: str, spoken: str, words: str) -> None:
+    def _read_other(self, number: int, line: str, unprefixed: str, words: str) -> None:
         if self._passage.raised and words.startswith("assert "):
-            self._weight = Weight.COMPARED
-        elif self._weight is Weight.COMPARED:
-            self._weight = Weight.CLAIM
-        self._add(number, line, words, Weight.HARMLESS if _is_harmless(spoken) else self._weight)
+            self._role = Role.COMPARED
+        elif self._role is Role.COMPARED:
+            self._role = Role.CLAIM
+        self._add(number, line, words, Role.HARMLESS if _is_harmless(unprefixed) else self._role)
 
-    def _add(self, number: int, line: str, words: str, weight: Weight, *, raises: bool = False) -> None:
-        searched = _QUOTED.sub("''", words) if weight is Weight.CLAIM else words
-        self._passage.lines.append(Line(number, line.strip(), searched.lower(), weight, raises))
+    def _add(self, number: int, line: str, words: str, role: Role, *, raises: bool = False) -> None:
+        searched = _QUOTED.sub("''", words) if role is Role.CLAIM else words
+        self._passage.lines.append(Line(number, line.strip(), searched.lower(), role, raises))
 
 
 def _relays_an_error(message: str) -> bool:
@@ -197,17 +208,8 @@ def _relays_an_error(message: str) -> bool:
 def _is_harmless(text: str) -> bool:
     lowered = text.lower()
     known = built_in()
-    calm = known.quiet.occurs_in(lowered) or known.carried_on.occurs_in(lowered)
-    return calm and not known.never_harmless.occurs_in(lowered)
-
-
-_PART = re.compile(r"={3,200} (.{1,300}) ={3,200}$")
-_TEST = re.compile(r"_{1,200} (?!_ ).{1,1000} _{1,200}$")
-_CAPTURED = re.compile(r"-{3,200} Captured ")
-_ERROR = re.compile(r"E(?: {3}|\s{0,3}$)")
-_SUMMARY = re.compile(r"(?:FAILED|ERROR) [^\s:\[]{1,300}\.py(?:::[^\s\[]{1,300}(?:\[.{0,500}?\])?)?(?: - (.*))?$")
-_FAILURE_PARTS = ("FAILURES", "ERRORS")
-_UNRELATED_PARTS = ("PASSES", "XFAILURES", "XPASSES", "warnings summary", "short test summary", "slowest")
+    routine = known.quiet.occurs_in(lowered) or known.carried_on.occurs_in(lowered)
+    return routine and not known.never_harmless.occurs_in(lowered)
 
 
 @dataclass
@@ -233,6 +235,7 @@ class PytestLog:
 
 
 def read_pytest_log(text: str) -> PytestLog:
+    """Takes the failures out of a log that pytest printed, leaving its source listings and test names behind."""
     failures: list[LoggedFailure] = []
     summarised: list[LoggedFailure] = []
     rest: list[str] = []

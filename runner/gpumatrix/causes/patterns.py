@@ -7,66 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 
-@dataclass(frozen=True)
-class Cause:
-    advice: str
-    transient: bool = False
-
-
-@dataclass(frozen=True)
-class Rule:
-    """patterns.yaml explains the fields."""
-
-    cause: str
-    wording: Wording
-    unless: Wording
-    within: Wording | None
-    symptom: bool
-    asserted: bool
-
-
-@dataclass(frozen=True)
-class Patterns:
-    causes: Mapping[str, Cause]
-    rules: tuple[Rule, ...]  # roots before their symptoms
-    deaths: Wording
-    failed_exits: Wording
-    quiet: Wording
-    carried_on: Wording
-    never_harmless: Wording
-    retrying: Wording
-    moved_on: Wording
-
-
-def read_yaml(name: str) -> Any:
-    import yaml
-
-    text = Path(__file__).with_name(name).read_text(encoding="utf-8")
-    return yaml.load(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-
-
-@cache
-def built_in() -> Patterns:
-    data = read_yaml("patterns.yaml")
-    return Patterns(
-        causes={name: Cause(**fields) for name, fields in data.pop("causes").items()},
-        rules=tuple(
-            Rule(
-                cause=rule["cause"],
-                wording=Wording(rule["match"]),
-                unless=Wording(rule.get("unless", [])),
-                within=Wording(rule["within"]) if "within" in rule else None,
-                symptom=rule.get("symptom", False),
-                asserted=rule.get("asserted", False),
-            )
-            for rule in data.pop("rules")
-        ),
-        **{name: Wording(sources) for name, sources in data.items()},
-    )
-
+T = TypeVar("T")
 
 _Choice = frozenset[str]  # every match holds one of these runs of letters
 
@@ -80,8 +25,8 @@ def vocabulary(lowered: str) -> str:
     return b" ".join(set(lowered.encode("ascii", "replace").translate(_ONLY_LETTERS).split())).decode()
 
 
-class Wording:
-    """Alternative regular expressions for lower-cased text."""
+class PatternSet:
+    """Regular expressions for lower-cased text. For speed, only those whose plain words are in the text are tried."""
 
     def __init__(self, sources: list[str]) -> None:
         self.sources = sources
@@ -95,13 +40,16 @@ class Wording:
         return [match.start() for match in re.finditer(found, lowered, re.MULTILINE)] if found else []
 
     @cached_property
-    def _clues(self) -> list[tuple[str, _Branch]]:
+    def _branches_by_word(self) -> list[tuple[str, _Branch]]:
         branches = [_Branch(tokens) for source in self.sources for tokens in _split(iter(_TOKEN.findall(source)))]
         return [(word, branch) for branch in branches for word in _rarest(branch.needs)]
 
     def _candidates(self, words: str) -> list[_Branch]:
-        hinted = {branch: None for word, branch in self._clues if word in words}
+        hinted = {branch: None for word, branch in self._branches_by_word if word in words}
         return [branch for branch in hinted if branch.may_match(words)]
+
+
+NOTHING = PatternSet([])
 
 
 class _Branch:
@@ -152,3 +100,52 @@ def _needs(tokens: list[str]) -> list[_Choice]:
 def _rarest(needs: list[_Choice]) -> _Choice:
     """Longer words are rarer. Any text holds the empty word."""
     return max(needs, key=lambda choice: min(map(len, choice)), default=frozenset({""}))
+
+
+@dataclass(frozen=True)
+class Cause:
+    advice: str
+    transient: bool = False
+
+
+@dataclass(frozen=True)
+class Rule:
+    """patterns.yaml explains the fields."""
+
+    cause: str
+    match: PatternSet
+    unless: PatternSet = NOTHING
+    within: PatternSet = NOTHING
+    symptom: bool = False
+    asserted: bool = False
+
+
+@dataclass(frozen=True)
+class Patterns:
+    """The top-level keys of patterns.yaml."""
+
+    causes: Mapping[str, Cause]
+    rules: tuple[Rule, ...]  # roots before their symptoms
+    deaths: PatternSet
+    failed_exits: PatternSet
+    quiet: PatternSet
+    carried_on: PatternSet
+    never_harmless: PatternSet
+    retrying: PatternSet
+    moved_on: PatternSet
+
+
+@cache
+def built_in() -> Patterns:
+    return read_yaml("patterns.yaml", Patterns)
+
+
+def read_yaml(name: str, record: type[T]) -> T:
+    import yaml
+
+    data = yaml.load(Path(__file__).with_name(name).read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    return msgspec.convert(data, record, dec_hook=lambda _, sources: PatternSet(_flat(sources)))
+
+
+def _flat(sources: Any) -> list[str]:
+    return [sources] if isinstance(sources, str) else [source for item in sources for source in _flat(item)]

@@ -18,11 +18,10 @@ from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.folder import COVERAGE, is_foreign, refuse_foreign
 from gpumatrix.output.history import with_history
 from gpumatrix.planning.selection import CellKey
-from gpumatrix.reports.ci_summary import announce
+from gpumatrix.reports.ci_summary import publish_to_ci
 from gpumatrix.reports.escaping import plain
 from gpumatrix.reports.files import MARKDOWN, REPORT_FILES
-from gpumatrix.reports.formats import write_reports
-from gpumatrix.reports.junit import write_junit
+from gpumatrix.reports.formats import write_junit, write_reports
 from gpumatrix.reports.stream import SafeStream, wants_colour
 from gpumatrix.reports.terminal import render_summary
 from gpumatrix.verdict.judge import Criteria, judge
@@ -125,7 +124,7 @@ def _publish(verdict: Verdict, out: Path, junit: JunitFiles, root: Path | None) 
         for path, keys in junit.items():
             write_junit(_only(verdict, keys), path)
         refuse_foreign(out / name for name in foreign)
-        for line in announce(verdict, out / MARKDOWN, root, os.environ):
+        for line in publish_to_ci(verdict, out / MARKDOWN, root, os.environ):
             stream.write(f"{line}\n")
     except OSError as error:
         raise cannot_write(path, error) from None

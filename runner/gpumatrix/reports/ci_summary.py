@@ -10,33 +10,35 @@ from itertools import islice
 from pathlib import Path
 
 from gpumatrix.reports.escaping import one_line, pasteable, plain, shorten
-from gpumatrix.reports.failures import explanation, failure_groups, patterns, telling_attempt
-from gpumatrix.reports.stream import System, system_of
-from gpumatrix.reports.summary import cell_names
-from gpumatrix.reports.wording import has_change, has_red_test, plural, story, verdict_sentence
+from gpumatrix.reports.failures import explanation, failure_groups, shown_attempt, where_they_fail
+from gpumatrix.reports.stream import CiProvider, ci_provider
+from gpumatrix.reports.wording import cell_names, has_change, has_red_test, plural, result_details, verdict_sentence
 from gpumatrix.verdict.model import CellStatus, ChangeKind, Result, RunStatus, Verdict
 
-SWITCH = "GPUMATRIX_CI_SUMMARY"
+CI_SUMMARY_VARIABLE = "GPUMATRIX_CI_SUMMARY"
 _MOST_ANNOTATIONS = 10  # GitHub drops a step's further ones
 _LARGEST_SUMMARY = 1 << 20  # and all of a larger summary
 _AGENT_SECONDS = 60
 _STYLES = {RunStatus.PASSED: "success", RunStatus.FAILED: "error", RunStatus.INCOMPLETE: "warning"}
 
 
-def announce(verdict: Verdict, markdown: Path, root: Path | None, environ: Mapping[str, str]) -> Iterator[str]:
+def publish_to_ci(verdict: Verdict, markdown: Path, root: Path | None, environ: Mapping[str, str]) -> Iterator[str]:
     """Yields lines for the job's log. `root` is the matrix's folder. Trouble here is told, and fails nothing."""
-    system = None if environ.get(SWITCH, "").lower() in ("0", "false", "no", "off") else system_of(environ)
+    if environ.get(CI_SUMMARY_VARIABLE, "").lower() in ("0", "false", "no", "off"):
+        return
+    system = ci_provider(environ)
     try:
-        if system is System.GITHUB:
+        if system is CiProvider.GITHUB:
             folder = os.path.relpath(root or ".", environ.get("GITHUB_WORKSPACE") or ".")
             yield from islice(_annotations(verdict, folder), _MOST_ANNOTATIONS)
             if summary := environ.get("GITHUB_STEP_SUMMARY"):
                 _append_summary(markdown.read_bytes(), summary)
-        elif system is System.BUILDKITE:
+        elif system is CiProvider.BUILDKITE:
             _annotate_build(markdown.read_bytes(), _STYLES[verdict.status], environ)
     except (OSError, subprocess.SubprocessError) as error:
-        said = (getattr(error, "stderr", None) or b"").decode(errors="replace")
-        yield one_line(f"gpumatrix: no job summary was published ({error} {said}".strip() + f"). See {markdown}.", 600)
+        stderr = (getattr(error, "stderr", None) or b"").decode(errors="replace")
+        reason = f"{error} {stderr}".rstrip()
+        yield one_line(f"gpumatrix: no job summary was published ({reason}). See {markdown}.", 600)
 
 
 def _append_summary(markdown: bytes, path: str) -> None:
@@ -68,13 +70,13 @@ def _annotations(verdict: Verdict, folder: str) -> Iterator[str]:
     lines = [f"{cell_names(keys, verdict.cells)}: {reason}" for reason, keys in reasons.items()]
     yield _error([verdict_sentence(verdict), *verdict.problems[:5], *lines[:10]], title="gpumatrix")
     groups = failure_groups(verdict.results)[:_MOST_ANNOTATIONS]
-    for group, pattern in zip(groups, patterns(groups, verdict), strict=True):
+    for group, pattern in zip(groups, where_they_fail(groups, verdict), strict=True):
         first = group[0]
         cause, message = explanation(first)
         kind = "New failure" if has_change(first, ChangeKind.NEW_FAILURE) else first.outcome.value.capitalize()
         others = f" and {plural(len(group) - 1, 'other')}" if len(group) > 1 else ""
         advice = verdict.advice.get(cause or "")
-        lines = [f"{first.test}{others}", shorten(message or "", 1000), story(first), advice or ""]
+        lines = [f"{first.test}{others}", shorten(message or "", 1000), result_details(first), advice or ""]
         title = " ".join(filter(None, (kind, cause and f"({cause})", pattern or f"on {first.target}")))
         yield _error([*lines, pasteable(first.repro)], **_place(first, folder), title=title)
 
@@ -84,7 +86,7 @@ def _place(result: Result, folder: str) -> dict[str, str]:
     path = os.path.normpath(os.path.join(folder, file))
     if not file.endswith(".py") or " " in file or path.startswith(("..", "/")):
         return {}
-    attempt = telling_attempt(result)
+    attempt = shown_attempt(result)
     # pytest names the file from its own working directory, and a stack dump names it in full.
     name = re.escape(os.path.basename(file))
     lines = re.findall(rf'(?:^|[/"]){name}(?::|", line )(\d+)', (attempt and attempt.traceback) or "", re.MULTILINE)

@@ -10,21 +10,26 @@ from typing import TypeVar
 
 from gpumatrix.events.types import NOT_RUN, RED, Attempt
 from gpumatrix.reports.escaping import readable, shorten
-from gpumatrix.reports.wording import gpu_names, listing
+from gpumatrix.reports.wording import gpu_names, has_change, listing
 from gpumatrix.verdict.model import ChangeKind, Result, Verdict
 
 T = TypeVar("T")
 
 _NUMBER = re.compile(r"0x[0-9a-fA-F]+|GPU-[0-9a-f-]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
 _FRAME = re.compile(r"^\S+\.py:\d+(?=:)", re.MULTILINE)
+_MESSAGE_LINES = 4
+_MESSAGE_LENGTH = 400
+_SANITIZER_MARK = "========="
+_SANITIZER_HEADING = f"{_SANITIZER_MARK} COMPUTE-SANITIZER"
+_HOST_STACK = re.compile(r" +(?:Saved host backtrace|Host Frame:)")
 
 
 def failed_attempts(result: Result) -> list[Attempt]:
-    """Those that are held against the test."""
+    """Those that are held against the test: not one that ran out of memory or time while sharing a GPU."""
     return [attempt for attempt in result.attempts if attempt.outcome in RED and not attempt.crowded]
 
 
-def has_tries(result: Result) -> bool:
+def has_notable_attempts(result: Result) -> bool:
     """Whether its attempts say more than the result does."""
     attempts = result.attempts
     if len(attempts) != 1:
@@ -32,8 +37,8 @@ def has_tries(result: Result) -> bool:
     return attempts[0].outcome in RED or bool(attempts[0].log or attempts[0].files or attempts[0].remark)
 
 
-def telling_attempt(result: Result) -> Attempt | None:
-    """The first failure that the result quotes, or else its last failure."""
+def shown_attempt(result: Result) -> Attempt | None:
+    """The attempt whose traceback reports show: the first failure that the result quotes, or else the last."""
     failed = failed_attempts(result) or [attempt for attempt in result.attempts if attempt.outcome in RED]
     for attempt in failed:
         if (attempt.outcome, attempt.message) == (result.outcome, result.message):
@@ -42,14 +47,14 @@ def telling_attempt(result: Result) -> Attempt | None:
 
 
 def explanation(result: Result) -> tuple[str | None, str | None]:
-    """Its cause and message. A flaky result may have neither, and then its failure speaks for it."""
-    if result.message is None and (attempt := telling_attempt(result)):
+    """Its cause and message. A flaky result may have neither, and then those of its failure are taken."""
+    if result.message is None and (attempt := shown_attempt(result)):
         return result.cause or attempt.cause, attempt.message
     return result.cause, result.message
 
 
 def is_old(result: Result) -> bool:
-    return result.change is not None and ChangeKind.STILL_FAILING in result.change.kinds
+    return has_change(result, ChangeKind.STILL_FAILING)
 
 
 def signature(result: Result) -> Hashable:
@@ -59,7 +64,7 @@ def signature(result: Result) -> Hashable:
     place = None
     # Unrelated assertions read alike once their numbers are masked, so their place tells them apart.
     if cause is None and (not headline or headline.startswith(("assert", "AssertionError"))):
-        attempt = telling_attempt(result)
+        attempt = shown_attempt(result)
         frames = _FRAME.findall(attempt.traceback[-1000:]) if attempt and attempt.traceback else []
         place = frames[-1] if frames else result.test.partition("[")[0]
     return result.outcome, cause, _NUMBER.sub("0", headline), place
@@ -82,20 +87,20 @@ def failure_groups(results: Iterable[Result]) -> list[list[Result]]:
     return sorted(groups, key=lambda group: is_old(group[0]))
 
 
-def patterns(groups: Sequence[Sequence[Result]], verdict: Verdict) -> list[str]:
+def where_they_fail(groups: Sequence[Sequence[Result]], verdict: Verdict) -> list[str]:
     """Where each group's tests fail, such as "only on ada". Empty where the report has nothing to compare."""
     active = {cell.target for cell in verdict.cells if cell.counts.keys() - NOT_RUN}
     if len(active) < 2 or not groups:
         return [""] * len(groups)
     wanted = {result.test for group in groups for result in group}
-    fates: defaultdict[tuple[str, str | None, str], list[Result]] = defaultdict(list)
+    by_test: defaultdict[tuple[str, str | None, str], list[Result]] = defaultdict(list)
     for result in verdict.results:
         if result.test in wanted and result.outcome not in NOT_RUN:
-            fates[result.group, result.entry, result.test].append(result)
+            by_test[result.group, result.entry, result.test].append(result)
     models = {target: listing(gpu_names(c for c in verdict.cells if c.target == target)) for target in active}
 
-    def pattern(group: Sequence[Result]) -> str:
-        ran = [other for result in group for other in fates[result.group, result.entry, result.test]]
+    def describe(group: Sequence[Result]) -> str:
+        ran = [other for result in group for other in by_test[result.group, result.entry, result.test]]
         failing = list(dict.fromkeys(result.target for result in group))
         others = [result for result in ran if result.target not in failing]
         names = listing(failing) + (f" ({models[failing[0]]})" if len(failing) == 1 and models.get(failing[0]) else "")
@@ -106,14 +111,7 @@ def patterns(groups: Sequence[Sequence[Result]], verdict: Verdict) -> list[str]:
             return f"on {names}; ran on no other target"
         return "on every target" if len(failing) == len(verdict.targets) else f"on every target that ran it: {names}"
 
-    return [pattern(group) for group in groups]
-
-
-_MESSAGE_LINES = 4
-_MESSAGE_LENGTH = 400
-_SANITIZER_MARK = "========="
-_SANITIZER_HEADING = f"{_SANITIZER_MARK} COMPUTE-SANITIZER"
-_HOST_STACK = re.compile(r" +(?:Saved host backtrace|Host Frame:)")
+    return [describe(group) for group in groups]
 
 
 def first_lines(text: str | None) -> list[str]:
@@ -132,8 +130,8 @@ def excerpt(text: str | None, count: int) -> list[str]:
     lines = [line for line in _lines(text) if not line.startswith("_ _ _ _")]
     dump = next((index for index, line in enumerate(lines) if line.endswith("(most recent call first):")), None)
     if lines and lines[0] == _SANITIZER_HEADING and lines[-1].startswith(_SANITIZER_MARK):
-        said = (line.removeprefix(_SANITIZER_MARK) for line in lines[1:])
-        kept = [line for line in said if line and not _HOST_STACK.match(line)][:count]
+        findings = (line.removeprefix(_SANITIZER_MARK) for line in lines[1:])
+        kept = [line for line in findings if line and not _HOST_STACK.match(line)][:count]
     elif dump is None:
         failing = max((index for index, line in enumerate(lines) if line.startswith(">   ")), default=len(lines))
         if failing < len(lines) - count:  # a long explanation must not push out the line that pytest points at

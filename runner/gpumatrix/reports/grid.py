@@ -1,4 +1,4 @@
-"""Groups down, targets across: the words in the grid, and its layout for a terminal."""
+"""The table of groups by targets that opens a summary: its words, and its layout for a terminal."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _COLUMN_WIDTHS = (40, 30, 22, 16, 13, _NARROWEST)
 
 @dataclass(frozen=True)
 class Square:
+    """What the grid says of one cell."""
+
     status: CellStatus
     time: str
     counts: Sequence[str]
@@ -51,13 +53,13 @@ def render_grid(verdict: Verdict, *, width: int, colour: bool) -> str:
     if not every or not verdict.groups:
         return ""
     groups = [_fold(group, max(_NARROWEST, width // 3)) for group in verdict.groups]
-    room = width - max(len("group  "), *(len(line) for group in groups for line in group))
-    most = max(1, min(len(every), room // (_NARROWEST + 2)))
+    space = width - max(len("group  "), *(len(line) for group in groups for line in group))
+    most = max(1, min(len(every), space // (_NARROWEST + 2)))
     for across in range(most, 0, -1):
         count = -(-len(every) // across)
         size = -(-len(every) // count)  # evenly, so that no table has one lonely column
         parts = [every[start : start + size] for start in range(0, len(every), size)]
-        for column_width in (room, *(cap for cap in _COLUMN_WIDTHS if cap < room)):
+        for column_width in (space, *(cap for cap in _COLUMN_WIDTHS if cap < space)):
             tables = [_table(groups, part, max(column_width, _NARROWEST), colour) for part in parts]
             if all(_width(table) <= width for table in tables):
                 return "\n\n".join(tables)

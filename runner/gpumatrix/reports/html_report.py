@@ -21,42 +21,39 @@ from gpumatrix.reports.failures import (
     excerpt,
     explanation,
     failure_groups,
-    has_tries,
+    has_notable_attempts,
     is_old,
-    patterns,
-    telling_attempt,
+    shown_attempt,
+    where_they_fail,
 )
-from gpumatrix.reports.summary import cell_names
 from gpumatrix.reports.terminal import render_summary
 from gpumatrix.reports.wording import (
-    TITLES,
+    CHANGE_TITLES,
+    cell_names,
     count_phrases,
-    moment_words,
-    past_words,
-    shift_words,
-    story,
+    describe_change,
+    describe_past,
+    describe_run,
+    result_details,
     verdict_sentence,
 )
 from gpumatrix.verdict.model import LETTERS, OUTCOMES, CellVerdict, Result, Verdict
 
+K = TypeVar("K", bound=Hashable)
+
 _ASSETS = Path(__file__).with_name("html_assets")
-_STYLES = ("base.css", "views.css")
+_STYLES = ("base", "views")
 # One module, in this order: each file uses what those before it define.
-_SCRIPTS = (
-    "data.js",
-    "parts.js",
-    "overview.js",
-    "tests.js",
-    "detail.js",
-    "timeline.js",
-    "usage.js",
-    "records.js",
-    "main.js",
-)
+_SCRIPTS = ("data", "parts", "overview", "tests", "detail", "timeline", "usage", "records", "main")
+_ALL_QUOTES = 10_000_000  # characters; the logs have the rest
+_SHORT_MESSAGE = 200
+_MOST_EXCERPTS = 200
+_BATCH = 500  # results that are encoded at a time
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def page_pieces(verdict: Verdict) -> Iterator[str]:
-    style, script = _joined(_STYLES), _joined(_SCRIPTS)
+    style, script = _joined(_STYLES, "css"), _joined(_SCRIPTS, "js")
     # Whatever a test prints, the page can load nothing, and run nothing but its own script.
     policy = f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; img-src data:; base-uri 'none'"
     yield (
@@ -74,20 +71,16 @@ def page_pieces(verdict: Verdict) -> Iterator[str]:
     yield f'</script>\n<script type="module">{script}</script>\n</body>\n</html>\n'
 
 
-def _joined(names: tuple[str, ...]) -> str:
-    return "\n".join((_ASSETS / name).read_text(encoding="utf-8") for name in names)
+def _joined(names: tuple[str, ...], suffix: str) -> str:
+    return "\n".join((_ASSETS / f"{name}.{suffix}").read_text(encoding="utf-8") for name in names)
 
 
 def _hash(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-_MOST_EXCERPTS = 200
-_BATCH = 500  # results that are encoded at a time
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
-
 def data_pieces(verdict: Verdict) -> Iterator[str]:
+    """The verdict as one JSON object, which html_assets/data.js reads."""
     origin = min((run.started for run in verdict.runs), default=0.0)
     groups = failure_groups(verdict.results)
     yield _encode(_readable(_head(verdict, origin, groups)))[:-1]
@@ -145,8 +138,8 @@ def _cell(cell: CellVerdict) -> dict[str, object]:
 
 
 def _signatures(groups: Sequence[Sequence[Result]], verdict: Verdict) -> Iterator[dict[str, object]]:
-    for number, (group, pattern) in enumerate(zip(groups, patterns(groups, verdict), strict=True)):
-        attempt = telling_attempt(group[0]) if number < _MOST_EXCERPTS else None
+    for number, (group, pattern) in enumerate(zip(groups, where_they_fail(groups, verdict), strict=True)):
+        attempt = shown_attempt(group[0]) if number < _MOST_EXCERPTS else None
         lines = excerpt(attempt.traceback or attempt.output, 12) if attempt else []
         yield {"pattern": pattern, "old": is_old(group[0]), "excerpt": "\n".join(lines)}
 
@@ -156,12 +149,14 @@ def _baseline(verdict: Verdict) -> dict[str, object] | None:
     if comparison is None:
         return None
     return {
-        "name": moment_words(comparison.baseline),
+        "name": describe_run(comparison.baseline),
         "kinds": {
-            kind.value: {"title": title, "count": comparison.counts.get(kind, 0)} for kind, title in TITLES.items()
+            kind.value: {"title": title, "count": comparison.counts.get(kind, 0)}
+            for kind, title in CHANGE_TITLES.items()
         },
         "shifts": [
-            [shift_words(shift), cell_names(shift.cells, verdict.cells)] for shift in comparison.environment_changes
+            [describe_change(change), cell_names(change.cells, verdict.cells)]
+            for change in comparison.environment_changes
         ],
         "absences": [[absence.test, absence.where, absence.reason] for absence in comparison.absences],
     }
@@ -175,12 +170,6 @@ def _readable(value: object) -> object:
     return [_readable(each) for each in value] if isinstance(value, Iterable) else value
 
 
-K = TypeVar("K", bound=Hashable)
-
-_ALL_QUOTES = 10_000_000  # characters; the logs have the rest
-_BRIEF_MESSAGE = 200
-
-
 class Numbered(dict[K, int]):
     """Gives each distinct value the next number."""
 
@@ -190,7 +179,7 @@ class Numbered(dict[K, int]):
 
 
 class Columns:
-    """A value that many results share stands once in a table, and the columns hold its number there."""
+    """The results as columns of numbers, so that a huge run opens at once. A shared value stands once in a table."""
 
     def __init__(self, verdict: Verdict, origin: float, failures: Sequence[Sequence[Result]]) -> None:
         self._origin = origin
@@ -200,9 +189,9 @@ class Columns:
         self._gpu_sets = Numbered[tuple[str, ...]]()
         self._commands = Numbered[str]()
         self._texts = Numbered[str | None]({None: 0})
-        self._past = functools.cache(lambda past: (self._texts[past.outcomes], self._texts[past_words(past)]))
-        self._room = _ALL_QUOTES
-        for attempt in filter(None, (telling_attempt(group[0]) for group in failures)):  # one of each kind comes first
+        self._past = functools.cache(lambda past: (self._texts[past.outcomes], self._texts[describe_past(past)]))
+        self._space = _ALL_QUOTES
+        for attempt in filter(None, (shown_attempt(group[0]) for group in failures)):  # one of each kind comes first
             self._attempt(attempt)
 
     def of(self, results: Sequence[Result]) -> dict[str, Sequence[object]]:
@@ -230,18 +219,22 @@ class Columns:
 
     def more(self, results: Sequence[Result], first: int) -> dict[int, dict[str, object]]:
         """What only few results have, by their numbers."""
-        notable = ((at, r) for at, r in enumerate(results, first) if r.message or r.change or r.waiver or has_tries(r))
+        notable = (
+            (at, r)
+            for at, r in enumerate(results, first)
+            if r.message or r.change or r.waiver or has_notable_attempts(r)
+        )
         return {at: fields for at, result in notable if (fields := self._more(result))}
 
     def _more(self, result: Result) -> dict[str, object]:
         cause, message = explanation(result)
         fields = {
             "cause": cause and readable(cause),
-            "message": self._quote(message, _BRIEF_MESSAGE),
-            "story": self._texts[story(result) or None],
+            "message": self._quote(message, _SHORT_MESSAGE),
+            "story": self._texts[result_details(result) or None],
             "waiver": self._texts[result.waiver],
             "changes": result.change and result.change.kinds,
-            "tries": has_tries(result) and [self._attempt(attempt) for attempt in result.attempts],
+            "tries": has_notable_attempts(result) and [self._attempt(attempt) for attempt in result.attempts],
         }
         kept: dict[str, object] = {name: value for name, value in fields.items() if value}
         if id(result) in self._signatures:
@@ -249,7 +242,7 @@ class Columns:
         return kept
 
     def tables(self) -> dict[str, Sequence[object]]:
-        """Ask for them last."""
+        """The shared values. Call this last, since the other methods fill the tables."""
         return {
             "ids": [visible(test) for _, _, test in self._tests],
             "entries": [self._texts[entry] for _, entry, _ in self._tests],
@@ -266,7 +259,7 @@ class Columns:
             "gpus": self._gpu_sets[attempt.gpus],
             "worker": attempt.worker,
             "peak": attempt.peak_memory_mib,
-            "message": self._quote(attempt.message, _BRIEF_MESSAGE),
+            "message": self._quote(attempt.message, _SHORT_MESSAGE),
             "traceback": self._quote(attempt.traceback),
             "output": self._quote(attempt.output),
             "remark": self._texts[attempt.remark],
@@ -279,9 +272,9 @@ class Columns:
     def _quote(self, text: str | None, at_least: int = 0) -> int:
         """All of it while the page has room, and then only this many characters."""
         if text and text not in self._texts:
-            if self._room <= 0:
+            if self._space <= 0:
                 return self._texts[
                     shorten(text, at_least) if at_least else "(left out to keep the page small: see the log)"
                 ]
-            self._room -= len(text)
+            self._space -= len(text)
         return self._texts[text]

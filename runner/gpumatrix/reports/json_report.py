@@ -15,7 +15,7 @@ from msgspec import Struct
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.json_files import VERSION, StoredSession
 from gpumatrix.events.types import Attempt, Outcome
-from gpumatrix.reports.failures import has_tries
+from gpumatrix.reports.failures import has_notable_attempts
 from gpumatrix.verdict import model
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -233,7 +233,7 @@ def _result(result: model.Result) -> ResultRecord:
         result.waiver,
         result.past,
         result.change and _change(result.change),
-        [_try(attempt) for attempt in result.attempts] if has_tries(result) else None,
+        [_try(attempt) for attempt in result.attempts] if has_notable_attempts(result) else None,
     )
 
 

@@ -8,13 +8,18 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
-from pathlib import Path
 
 from gpumatrix.events.types import Attempt, Outcome
 from gpumatrix.reports.escaping import pasteable, readable, shorten, visible
-from gpumatrix.reports.failures import failed_attempts, telling_attempt
-from gpumatrix.reports.files import write_atomically
-from gpumatrix.reports.wording import TITLES, has_red_test, moment_words, shift_words, story, verdict_sentence
+from gpumatrix.reports.failures import failed_attempts, shown_attempt
+from gpumatrix.reports.wording import (
+    CHANGE_TITLES,
+    describe_change,
+    describe_run,
+    has_red_test,
+    result_details,
+    verdict_sentence,
+)
 from gpumatrix.verdict.model import CellStatus, CellVerdict, ChangeKind, Comparison, Result, RunStatus, Verdict
 
 _TAGS: dict[Outcome, str | None] = {
@@ -39,7 +44,7 @@ _ALL_QUOTES = 10_000_000  # GitLab refuses a file of 30 MB
 
 
 @dataclass(frozen=True)
-class _Notice:
+class _PseudoCase:
     """A test case that stands for a cell or for the run."""
 
     name: str
@@ -53,14 +58,14 @@ class _Notice:
 class _Suite:
     name: str
     results: Sequence[Result] = ()
-    notices: Sequence[_Notice] = ()
+    pseudo_cases: Sequence[_PseudoCase] = ()
     seconds: float = 0.0
     properties: Mapping[str, str | None] = field(default_factory=dict)
-    news: str = ""
+    changes: str = ""
 
     def __post_init__(self) -> None:
         self.tags = Counter([_TAGS[result.outcome] for result in self.results])
-        self.tags.update(notice.tag for notice in self.notices)
+        self.tags.update(pseudo.tag for pseudo in self.pseudo_cases)
 
 
 class _Quotes:
@@ -79,11 +84,7 @@ class _Quotes:
         return quoted
 
 
-def write_junit(verdict: Verdict, path: Path) -> None:
-    write_atomically(path, _document(verdict))
-
-
-def _document(verdict: Verdict) -> Iterator[str]:
+def junit_pieces(verdict: Verdict) -> Iterator[str]:
     suites = _suites(verdict)
     quote = _Quotes()
     tags: Counter[str | None] = sum((suite.tags for suite in suites), Counter())
@@ -94,13 +95,13 @@ def _document(verdict: Verdict) -> Iterator[str]:
         yield f'<testsuite name="{name}" {_totals(suite.tags, suite.seconds)} skipped="{suite.tags["skipped"]}">\n'
         if properties := [(key, value) for key, value in suite.properties.items() if value]:
             yield _properties(properties) + "\n"
-        for notice in suite.notices:
-            child = _element(notice.tag, notice.kind, notice.message, quote(notice.detail))
-            yield _case(name, notice.name, 0.0, child)
+        for pseudo in suite.pseudo_cases:
+            child = _element(pseudo.tag, pseudo.kind, pseudo.message, quote(pseudo.detail))
+            yield _case(name, pseudo.name, 0.0, child)
         for start in range(0, len(suite.results), _BATCH):
             yield "".join(_cases(suite.name, suite.results[start : start + _BATCH], verdict.advice, quote))
-        if suite.news:
-            yield f"<system-out>{quote(suite.news)}</system-out>\n"
+        if suite.changes:
+            yield f"<system-out>{quote(suite.changes)}</system-out>\n"
         yield "</testsuite>\n"
     yield "</testsuites>\n"
 
@@ -109,12 +110,12 @@ def _suites(verdict: Verdict) -> list[_Suite]:
     results: defaultdict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in verdict.results:
         results[result.target, result.group].append(result)
-    news = _news(verdict.comparison)
+    changes = _cell_changes(verdict.comparison)
     suites = [
         _Suite(
             f"{cell.target}.{cell.group}",
             results[cell.target, cell.group],
-            _cell_notices(cell),
+            _cell_cases(cell),
             cell.seconds,
             {
                 "status": cell.status.value,
@@ -126,9 +127,9 @@ def _suites(verdict: Verdict) -> list[_Suite]:
                 "image": cell.image,
                 "image_digest": cell.image_digest,
                 "commit": verdict.commit,
-                "baseline": moment_words(verdict.comparison.baseline) if verdict.comparison else None,
+                "baseline": describe_run(verdict.comparison.baseline) if verdict.comparison else None,
             },
-            "\n".join(news[cell.target, cell.group]),
+            "\n".join(changes[cell.target, cell.group]),
         )
         for cell in verdict.cells
         if cell.status is not CellStatus.DESELECTED
@@ -138,33 +139,32 @@ def _suites(verdict: Verdict) -> list[_Suite]:
     if looks_green and (verdict.status is not RunStatus.PASSED or verdict.interrupted):
         problems.append(verdict_sentence(verdict))
     if problems:
-        notices = [
-            _Notice(f"problem {number}", "error", "problem", problem, problem)
+        pseudo_cases = [
+            _PseudoCase(f"problem {number}", "error", "problem", problem, problem)
             for number, problem in enumerate(problems, 1)
         ]
-        suites.append(_Suite("gpumatrix", notices=notices))
+        suites.append(_Suite("gpumatrix", pseudo_cases=pseudo_cases))
     return suites
 
 
-def _news(comparison: Comparison | None) -> defaultdict[tuple[str, str], list[str]]:
+def _cell_changes(comparison: Comparison | None) -> defaultdict[tuple[str, str], list[str]]:
     """By cell, the changes that belong to none of its test cases."""
     lines: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-    for shift in comparison.environment_changes if comparison else ():
-        for cell in shift.cells:
-            lines[cell].append(f"Changed underneath: {shift_words(shift)}")
+    for change in comparison.environment_changes if comparison else ():
+        for cell in change.cells:
+            lines[cell].append(f"Changed underneath: {describe_change(change)}")
+    title = CHANGE_TITLES[ChangeKind.NO_LONGER_RUNS]
     for absence in comparison.absences if comparison else ():
-        lines[absence.target, absence.group].append(
-            f"{TITLES[ChangeKind.NO_LONGER_RUNS]}: {absence.test} ({absence.reason})"
-        )
+        lines[absence.target, absence.group].append(f"{title}: {absence.test} ({absence.reason})")
     return lines
 
 
-def _cell_notices(cell: CellVerdict) -> list[_Notice]:
+def _cell_cases(cell: CellVerdict) -> list[_PseudoCase]:
     if cell.status is CellStatus.PASSED or has_red_test(cell):
         return []
     tag = "skipped" if cell.status is CellStatus.UNAVAILABLE else "error"
     message = ": ".join(filter(None, (cell.status.value, cell.reason)))
-    return [_Notice("(cell)", tag, cell.status.value, message, cell.detail or cell.reason)]
+    return [_PseudoCase("(cell)", tag, cell.status.value, message, cell.detail or cell.reason)]
 
 
 def _cases(suite: str, results: Sequence[Result], advice: Mapping[str, str], quote: _Quotes) -> Iterator[str]:
@@ -193,27 +193,27 @@ def _children(result: Result, advice: Mapping[str, str], quote: _Quotes) -> str:
         prefix = None if result.outcome is Outcome.SKIPPED else result.outcome.value
         return _element(tag, "", ": ".join(filter(None, (prefix, result.waiver, result.message))), "")
     children = []
-    telling = telling_attempt(result) if tag else None
+    shown = shown_attempt(result) if tag else None
     kinds = ", ".join(kind.value for kind in result.change.kinds) if result.change else ""
-    told = quote(": ".join(filter(None, (kinds, story(result)))))
-    if told and not tag:
-        children.append(("system-out", f"<system-out>{told}</system-out>"))
+    details = quote(": ".join(filter(None, (kinds, result_details(result)))))
+    if details and not tag:
+        children.append(("system-out", f"<system-out>{details}</system-out>"))
     if tag:
         notes = [
-            told,
-            quote((telling.traceback if telling else None) or result.message),
+            details,
+            quote((shown.traceback if shown else None) or result.message),
             quote(f"Advice: {advice[result.cause]}") if result.cause and result.cause in advice else None,
-            _text(f"Log: {telling.log}") if telling and telling.log else None,
-            *(quote(f"File: {file}") for file in (telling.files if telling else ())),
+            _text(f"Log: {shown.log}") if shown and shown.log else None,
+            *(quote(f"File: {file}") for file in (shown.files if shown else ())),
             result.repro and _text(f"Repro: {pasteable(result.repro)}"),
         ]
         kind = result.cause or result.outcome.value
         body = "\n\n".join(filter(None, notes))
         children.append((tag, _element(tag, kind, result.message or result.outcome.value, body)))
-        if telling and telling.output:
-            children.append(("system-out", f"<system-out>{quote(telling.output)}</system-out>"))
+        if shown and shown.output:
+            children.append(("system-out", f"<system-out>{quote(shown.output)}</system-out>"))
     for attempt in failed_attempts(result):
-        if attempt is not telling:
+        if attempt is not shown:
             children.append(_retry("rerun" if tag else "flaky", attempt, quote))
     return "".join(text for _, text in sorted(children, key=lambda child: _SCHEMA_ORDER.index(child[0])))
 

@@ -8,8 +8,8 @@ from itertools import accumulate
 
 from gpumatrix.reports.escaping import one_line, pasteable, plain
 from gpumatrix.reports.grid import Square, columns
-from gpumatrix.reports.summary import Item, Limits, Mention, Section, outline
-from gpumatrix.reports.wording import moment_words, verdict_sentence
+from gpumatrix.reports.summary import Item, Limits, Mention, Section, summary_sections
+from gpumatrix.reports.wording import describe_run, verdict_sentence
 from gpumatrix.verdict.model import CellStatus, Verdict
 
 MAX_BYTES = 65_000  # a GitHub comment holds 65,536 characters; job summaries and annotations hold 1 MiB
@@ -31,8 +31,8 @@ def render_markdown(verdict: Verdict) -> str:
     if verdict.commit:
         head += f"\nCommit {_code(verdict.commit)}\n"
     if verdict.comparison:
-        head += f"\nBaseline: {_code(moment_words(verdict.comparison.baseline))}\n"
-    parts = [[head], list(_grid(verdict)), *(list(_section(section)) for section in outline(verdict, _LIMITS))]
+        head += f"\nBaseline: {_code(describe_run(verdict.comparison.baseline))}\n"
+    parts = [[head], list(_grid(verdict)), *(list(_section(section)) for section in summary_sections(verdict, _LIMITS))]
     return "".join(_fitted([[plain(block) for block in part] for part in parts]))
 
 
@@ -95,7 +95,7 @@ def _item(item: Item) -> Iterator[str]:
 
 
 def _mention(mention: Mention) -> str:
-    asides = (_code(mention.where), mention.note, _code(mention.story), mention.log and f"log {_code(mention.log)}")
+    asides = (_code(mention.where), mention.note, _code(mention.details), mention.log and f"log {_code(mention.log)}")
     aside = ", ".join(filter(None, asides))
     text = f"- {_code(mention.test)}" + (f" ({aside})\n" if aside else "\n")
     if len(mention.repro) > _LONGEST_REPRO:

@@ -1,4 +1,4 @@
-"""What is shown while a run goes on."""
+"""Shows what is going on during a run: as plain lines, or with the bars of progress_bars.py."""
 
 from __future__ import annotations
 
@@ -7,19 +7,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TextIO
+from typing import TextIO
 
 from gpumatrix.events.types import RED, Outcome
 from gpumatrix.reports.escaping import one_line, plain, readable
-from gpumatrix.reports.stream import (
-    SafeStream,
-    System,
-    fold_end,
-    fold_start,
-    system_of,
-    wants_colour,
-    wants_live_display,
-)
+from gpumatrix.reports.stream import CiProvider, SafeStream, ci_provider, wants_colour, wants_live_display
 from gpumatrix.reports.wording import Tone, count_phrases, duration, plural
 
 HEARTBEAT_SECONDS = 30
@@ -52,28 +44,12 @@ class CellProgress:
         return sorted(self.running.values())[:count]
 
 
-class Display(Protocol):
-    interval: float  # seconds between calls of `show`
-
-    def print(self, text: str, tone: Tone | None = None) -> None: ...
-
-    def announce(self, text: str) -> None:
-        """Print what `show` would not make plain soon enough."""
-
-    def fold(self, title: str) -> None:
-        """What follows belongs to this section, which a CI system shows folded."""
-
-    def show(self, cells: Sequence[CellProgress], now: float) -> None: ...
-
-    def close(self) -> None: ...
-
-
 class LineDisplay:
-    """For CI and pipes. Its heartbeat names a hung test, and keeps a quiet job from being killed."""
+    """Plain lines, for CI and pipes. A heartbeat names a hung test, and keeps a quiet job from being killed."""
 
-    interval: float = HEARTBEAT_SECONDS
+    interval: float = HEARTBEAT_SECONDS  # between calls of `show`
 
-    def __init__(self, stream: SafeStream, system: System | None = None) -> None:
+    def __init__(self, stream: SafeStream, system: CiProvider | None = None) -> None:
         self._stream, self._system = stream, system
         self._section: str | None = None
 
@@ -81,14 +57,16 @@ class LineDisplay:
         self._stream.write(plain(text) + "\n")
 
     def announce(self, text: str) -> None:
+        """Prints what `show` would not make plain soon enough."""
         self.print(text)
 
     def fold(self, title: str) -> None:
+        """What follows belongs to this section, which a CI system shows folded."""
         # One image may still build while another's tests run.
         if self._system is not None and self._section not in (title, _TESTING):
-            if self._system is not System.BUILDKITE:
+            if self._system is not CiProvider.BUILDKITE:
                 self.close()
-            self._stream.write(fold_start(self._system, title))
+            self._stream.write(_fold_marks(self._system, title)[0])
             self._section = title
 
     def show(self, cells: Sequence[CellProgress], now: float) -> None:
@@ -102,14 +80,24 @@ class LineDisplay:
 
     def close(self) -> None:
         if self._system is not None and self._section is not None:
-            self._stream.write(fold_end(self._system, self._section))
+            self._stream.write(_fold_marks(self._system, self._section)[1])
             self._section = None
 
 
-class Progress:
-    """Any thread may call any method."""
+def _fold_marks(system: CiProvider, title: str) -> tuple[str, str]:
+    """What starts a folded section of a job's log, and what ends it. The title must be gpumatrix's own words."""
+    if system is CiProvider.GITHUB:
+        return f"::group::{title}\n", "::endgroup::\n"
+    if system is CiProvider.BUILDKITE:
+        return f"--- {title}\n", "+++ gpumatrix\n"  # a section ends only where the next begins, and this one is open
+    name = f"{int(time.time())}:gpumatrix_{title.lower().replace(' ', '_')}"
+    return f"\x1b[0Ksection_start:{name}[collapsed=true]\r\x1b[0K{title}\n", f"\x1b[0Ksection_end:{name}\r\x1b[0K\n"
 
-    def __init__(self, display: Display, clock: Callable[[], float] = time.monotonic) -> None:
+
+class Progress:
+    """Counts each running cell's results, and shows them on a display. Any thread may call any method."""
+
+    def __init__(self, display: LineDisplay, clock: Callable[[], float] = time.monotonic) -> None:
         self._display = display
         self._clock = clock
         self._lock = threading.RLock()  # a signal handler may call `say`
@@ -189,7 +177,7 @@ class Progress:
 
 def open_progress(stream: TextIO, environ: Mapping[str, str]) -> Progress:
     if wants_live_display(stream, environ):
-        from gpumatrix.reports.progress_bars import LiveDisplay
+        from gpumatrix.reports.progress_bars import BarDisplay
 
-        return Progress(LiveDisplay(SafeStream(stream), wants_colour(stream, environ)))
-    return Progress(LineDisplay(SafeStream(stream), system_of(environ)))
+        return Progress(BarDisplay(SafeStream(stream), wants_colour(stream, environ)))
+    return Progress(LineDisplay(SafeStream(stream), ci_provider(environ)))

@@ -11,26 +11,19 @@ from rich.text import Text
 
 from gpumatrix.events.types import RED
 from gpumatrix.reports.escaping import one_line, plain
-from gpumatrix.reports.progress import CellProgress
+from gpumatrix.reports.progress import CellProgress, LineDisplay
 from gpumatrix.reports.stream import SafeStream
 from gpumatrix.reports.wording import Tone, duration
 
-_STYLES = {
-    None: "",
-    Tone.GOOD: "green",
-    Tone.BAD: "red",
-    Tone.WARNING: "yellow",
-    Tone.QUIET: "dim",
-    Tone.STRONG: "bold",
-}
+_STYLES = {Tone.GOOD: "green", Tone.BAD: "red", Tone.WARNING: "yellow", Tone.QUIET: "dim", Tone.STRONG: "bold"}
 _TESTS_PER_CELL = 4
 
 
-class LiveDisplay:
+class BarDisplay(LineDisplay):
     interval: float = 0.1
 
     def __init__(self, stream: SafeStream, colour: bool) -> None:
-        self._stream = stream
+        super().__init__(stream)
         self._console = Console(
             file=cast(TextIO, stream),
             force_terminal=True,
@@ -42,13 +35,10 @@ class LiveDisplay:
         self._live: Live | None = None
 
     def print(self, text: str, tone: Tone | None = None) -> None:
-        self._console.print(Text(plain(text), _STYLES[tone]), soft_wrap=True)
+        self._console.print(Text(plain(text), _STYLES[tone] if tone else ""), soft_wrap=True)
 
     def announce(self, text: str) -> None:
         """The bars say it."""
-
-    def fold(self, title: str) -> None:
-        """A terminal has no sections."""
 
     def show(self, cells: Sequence[CellProgress], now: float) -> None:
         if not cells:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum
@@ -13,6 +12,18 @@ from typing import TextIO
 from gpumatrix.reports.escaping import plain
 
 _CI_VARIABLES = ("CI", "GITHUB_ACTIONS", "GITLAB_CI", "BUILDKITE", "JENKINS_URL", "TEAMCITY_VERSION", "TF_BUILD")
+
+
+class CiProvider(Enum):
+    """A CI system that gpumatrix runs in. Each value is the variable that it sets to "true"."""
+
+    GITHUB = "GITHUB_ACTIONS"
+    GITLAB = "GITLAB_CI"
+    BUILDKITE = "BUILDKITE"
+
+
+def ci_provider(environ: Mapping[str, str]) -> CiProvider | None:
+    return next((system for system in CiProvider if environ.get(system.value) == "true"), None)
 
 
 def say(text: str) -> None:
@@ -73,36 +84,3 @@ class SafeStream:
         # Python flushes the standard streams again at exit, and would exit 120 on a closed pipe.
         with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), self._stream.fileno())
-
-
-class System(Enum):
-    """Each value is the variable that the system sets to "true"."""
-
-    GITHUB = "GITHUB_ACTIONS"
-    GITLAB = "GITLAB_CI"
-    BUILDKITE = "BUILDKITE"
-
-
-def system_of(environ: Mapping[str, str]) -> System | None:
-    return next((system for system in System if environ.get(system.value) == "true"), None)
-
-
-def fold_start(system: System, title: str) -> str:
-    """The title must be gpumatrix's own words."""
-    return {
-        System.GITHUB: f"::group::{title}\n",
-        System.GITLAB: _gitlab_mark("start", title, "[collapsed=true]") + f"{title}\n",
-        System.BUILDKITE: f"--- {title}\n",
-    }[system]
-
-
-def fold_end(system: System, title: str) -> str:
-    return {
-        System.GITHUB: "::endgroup::\n",
-        System.GITLAB: _gitlab_mark("end", title) + "\n",
-        System.BUILDKITE: "+++ gpumatrix\n",  # a section ends only where the next begins, and this one is open
-    }[system]
-
-
-def _gitlab_mark(edge: str, title: str, options: str = "") -> str:
-    return f"\x1b[0Ksection_{edge}:{int(time.time())}:gpumatrix_{title.lower().replace(' ', '_')}{options}\r\x1b[0K"

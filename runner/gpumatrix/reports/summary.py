@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -18,11 +17,21 @@ from gpumatrix.reports.failures import (
     grouped,
     is_old,
     largest_first,
-    patterns,
+    shown_attempt,
     signature,
-    telling_attempt,
+    where_they_fail,
 )
-from gpumatrix.reports.wording import STATUS_TONES, TITLES, Tone, has_change, listing, plural, shift_words, story
+from gpumatrix.reports.wording import (
+    CHANGE_TITLES,
+    STATUS_TONES,
+    Tone,
+    cell_names,
+    describe_change,
+    has_change,
+    listing,
+    plural,
+    result_details,
+)
 from gpumatrix.verdict.model import (
     AbsentTest,
     CellStatus,
@@ -37,9 +46,20 @@ from gpumatrix.verdict.model import (
 
 T = TypeVar("T")
 
+_NOT_STARTED = (CellStatus.UNAVAILABLE, CellStatus.DESELECTED)
+_CELL_ORDER = (CellStatus.FAILED, CellStatus.INCOMPLETE, CellStatus.PASSED, *_NOT_STARTED)
+_NOTABLE = RED | {Outcome.FLAKY, Outcome.WAIVED, Outcome.MISSING}
+_GAINS: dict[ChangeKind, Callable[[Result, EarlierResult], float]] = {
+    ChangeKind.FIXED: lambda result, before: 0,
+    ChangeKind.SLOWER: lambda result, before: result.duration - before.seconds,
+    ChangeKind.HUNGRIER: lambda result, before: (result.peak_memory_mib or 0) - (before.peak_memory_mib or 0),
+}
+
 
 @dataclass(frozen=True)
 class Limits:
+    """How much a format has space for."""
+
     items: int  # in a section
     tests: int  # a section with no more tests than this names them all
     examples: int  # the tests that an item names otherwise
@@ -49,16 +69,20 @@ class Limits:
 
 @dataclass(frozen=True)
 class Mention:
+    """A test that an item names."""
+
     test: str
     where: str = ""
     note: str = ""  # the report's own words
     log: str | None = None
     repro: str = ""
-    story: str = ""
+    details: str = ""
 
 
 @dataclass(frozen=True)
 class Item:
+    """One entry of a section, such as all the tests that failed in one way."""
+
     label: str = ""  # the report's own words
     tone: Tone | None = None
     where: str = ""
@@ -76,46 +100,7 @@ class Section:
     more_items: int = 0
 
 
-def bounded(
-    title: str, groups: Sequence[Sequence[T]], item: Callable[[Sequence[T], Sequence[T]], Item], limits: Limits
-) -> Section:
-    """`item` gets a group, and those of its members that it is to name."""
-    few = sum(map(len, groups)) <= limits.tests
-    items = []
-    for group in groups if few else groups[: limits.items]:
-        named = group if few else group[: limits.examples]
-        items.append(replace(item(group, named), more_tests=len(group) - len(named)))
-    return Section(title, items, len(groups) - len(items))
-
-
-def where(result: Result) -> str:
-    return "/".join(filter(None, (result.target, result.group, result.entry)))
-
-
-def cell_names(keys: Collection[tuple[str, str]], every: Sequence[CellVerdict]) -> str:
-    """A whole column is named `target/*`, and a whole row `*/group`."""
-    columns = _whole(Counter(target for target, _ in keys), Counter(cell.target for cell in every))
-    rows = _whole(Counter(group for _, group in keys), Counter(cell.group for cell in every))
-    return listing(
-        f"{target}/*" if target in columns else f"{'*' if group in rows else target}/{group}" for target, group in keys
-    )
-
-
-def _whole(some: Counter[str], every: Counter[str]) -> set[str]:
-    return {name for name, count in some.items() if count == every[name] > 1}
-
-
-_CELL_ORDER = (
-    CellStatus.FAILED,
-    CellStatus.INCOMPLETE,
-    CellStatus.PASSED,
-    CellStatus.UNAVAILABLE,
-    CellStatus.DESELECTED,
-)
-_NOTABLE = RED | {Outcome.FLAKY, Outcome.WAIVED, Outcome.MISSING}
-
-
-def outline(verdict: Verdict, limits: Limits) -> list[Section]:
+def summary_sections(verdict: Verdict, limits: Limits) -> list[Section]:
     notable = [result for result in verdict.results if result.outcome in _NOTABLE]
     red, flaky, waived, missing = (
         [result for result in notable if result.outcome in outcomes]
@@ -124,12 +109,14 @@ def outline(verdict: Verdict, limits: Limits) -> list[Section]:
     groups = failure_groups(red)
     new, old = ([group for group in groups if is_old(group[0]) is wanted] for wanted in (False, True))
     advice = dict(verdict.advice)
-    brief = replace(limits, items=limits.items // 2, tests=limits.tests // 2, examples=1, tracebacks=0)
+    shorter = replace(limits, items=limits.items // 2, tests=limits.tests // 2, examples=1, tracebacks=0)
     sections = [
-        _failures(TITLES[ChangeKind.NEW_FAILURE] if verdict.comparison else "Failures", new, verdict, advice, limits),
-        underneath(verdict, limits),
-        _failures(TITLES[ChangeKind.STILL_FAILING], old, verdict, advice, brief if new else limits),
-        *other_changes(verdict, limits),
+        _failures(
+            CHANGE_TITLES[ChangeKind.NEW_FAILURE] if verdict.comparison else "Failures", new, verdict, advice, limits
+        ),
+        _environment_changes(verdict, limits),
+        _failures(CHANGE_TITLES[ChangeKind.STILL_FAILING], old, verdict, advice, shorter if new else limits),
+        *_other_changes(verdict, limits),
         _repeats([*red, *flaky, *waived], verdict.repeat, limits),
         _flaky(flaky, limits),
         _waived(waived, limits),
@@ -145,12 +132,17 @@ def outline(verdict: Verdict, limits: Limits) -> list[Section]:
 def _failures(
     title: str, groups: Sequence[Sequence[Result]], verdict: Verdict, advice: dict[str, str], limits: Limits
 ) -> Section:
-    """It takes from `advice` what it says, so that each cause's is said once."""
-    places = iter(patterns(groups[: max(limits.items, limits.tests)], verdict))
+    """Removes from `advice` what it shows, so that each cause's advice appears once."""
+    places = iter(where_they_fail(groups[: max(limits.items, limits.tests)], verdict))
+
+    def mention(result: Result) -> Mention:
+        failed = len(failed_attempts(result))
+        note = f"failed {failed} times" if failed > 1 and verdict.repeat == 1 else ""
+        return replace(_mention(result), note=note, repro=result.repro)
 
     def item(group: Sequence[Result], named: Sequence[Result]) -> Item:
         cause, message = explanation(group[0])
-        attempt = telling_attempt(group[0])
+        attempt = shown_attempt(group[0])
         quoted = (attempt.traceback or attempt.output) if attempt and len(groups) <= limits.tracebacks else None
         return Item(
             _label(group, cause),
@@ -159,21 +151,53 @@ def _failures(
             first_lines(message),
             excerpt(quoted, limits.excerpt_lines),
             advice.pop(cause, None) if cause else None,
-            [replace(_mention(result, _tries(result, verdict.repeat)), repro=result.repro) for result in named],
+            [mention(result) for result in named],
         )
 
-    return bounded(title, groups, item, limits)
+    return _bounded(title, groups, item, limits)
 
 
-def _tries(result: Result, repeat: int) -> str:
-    failed = len(failed_attempts(result))
-    return f"failed {failed} times" if failed > 1 and repeat == 1 else ""
+def _environment_changes(verdict: Verdict, limits: Limits) -> Section:
+    changes = verdict.comparison.environment_changes if verdict.comparison else ()
+    items = [
+        Item(message=[one_line(f"{describe_change(change)}  ({cell_names(change.cells, verdict.cells)})", 500)])
+        for change in changes[: limits.items + limits.items // 2]
+    ]
+    return Section("Changed underneath", items, len(changes) - len(items))
+
+
+def _other_changes(verdict: Verdict, limits: Limits) -> list[Section]:
+    if verdict.comparison is None:
+        return []
+    changed = [result for result in verdict.results if result.change]
+    fixed, slower, hungrier = (_largest(kind, changed, limits.tests // 4) for kind in _GAINS)
+    return [fixed, _absences(verdict.comparison.absences, limits), slower, hungrier]
+
+
+def _largest(kind: ChangeKind, changed: Sequence[Result], count: int) -> Section:
+    def gain(result: Result) -> float:
+        assert result.change and result.change.before
+        return _GAINS[kind](result, result.change.before)
+
+    results = sorted((result for result in changed if has_change(result, kind)), key=gain, reverse=True)
+    named = [Mention(result.test, _where(result), details=result_details(result)) for result in results[:count]]
+    return Section(CHANGE_TITLES[kind], [Item(tests=named, more_tests=len(results) - len(named))] if named else [])
+
+
+def _absences(absences: Sequence[AbsentTest], limits: Limits) -> Section:
+    def item(group: Sequence[AbsentTest], named: Sequence[AbsentTest]) -> Item:
+        tests = [Mention(absence.test, absence.where) for absence in named]
+        return Item(plural(len(group), "test"), Tone.WARNING, message=[one_line(group[0].reason)], tests=tests)
+
+    groups = largest_first(absences, lambda absence: absence.reason)
+    fewer = replace(limits, items=limits.items // 2, tests=limits.tests // 2)
+    return _bounded(CHANGE_TITLES[ChangeKind.NO_LONGER_RUNS], groups, item, fewer)
 
 
 def _repeats(results: Sequence[Result], repeat: int, limits: Limits) -> Section:
     failed = [result for result in results if failed_attempts(result)] if repeat > 1 else []
     failed.sort(key=lambda result: -len(failed_attempts(result)))
-    named = [Mention(result.test, where(result), _share_that_failed(result)) for result in failed[: 2 * limits.tests]]
+    named = [Mention(result.test, _where(result), _share_that_failed(result)) for result in failed[: 2 * limits.tests]]
     items = [Item(tests=named, more_tests=len(failed) - len(named))] if failed else []
     return Section(f"Repeated {repeat:,} times", items)
 
@@ -189,24 +213,24 @@ def _flaky(results: Sequence[Result], limits: Limits) -> Section:
         tests = [_mention(result) for result in named]
         return Item(_label(group, cause), Tone.WARNING, message=first_lines(message), tests=tests)
 
-    return bounded("Flaky", largest_first(results, signature), item, limits)
+    return _bounded("Flaky", largest_first(results, signature), item, limits)
 
 
 def _waived(results: Sequence[Result], limits: Limits) -> Section:
     def item(group: Sequence[Result], named: Sequence[Result]) -> Item:
-        tests = [Mention(result.test, where(result), story=story(result)) for result in named]
+        tests = [Mention(result.test, _where(result), details=result_details(result)) for result in named]
         return Item(_label(group), Tone.WARNING, message=first_lines(group[0].waiver), tests=tests)
 
-    return bounded("Waived", largest_first(results, lambda result: result.waiver), item, limits)
+    return _bounded("Waived", largest_first(results, lambda result: result.waiver), item, limits)
 
 
 def _missing(results: Sequence[Result], limits: Limits) -> Section:
     def item(group: Sequence[Result], named: Sequence[Result]) -> Item:
-        tests = [Mention(result.test, where(result)) for result in named]
+        tests = [Mention(result.test, _where(result)) for result in named]
         return Item(_label(group), Tone.WARNING, message=first_lines(group[0].message), tests=tests)
 
     groups = largest_first(results, lambda result: result.message)
-    return bounded("Missing", groups, item, replace(limits, tests=limits.tests // 2))
+    return _bounded("Missing", groups, item, replace(limits, tests=limits.tests // 2))
 
 
 def _cells(verdict: Verdict, limits: Limits) -> list[Section]:
@@ -231,10 +255,9 @@ def _cells(verdict: Verdict, limits: Limits) -> list[Section]:
         ]
         return Section(title, items, len(alike) - len(items))
 
-    left_out = (CellStatus.UNAVAILABLE, CellStatus.DESELECTED)
     return [
-        section("Cell details", [cells for cells in groups if cells[0].status not in left_out]),
-        section("Not run", [cells for cells in groups if cells[0].status in left_out]),
+        section("Cell details", [cells for cells in groups if cells[0].status not in _NOT_STARTED]),
+        section("Not run", [cells for cells in groups if cells[0].status in _NOT_STARTED]),
     ]
 
 
@@ -257,7 +280,7 @@ def _audit(findings: Sequence[Finding], limits: Limits) -> Section:
     folded = len(expected) > limits.tests // 2
     groups = largest_first((finding for finding in findings if not (folded and finding.expected)), reason)
     groups.sort(key=lambda group: not group[0].blocking)
-    section = bounded("Audit", groups, item, replace(limits, tests=limits.tests // 2))
+    section = _bounded("Audit", groups, item, replace(limits, tests=limits.tests // 2))
     rest = largest_first(expected, reason) if folded else []
     counted = [item(group, ()) for group in rest[: limits.items // 2]]
     return Section("Audit", [*section.items, *counted], section.more_items + len(rest) - len(counted))
@@ -280,50 +303,22 @@ def _label(group: Sequence[Result], cause: str | None = None) -> str:
     return f"{len(group):,} {group[0].outcome.value}" + (f" ({one_line(cause, 40)})" if cause else "")
 
 
-def _mention(result: Result, note: str = "") -> Mention:
-    attempt = telling_attempt(result)
-    return Mention(result.test, where(result), note, attempt.log if attempt else None, story=story(result))
+def _mention(result: Result) -> Mention:
+    attempt = shown_attempt(result)
+    return Mention(result.test, _where(result), log=attempt.log if attempt else None, details=result_details(result))
 
 
-_GAINS: dict[ChangeKind, Callable[[Result, EarlierResult], float]] = {
-    ChangeKind.FIXED: lambda result, before: 0,
-    ChangeKind.SLOWER: lambda result, before: result.duration - before.seconds,
-    ChangeKind.HUNGRIER: lambda result, before: (result.peak_memory_mib or 0) - (before.peak_memory_mib or 0),
-}
+def _bounded(
+    title: str, groups: Sequence[Sequence[T]], item: Callable[[Sequence[T], Sequence[T]], Item], limits: Limits
+) -> Section:
+    """One item for each group, within the limits. `item` gets a group, and the members that it is to name."""
+    few = sum(map(len, groups)) <= limits.tests
+    items = []
+    for group in groups if few else groups[: limits.items]:
+        named = group if few else group[: limits.examples]
+        items.append(replace(item(group, named), more_tests=len(group) - len(named)))
+    return Section(title, items, len(groups) - len(items))
 
 
-def underneath(verdict: Verdict, limits: Limits) -> Section:
-    shifts = verdict.comparison.environment_changes if verdict.comparison else ()
-    items = [
-        Item(message=[one_line(f"{shift_words(shift)}  ({cell_names(shift.cells, verdict.cells)})", 500)])
-        for shift in shifts[: limits.items + limits.items // 2]
-    ]
-    return Section("Changed underneath", items, len(shifts) - len(items))
-
-
-def other_changes(verdict: Verdict, limits: Limits) -> list[Section]:
-    if verdict.comparison is None:
-        return []
-    changed = [result for result in verdict.results if result.change]
-    fixed, slower, hungrier = (_largest(kind, changed, limits.tests // 4) for kind in _GAINS)
-    return [fixed, _absences(verdict.comparison.absences, limits), slower, hungrier]
-
-
-def _largest(kind: ChangeKind, changed: Sequence[Result], count: int) -> Section:
-    def gain(result: Result) -> float:
-        assert result.change and result.change.before
-        return _GAINS[kind](result, result.change.before)
-
-    results = sorted((result for result in changed if has_change(result, kind)), key=gain, reverse=True)
-    named = [Mention(result.test, where(result), story=story(result)) for result in results[:count]]
-    return Section(TITLES[kind], [Item(tests=named, more_tests=len(results) - len(named))] if named else [])
-
-
-def _absences(absences: Sequence[AbsentTest], limits: Limits) -> Section:
-    def item(group: Sequence[AbsentTest], named: Sequence[AbsentTest]) -> Item:
-        tests = [Mention(absence.test, absence.where) for absence in named]
-        return Item(plural(len(group), "test"), Tone.WARNING, message=[one_line(group[0].reason)], tests=tests)
-
-    groups = largest_first(absences, lambda absence: absence.reason)
-    fewer = replace(limits, items=limits.items // 2, tests=limits.tests // 2)
-    return bounded(TITLES[ChangeKind.NO_LONGER_RUNS], groups, item, fewer)
+def _where(result: Result) -> str:
+    return "/".join(filter(None, (result.target, result.group, result.entry)))

@@ -1,4 +1,4 @@
-"""The summary that ends a run."""
+"""Lays out the summary that ends a run, for a terminal."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from pathlib import Path
 from gpumatrix.reports.escaping import one_line, pasteable, plain, visible
 from gpumatrix.reports.files import PAGE
 from gpumatrix.reports.grid import render_grid
-from gpumatrix.reports.summary import Item, Limits, Mention, Section, outline
-from gpumatrix.reports.wording import Tone, moment_words, paint, verdict_sentence
+from gpumatrix.reports.summary import Item, Limits, Mention, Section, summary_sections
+from gpumatrix.reports.wording import Tone, describe_run, paint, verdict_sentence
 from gpumatrix.verdict.model import RunStatus, Verdict
 
 _LIMITS = Limits(items=8, tests=20, examples=2, tracebacks=3, excerpt_lines=8)
@@ -22,20 +22,21 @@ _VERDICT_TONES = {RunStatus.PASSED: Tone.GOOD, RunStatus.FAILED: Tone.BAD, RunSt
 
 def render_summary(verdict: Verdict, *, width: int, colour: bool, out: Path | None = None) -> str:
     """Inert text with no final newline. `out` is the report folder, in which logs lie."""
-    page = _Page(max(width, _NARROWEST), colour, out)
-    blocks = [render_grid(verdict, width=page.width, colour=colour)]
-    blocks += ["\n".join(page.section(section)) for section in outline(verdict, _LIMITS)]
+    layout = _Layout(max(width, _NARROWEST), colour, out)
+    blocks = [render_grid(verdict, width=layout.width, colour=colour)]
+    blocks += ["\n".join(layout.section(section)) for section in summary_sections(verdict, _LIMITS)]
+    sentence = layout.wrapped(verdict_sentence(verdict), "")
     closing = [
-        one_line(f"Baseline: {moment_words(verdict.comparison.baseline)}") if verdict.comparison else "",
-        page.line(f"Report: {_openable(out / PAGE)}") if out else "",
-        *(paint(line, _VERDICT_TONES[verdict.status], colour) for line in page.wrapped(verdict_sentence(verdict), "")),
+        one_line(f"Baseline: {describe_run(verdict.comparison.baseline)}") if verdict.comparison else "",
+        layout.line(f"Report: {_openable(out / PAGE)}") if out else "",
+        *(paint(line, _VERDICT_TONES[verdict.status], colour) for line in sentence),
     ]
     blocks.append("\n".join(filter(None, closing)))
     return "\n\n".join(filter(None, blocks))
 
 
 @dataclass(frozen=True)
-class _Page:
+class _Layout:
     width: int
     colour: bool
     out: Path | None
@@ -51,13 +52,13 @@ class _Page:
 
     def section(self, section: Section) -> Iterator[str]:
         yield self.line(section.title, Tone.STRONG)
-        roomy = any(item.excerpt or any(test.repro for test in item.tests) for item in section.items)
+        spaced = any(item.excerpt or any(test.repro for test in item.tests) for item in section.items)
         for index, item in enumerate(section.items):
-            if roomy and index:
+            if spaced and index:
                 yield ""
             yield from self.item(item)
         if section.more_items:
-            if roomy:
+            if spaced:
                 yield ""
             yield f"  ... and {section.more_items:,} more like these, in report.json"
 
@@ -92,7 +93,7 @@ class _Page:
         else:
             yield self.line(indent + test)
             yield from self.wrapped(f"({aside})", indent + "  ")
-        yield from self.wrapped(one_line(mention.story), indent + "  ")
+        yield from self.wrapped(one_line(mention.details), indent + "  ")
         if mention.log:
             yield self.line(f"{indent}  log: {_openable(self.out / mention.log if self.out else Path(mention.log))}")
         if mention.repro:

@@ -6,7 +6,7 @@ import functools
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import Enum
 
 from gpumatrix.events.types import NOT_RUN, RED, Outcome
@@ -45,6 +45,14 @@ STATUS_TONES = {
     CellStatus.UNAVAILABLE: Tone.QUIET,
     CellStatus.DESELECTED: Tone.QUIET,
 }
+CHANGE_TITLES = {
+    ChangeKind.NEW_FAILURE: "New failures",
+    ChangeKind.STILL_FAILING: "Still failing",
+    ChangeKind.FIXED: "Fixed",
+    ChangeKind.NO_LONGER_RUNS: "No longer run",
+    ChangeKind.SLOWER: "Much slower",
+    ChangeKind.HUNGRIER: "Much hungrier",
+}
 
 
 def paint(text: str, tone: Tone | None, colour: bool) -> str:
@@ -82,6 +90,20 @@ def gpu_names(cells: Iterable[CellVerdict]) -> list[str]:
     return models(gpu.name for cell in cells for gpu in cell.gpus)
 
 
+def cell_names(keys: Collection[tuple[str, str]], every: Sequence[CellVerdict]) -> str:
+    """A whole column is named `target/*`, and a whole row `*/group`."""
+    columns = _whole((target for target, _ in keys), (cell.target for cell in every))
+    rows = _whole((group for _, group in keys), (cell.group for cell in every))
+    return listing(
+        f"{target}/*" if target in columns else f"{'*' if group in rows else target}/{group}" for target, group in keys
+    )
+
+
+def _whole(some: Iterable[str], every: Iterable[str]) -> set[str]:
+    totals = Counter(every)
+    return {name for name, count in Counter(some).items() if count == totals[name] > 1}
+
+
 def verdict_sentence(verdict: Verdict) -> str:
     counts: Counter[Outcome] = Counter()
     for cell in verdict.cells:
@@ -104,7 +126,7 @@ def verdict_sentence(verdict: Verdict) -> str:
     if counts[Outcome.MISSING]:
         clauses.append(f"{counts[Outcome.MISSING]:,} missing")
 
-    # A failed cell is news only where no failed test accounts for it.
+    # A failed cell is worth a mention only where no failed test accounts for it.
     statuses = Counter(cell.status for cell in verdict.cells if not has_red_test(cell))
     noted = [CellStatus.FAILED, CellStatus.INCOMPLETE]
     if passed or not ran:
@@ -128,49 +150,39 @@ def has_red_test(cell: CellVerdict) -> bool:
     return any(cell.counts.get(outcome) for outcome in RED)
 
 
-TITLES = {
-    ChangeKind.NEW_FAILURE: "New failures",
-    ChangeKind.STILL_FAILING: "Still failing",
-    ChangeKind.FIXED: "Fixed",
-    ChangeKind.NO_LONGER_RUNS: "No longer run",
-    ChangeKind.SLOWER: "Much slower",
-    ChangeKind.HUNGRIER: "Much hungrier",
-}
-
-
 def has_change(result: Result, kind: ChangeKind) -> bool:
     return result.change is not None and kind in result.change.kinds
 
 
-def moment_words(moment: RunStamp) -> str:
-    day = time.strftime("%Y-%m-%d", time.gmtime(moment.started)) if moment.started else ""
-    if moment.commit:
-        return f"commit {moment.commit[:10]}" + (f" of {day}" if day else "")
+def describe_run(run: RunStamp) -> str:
+    day = time.strftime("%Y-%m-%d", time.gmtime(run.started)) if run.started else ""
+    if run.commit:
+        return f"commit {run.commit[:10]}" + (f" of {day}" if day else "")
     return f"the run of {day}" if day else "the baseline"
 
 
-def shift_words(shift: EnvironmentChange) -> str:
-    if shift.before and shift.now:
-        return f"{shift.what}: {_short_digest(shift.before)} -> {_short_digest(shift.now)}"
-    return f"{shift.what}: {shift.now} added" if shift.now else f"{shift.what}: {shift.before} removed"
+def describe_change(change: EnvironmentChange) -> str:
+    if change.before and change.now:
+        return f"{change.what}: {_short_digest(change.before)} -> {_short_digest(change.now)}"
+    return f"{change.what}: {change.now} added" if change.now else f"{change.what}: {change.before} removed"
 
 
 def _short_digest(value: str) -> str:
     return value[:19] if value.startswith("sha256:") else value
 
 
-def story(result: Result) -> str:
+def result_details(result: Result) -> str:
     """What is known of a result beyond its message. It may hold users' text."""
     # A remark is what the runner found out about a failure, such as that it passes alone.
     phrases = [next((attempt.remark for attempt in reversed(result.attempts) if attempt.remark), None)]
     if result.change is not None:
-        phrases += [_change_words(kind, result.change, result) for kind in result.change.kinds]
+        phrases += [_describe_difference(kind, result.change, result) for kind in result.change.kinds]
     if result.past is not None:
-        phrases.append(past_words(result.past))
+        phrases.append(describe_past(result.past))
     return "; ".join(filter(None, phrases))
 
 
-def _change_words(kind: ChangeKind, change: Change, result: Result) -> str | None:
+def _describe_difference(kind: ChangeKind, change: Change, result: Result) -> str | None:
     before = change.before
     if before is None:
         return "not in the baseline"
@@ -185,7 +197,7 @@ def _change_words(kind: ChangeKind, change: Change, result: Result) -> str | Non
                 return f"{did} on {there} in the baseline, now fails on {change.gpu or result.target}"
             return f"{did} in the baseline"
         case ChangeKind.FIXED if before.past.failing_since:
-            return f"had been failing since {moment_words(before.past.failing_since)}"
+            return f"had been failing since {describe_run(before.past.failing_since)}"
         case ChangeKind.NO_LONGER_RUNS:
             return "ran in the baseline"
         case ChangeKind.SLOWER:
@@ -196,13 +208,13 @@ def _change_words(kind: ChangeKind, change: Change, result: Result) -> str | Non
 
 
 @functools.cache
-def past_words(past: Past) -> str:
+def describe_past(past: Past) -> str:
     ran = [OUTCOMES[letter] for letter in past.outcomes if OUTCOMES[letter] not in NOT_RUN]
     failures = (outcome in RED or outcome is Outcome.WAIVED for outcome in ran)
     streaks = [len(list(runs)) for failed, runs in itertools.groupby(failures) if failed]
     phrases = []
     if past.failing_since and streaks and streaks[-1] > 1:
-        phrases.append(f"failing since {moment_words(past.failing_since)}")
+        phrases.append(f"failing since {describe_run(past.failing_since)}")
         if not past.ever_passed:
             phrases.append("has never passed")
     if len(ran) > 1 and Outcome.FLAKY in ran:

@@ -15,7 +15,7 @@ from gpumatrix.matrix.ci import SlurmRunner, smallest
 from gpumatrix.planning.selection import Choice
 from gpumatrix.remote.slurm.client import JOB_PREFIX
 from gpumatrix.remote.slurm.submission import SlurmJob, slurm_log
-from gpumatrix.reports.ci_summary import SWITCH
+from gpumatrix.reports.ci_summary import CI_SUMMARY_VARIABLE
 
 _MARGIN_SECONDS = 600  # around a group's `time_limit`, for starting the container and writing the results
 _REPORT_MINUTES = 30
@@ -124,7 +124,7 @@ def _script(body: str, settings: JobSettings) -> str:
         # Slurm numbers GPUs by their place on the bus, and CUDA by default puts the fastest first.
         "export CUDA_DEVICE_ORDER=PCI_BUS_ID",
         # Where a pipeline submits, only the command that waits is to write to its summary.
-        f"export {SWITCH}=off",
+        f"export {CI_SUMMARY_VARIABLE}=off",
         *(f"export {name}={shlex.quote(value)}" for name, value in settings.env.items()),
     ]
     return "\n".join([*lines, body, ""])
