@@ -89,7 +89,7 @@ def test_a_secret_reaches_the_tests_and_nothing_else(anywhere):
         def test_has_it():
             assert len(token) == 52
             listed = subprocess.run("cat /proc/[0-9]*/cmdline", shell=True, capture_output=True).stdout
-            assert b"zygote" in listed and token.encode() not in listed
+            assert b"forkserver" in listed and token.encode() not in listed
         def test_prints(): print(token); assert token == "other"
         def test_crashes(): print(token); os.abort()
         def test_skips(): pytest.skip(token)

@@ -105,7 +105,7 @@ def test_a_test_that_kills_the_agent_is_blamed_the_second_time(project):
     project.between_healthy_tests("""
         def test_kills_the_agent():
             pid = os.getpid()
-            while b"zygote" in Path(f"/proc/{pid}/cmdline").read_bytes():
+            while b"forkserver" in Path(f"/proc/{pid}/cmdline").read_bytes():
                 pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
             os.kill(pid, signal.SIGKILL)
             time.sleep(100)

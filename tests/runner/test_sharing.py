@@ -140,7 +140,7 @@ def test_a_spare_collects_while_an_isolated_test_runs(project):
     assert (project.run().code, len(project.lines("imports"))) == (0, 2)
 
 
-def test_a_library_that_spoils_a_zygote_costs_no_test(project):
+def test_a_library_that_spoils_a_fork_server_costs_no_test(project):
     project.with_gpus("H100")
     project.env["PYTHONPATH"] += f":{project.root.parent / 'site'}"
     project.write("../site/triton/__init__.py", "import stub_gpu; stub_gpu.init()")

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from gpumatrix.agent.child import Child
+from gpumatrix.agent.supervisor.child import Child
 
 PIDS = """
     def note(name):
@@ -169,17 +169,17 @@ def test_isolated_tests_of_one_xdist_group_never_overlap(project):
 
 def test_a_spare_that_is_given_up_before_its_birth_is_heard_of_ends(tmp_path):
     spare = Child(str(tmp_path / "spare"), on_message=None)
-    zygote = """if True:
+    fork_server = """if True:
         import os, sys
-        from gpumatrix.agent import keeper, zygote
+        from gpumatrix.agent import channel, reaper
         told = os.dup(1)
-        if keeper.fork_kept(sys.argv[1]):
-            slot = zygote.take_slot(sys.argv[1])
+        if reaper.fork_under_reaper(sys.argv[1]):
+            opened = channel.open_channel(sys.argv[1])
             os.write(told, b"born\\n")
-            slot.next_order()
+            opened.next_order()
         os.wait()
     """
-    with subprocess.Popen([sys.executable, "-c", zygote, spare.folder], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen([sys.executable, "-c", fork_server, spare.folder], stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout.readline() == b"born\n"
             spare.discard()

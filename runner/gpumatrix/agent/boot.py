@@ -17,8 +17,9 @@ def main() -> None:
     )
     assert spec is not None
     sys.modules[PACKAGE] = importlib.util.module_from_spec(spec)
-    role, *arguments = sys.argv[1:] or ["supervisor"]
-    importlib.import_module(f"{PACKAGE}.{role}").main(*arguments)
+    entry_point, *arguments = sys.argv[1:] or ["supervisor.main:main"]
+    module, function = entry_point.split(":")
+    getattr(importlib.import_module(f"{PACKAGE}.{module}"), function)(*arguments)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Finding, holding and ending process trees on Linux."""
+"""Finds, measures and ends processes and their trees on Linux."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import signal
 
 from .unpatched import os, time
 
+AGENT_FOLDER = os.path.dirname(__file__)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 PARENT, SESSION, _THREAD_COUNT, START_TIME = 1, 3, 17, 19  # places in `status_of`
@@ -41,8 +42,9 @@ def signal_when_parent_dies(number: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
 
 
-def agent_command(python: str, role: str, *arguments: str) -> list[str]:
-    return [python, "-u", os.path.join(os.path.dirname(__file__), "boot.py"), role, *arguments]
+def agent_command(python: str, entry_point: str, *arguments: str) -> list[str]:
+    """An entry point is `module:function`, within the agent."""
+    return [python, "-u", os.path.join(AGENT_FOLDER, "boot.py"), entry_point, *arguments]
 
 
 def read_proc(path: str) -> str:

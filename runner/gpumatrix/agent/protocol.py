@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Union
 
 if TYPE_CHECKING:
-    from typing_extensions import NotRequired, Required
+    from typing_extensions import NotRequired
 
 Message = dict[str, Any]
 
@@ -21,24 +21,31 @@ PAUSE = -1  # nothing for now
 FINISH = -2
 RECLAIMED = -3  # what was queued has been taken back
 
+# The variables that set one worker apart from the others.
+WORKER_ID, ARTIFACTS_VARIABLE = "PYTEST_XDIST_WORKER", "GPUMATRIX_ARTIFACTS"
+WORKER_VARIABLES = (WORKER_ID, "MASTER_PORT", "GPUMATRIX_PORT", ARTIFACTS_VARIABLE)
+
 # Parts of messages
 
 TryOutcome = Literal["passed", "failed", "skipped", "xfailed", "crashed", "timeout", "missing", "unfit"]
 Stage = Literal["proof", "setup", "turn", "sanitizer"]
+Role = Literal["forkserver", "collector", "worker", "controller"]
 Hit = Union[int, Sequence[int]]  # a line's number or, where branches are measured, the two numbers of a jump
 
 
-class TryResult(TypedDict, total=False):  # how one try of a test went; what does not apply is left out
-    outcome: Required[TryOutcome]
+class DeathEvidence(TypedDict, total=False):  # what a dead process left to explain itself
+    traceback: str
+    output: str
+    host_oom: bool  # whether it died for want of RAM
+
+
+class TryDetails(DeathEvidence, total=False):  # what does not apply is left out; any failure has a traceback
     duration: float
     message: str
     errors: list[str]  # the chain of exceptions, outermost first
-    traceback: str
-    output: str
     remark: str
     cause: str  # only where the text could not show it
     fault: str  # the driver's name for what spoiled the CUDA context
-    host_oom: bool  # present if its process died: whether for want of RAM
     earlier: list[TryResult]  # a rerun plugin's failed tries
     retire: bool  # its worker takes no further test
     will_retry: bool  # its worker waits for `retry`
@@ -59,6 +66,10 @@ class TryResult(TypedDict, total=False):  # how one try of a test went; what doe
     left_mib: int  # what they hold after a release
     artifacts: str  # for the supervisor: the folder to make `files` of
     imported: list[str]  # for the supervisor: the folders of the GPU libraries
+
+
+class TryResult(TryDetails):  # how one try of a test went
+    outcome: TryOutcome
 
 
 class FileResult(TryResult):  # a file that failed or was skipped as it was collected
@@ -111,12 +122,9 @@ class TranscriptEntry(TypedDict):  # a test's last try, for a controller
     recorded: str | None
 
 
-class ExitReport(TypedDict, total=False):  # empty unless a process died outside any test
+class ExitReport(DeathEvidence, total=False):  # empty unless a process died outside any test
     trouble: str
     status: Literal["failed", "incomplete"]  # "failed" if absent
-    output: str
-    traceback: str
-    host_oom: bool
 
 
 # From the host to the supervisor
@@ -349,6 +357,132 @@ AboutSession = Union[CollectedMessage, BrokenMessage, LostMessage, CoveredMessag
 FromWorker = Union[WorkingMessage, WantTestsMessage, StartMessage, FixturesReadyMessage, AskRetryMessage, ResultMessage]
 AboutWorker = Union[FromWorker, ReturnedMessage, ExitedMessage]
 ToHost = Union[AboutContainer, AboutSession, AboutWorker]
+
+# From the supervisor to a child
+
+
+class CommandsSpec(OpenCommandsMessage):  # the message that opened the session, as it is saved for the children
+    root: str  # the project's folder
+    scratch: str  # holds the channels
+
+
+class PytestSpec(OpenPytestMessage):  # likewise
+    root: str
+    scratch: str
+    controlled: bool  # it has a controller
+
+
+Spec = Union[CommandsSpec, PytestSpec]
+# A module, its environment if that has changed, its library's file, and whether the warning filters that it adds last.
+ImportStep = tuple[str, Union[dict[str, str], None], str, bool]
+
+
+class PreloadMessage(TypedDict):  # to a fork server; answered by `preloaded`
+    op: Literal["preload"]
+    imports: list[ImportStep]
+
+
+class ForkMessage(TypedDict):  # to a fork server
+    op: Literal["fork"]
+    role: Role
+    folder: str  # the new child's channel
+    env: dict[str, str]
+
+
+class ForkWorkerMessage(TypedDict):  # to a collector
+    op: Literal["fork_worker"]
+    worker: int
+    folder: str
+    env: dict[str, str]
+
+
+class WorkMessage(TypedDict):  # to a collector or a spare: become this worker
+    op: Literal["work"]
+    worker: int
+
+
+class ConfigureNodeMessage(TypedDict):  # to a controller: write this worker's `workerinput`
+    op: Literal["configure_node"]
+    folder: str
+    name: str
+
+
+class ProceedMessage(TypedDict):  # to a worker in lockstep: run the test; to a collector or controller: end the session
+    op: Literal["go", "end"]
+
+
+ToPytest = Union[ForkWorkerMessage, WorkMessage, ConfigureNodeMessage, ProceedMessage, RetryAnswerMessage, RetryMessage]
+ToChild = Union[PreloadMessage, ForkMessage, ToPytest]
+
+# From a child to the supervisor, beside those that it passes on to the host
+
+
+class PidMessage(TypedDict):  # the first of a child's reaper, and the first of the child
+    op: Literal["reaper", "born"]
+    pid: int
+
+
+class ExitMessage(TypedDict):  # the last, from its reaper
+    op: Literal["exit"]
+    code: int | None
+    leaked: list[str]
+
+
+class SetupCommandMessage(TypedDict):  # `setup` is at this command
+    op: Literal["setup_command"]
+    text: str
+
+
+class StepDoneMessage(TypedDict):  # a `Stage` is over
+    op: Literal["step_done"]
+    failure: str | None
+    environment: dict[str, str]
+
+
+class CannotStartMessage(TypedDict):  # from a fork server
+    op: Literal["cannot_start"]
+    reason: str
+
+
+class PreloadedMessage(TypedDict):
+    op: Literal["preloaded"]
+    safe: int  # how many of the imports left it fit to fork
+    spoiled: bool
+
+
+class ImportingMessage(TypedDict):  # the collector is importing a heavy library
+    op: Literal["importing"]
+    step: ImportStep
+
+
+class CollectingMessage(TypedDict):
+    op: Literal["collecting"]
+    file: str | None  # None after the last
+
+
+class FailingMessage(TypedDict):  # sent before the test's teardown, which may hang or crash
+    op: Literal["failing"]
+    message: str
+    errors: list[str]
+    traceback: str
+
+
+class SessionFailedMessage(TypedDict):  # a hook or a plugin has failed the session
+    op: Literal["session_failed"]
+    status: int
+
+
+class StateMessage(
+    TypedDict
+):  # it is the controller; it cannot be forked; a plugin reruns its test; its tests are over
+    op: Literal["controlling", "unforkable", "rerun", "finishing"]
+
+
+FromStep = Union[SetupCommandMessage, StepDoneMessage]
+FromForkServer = Union[CannotStartMessage, PreloadedMessage]
+FromCollector = Union[ImportingMessage, CollectingMessage, CollectedMessage]
+FromPytest = Union[FromCollector, FromWorker, CoveredMessage, FailingMessage, SessionFailedMessage, StateMessage]
+FromChild = Union[PidMessage, ExitMessage, FromStep, FromForkServer, FromPytest]
 
 # Framing
 

@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 from .processes import describe_exit
-from .seats import OWN_VARIABLES
+from .protocol import WORKER_VARIABLES
 
 # `set -e` alone would end bash, and with it the variables, functions and jobs that later commands need. So where it is
 # about to, this trap leaves each function and sourced file, and then goes on with the outermost loop.
@@ -94,7 +94,7 @@ class Shell:
             ["bash", "-o", "pipefail", "-c", _LOOP, "bash", *arguments],
             pass_fds=(commands, statuses),
             cwd=folder if os.path.isdir(folder) else self._first[0],
-            env={**environment, **{name: os.environ[name] for name in OWN_VARIABLES if name in os.environ}},
+            env={**environment, **{name: os.environ[name] for name in WORKER_VARIABLES if name in os.environ}},
             start_new_session=True,
         )
         os.close(commands)

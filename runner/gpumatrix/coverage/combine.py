@@ -19,7 +19,7 @@ import msgspec
 from coverage import CoverageData
 from coverage.files import GlobMatcher, prep_patterns
 
-from gpumatrix.agent.coverage_data import REPORT_OPTIONS, digest_of
+from gpumatrix.agent.plugins.coverage_data import REPORT_OPTIONS, digest_of
 from gpumatrix.checkout.files import walk
 from gpumatrix.checkout.git import top_of_checkout
 from gpumatrix.coverage.pieces import Piece, unpack

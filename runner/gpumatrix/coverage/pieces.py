@@ -10,7 +10,7 @@ from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
-from gpumatrix.agent.coverage_data import Covered
+from gpumatrix.agent.plugins.coverage_data import NewCoverage
 from gpumatrix.agent.protocol import Message
 from gpumatrix.events.json_files import NOT_JSON, WRONG_SHAPE, decode
 
@@ -30,7 +30,7 @@ class Packer:
 
     def __init__(self, mask: Callable[[str], str]) -> None:
         self._mask = mask
-        self._covered = Covered()
+        self._covered = NewCoverage()
         self.count = 0
 
     def pack(self, piece: Message) -> str | None:

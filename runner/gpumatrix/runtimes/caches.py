@@ -22,7 +22,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
-from gpumatrix.agent.caches import KEYED, KeyedCache
+from gpumatrix.agent.plugins.gpu_libraries import KEYED, KeyedCache
 from gpumatrix.checkout.code_files import CodeFiles, UnknownCode, importable_folders, read_code_files
 from gpumatrix.checkout.files import project_top
 from gpumatrix.checkout.git import top_of_checkout

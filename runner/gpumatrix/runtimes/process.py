@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from gpumatrix.agent.caches import KEYED
+from gpumatrix.agent.plugins.gpu_libraries import KEYED
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.architectures import architecture_flags
 from gpumatrix.images.build_venv import make_overlay, prepare_venv, with_project

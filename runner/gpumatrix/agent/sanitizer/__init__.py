@@ -1,1 +1,1 @@
-"""Runs tests under NVIDIA's compute-sanitizer, one instance for each worker, and charges them with what it finds."""
+"""Runs tests under NVIDIA's compute-sanitizer, one instance for each worker. Start with tool.py."""

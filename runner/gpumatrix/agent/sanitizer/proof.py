@@ -1,4 +1,4 @@
-"""Proof that the tool works here: it must report a fault that is planted for it.
+"""Proof that compute-sanitizer works here: it must report a fault that is planted for it.
 
 Its exit code proves nothing. Some builds exit with 0 having run no program at all.
 """
@@ -14,9 +14,10 @@ from collections.abc import Sequence
 from .. import cuda
 from ..clipping import read_file
 from ..processes import agent_command
-from . import launches, log, tool
+from . import log, tool
 
 _KERNEL = "gpumatrix_planted_fault"
+_FILTERS = ("--kernel-", "--launch-skip", "-s", "--nvtx-include", "--nvtx-exclude", "--target-processes")
 _STARTED = "The program was started."
 _FAULTS = {
     "memcheck": "st.global.u32 [%address + 4], %thread;",
@@ -43,7 +44,7 @@ _PTX = """
 """
 
 
-def objection(name: str, own: Sequence[str], folder: str) -> str | None:
+def why_unusable(name: str, own: Sequence[str], folder: str) -> str | None:
     """Why tests cannot be checked here, if they cannot. What the tool said then is printed."""
     program = tool.find()
     if program is None:
@@ -54,7 +55,7 @@ def objection(name: str, own: Sequence[str], folder: str) -> str | None:
         _show(output, folder)
         said = "" if report is None else f" ({report.summary})"
         return f"{program} cannot check this GPU: {name} missed a planted fault{said}"
-    if launches.has_filter(own) and not launches.any_checked(folder):
+    if any(word.startswith(_FILTERS) for word in own) and not log.any_checked(folder):
         return f"{program} does not tell whether the filter in sanitizer_args matches any kernel; remove the filter"
     # The user's options may well leave out the planted kernel.
     if own and _STARTED not in (output := _try(program, name, own, folder)):
@@ -66,9 +67,9 @@ def objection(name: str, own: Sequence[str], folder: str) -> str | None:
 def _try(program: str, name: str, own: Sequence[str], folder: str) -> str:
     with contextlib.suppress(FileNotFoundError):
         os.remove(log.log_path(folder))
-    words = [*tool.command(program, name, own, folder), *agent_command(sys.executable, "sanitizer.proof", name)]
+    words = [*tool.command(program, name, own, folder), *agent_command(sys.executable, "sanitizer.proof:main", name)]
     try:
-        env = {**os.environ, **launches.logging_to(folder)}
+        env = {**os.environ, **log.log_launches_to(folder)}
         return subprocess.run(words, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace").stdout
     except OSError as error:
         return str(error)

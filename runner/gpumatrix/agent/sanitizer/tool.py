@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..processes import agent_command
-from ..protocol import Message
-from . import launches
-from .log import log_path
+from ..protocol import Role, Spec
+from .log import log_launches_to, log_path
 
 NAME = "compute-sanitizer"
 ABSENT = f"{NAME} is not on PATH or in the CUDA toolkit's folder; use `image: {{flavor: devel}}`, which has it"
@@ -43,8 +42,10 @@ def command(program: str, tool: str, own: Sequence[str], folder: str) -> list[st
     return [program, "--tool", tool, "--log-file", log_path(folder).replace("%", "%%"), *defaults, *own]
 
 
-def start_again_under_it(spec: Message, folder: str, role: str) -> NoReturn:
+def restart_under_it(spec: Spec, folder: str, role: Role) -> NoReturn:
     os.chdir(spec["root"])
-    words = command(find() or sys.exit(ABSENT), spec["sanitizer"], spec["sanitizer_args"], folder)
-    os.environ.update(launches.logging_to(folder))
-    os.execv(words[0], [*words, *agent_command(sys.executable, "sanitizer.inside", folder, role)])
+    words = command(find() or sys.exit(ABSENT), str(spec["sanitizer"]), spec["sanitizer_args"], folder)
+    os.environ.update(log_launches_to(folder))
+    os.execv(
+        words[0], [*words, *agent_command(sys.executable, "forkserver.main:restart_under_sanitizer", folder, role)]
+    )

@@ -1,4 +1,4 @@
-"""Containers that share a network take turns with the tool.
+"""Containers that share a network take turns with compute-sanitizer.
 
 It finds its program at an abstract socket that is named after the process id. Such names belong to the network, and
 each container numbers its processes from 1. Two would attach to each other's programs, and hang or report nothing.

@@ -39,7 +39,7 @@ with open(options["--log-file"], "w") as log:
         print("========= Error: Device not supported. Please refer to the documentation.", file=log)
     elif broken == "runs nothing":
         sys.exit(0)
-    elif "sanitizer.proof" in words and "--kernel-name" not in options:
+    elif "sanitizer.proof:main" in words and "--kernel-name" not in options:
         launch("gpumatrix_planted_fault", options)
         print("========= Invalid __global__ write of size 4 bytes", file=log)
         print("=========     at gpumatrix_planted_fault+0x30", file=log)

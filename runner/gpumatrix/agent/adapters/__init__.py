@@ -1,1 +1,0 @@
-"""Fits well-known pytest plugins to a session that several processes share."""

@@ -1,0 +1,154 @@
+"""The fork server: it imports pytest and the suite's heavy libraries once, and forks a child for each order."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterator
+
+from .. import processes
+from ..channel import Channel, open_channel
+from ..plugins import gpu_libraries
+from ..plugins.known_packages import HEAVY, origin_of
+from ..protocol import ImportStep, Role, Spec
+from ..reaper import fork_under_reaper
+from . import arguments
+
+
+@contextlib.contextmanager
+def _ending_quietly() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:  # it has unwound, and its traceback would only be in the way
+        os._exit(1)
+
+
+def main(folder: str) -> None:
+    os.setsid()  # not every build of Python can ask posix_spawn for this
+    processes.signal_when_parent_dies(signal.SIGKILL)
+    channel = Channel(folder)
+    spec = channel.read_spec()
+    if reason := _prepare(spec):
+        channel.send({"op": "cannot_start", "reason": reason})
+    else:
+        _serve(channel, spec)
+
+
+def restart(folder: str, role: Role) -> None:
+    """The entry point of a child that has started Python anew, and goes on with its channel."""
+    channel = open_channel(folder)
+    sys.exit(_prepare(channel.read_spec()) or _run(channel, role))
+
+
+def restart_under_sanitizer(folder: str, role: Role) -> None:
+    gpu_libraries.turn_off_cupy_pool()
+    # The tool hides a child's fatal signal, and waits for any daemon that it leaves. A reaper inside does neither.
+    if fork_under_reaper(folder):
+        restart(folder, role)
+    os.wait()
+
+
+@_ending_quietly()
+def _serve(channel: Channel, spec: Spec) -> None:
+    preloader = None
+    while True:
+        order = channel.next_order()
+        processes.reap()
+        if order["op"] == "preload":
+            preloader = preloader or Preloader()
+            safe = preloader.replay(order["imports"], channel)
+            channel.send({"op": "preloaded", "safe": safe, "spoiled": safe < len(order["imports"])})
+        elif order["op"] == "fork" and fork_under_reaper(order["folder"]):
+            channel.close()
+            channel = open_channel(order["folder"])
+            os.environ.update(order["env"])
+            gpu_libraries.reseed()
+            if order["role"] != "forkserver":
+                if spec["sanitizer"]:
+                    from ..sanitizer.tool import restart_under_it
+
+                    restart_under_it(spec, channel.folder, order["role"])
+                sys.exit(_run(channel, order["role"]))
+
+
+def _prepare(spec: Spec) -> str | None:
+    """Makes this process look like `python -m pytest`. Returns why the session cannot start, if it cannot."""
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8", errors="replace")  # type: ignore[union-attr]
+    if not os.path.isdir(spec["workdir"]):
+        return f"workdir {spec['workdir']} does not exist"
+    os.chdir(spec["workdir"])
+    if spec["op"] == "open_commands":
+        return None
+    try:
+        import pytest
+    except ImportError:
+        return f"pytest is not installed for {sys.executable}; add it to the image's requirements"
+    if int(pytest.__version__.partition(".")[0]) < 7:
+        return f"gpumatrix needs pytest 7 or later, and {sys.executable} has {pytest.__version__}"
+    sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
+    sys.argv = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *arguments.as_typed(spec)]
+    return None
+
+
+@_ending_quietly()
+def _run(channel: Channel, role: Role) -> int:
+    spec = channel.read_spec()  # it may have changed since the server started
+    if spec["op"] == "open_commands":
+        from ..worker.commands import run_commands
+
+        run_commands(channel, spec)
+        return 0
+    from ..worker.main import run_pytest
+
+    return run_pytest(channel, spec, role, arguments.for_pytest(spec))
+
+
+class Preloader:
+    """Imports the heavy libraries in the way that the collector's `ImportLog` saw the suite do it."""
+
+    def __init__(self) -> None:
+        self._for_imports = dict(os.environ)
+
+    def replay(self, steps: list[ImportStep], channel: Channel) -> int:
+        """Import them. Returns how many were safe to import: fewer than all means that this process is spoiled."""
+        from ..worker.fork_safety import ForkSafety
+
+        safety, lasting = ForkSafety(channel), dict(os.environ)
+        for done, (name, environment, file, keeps_filters) in enumerate(steps):
+            self._for_imports = environment or self._for_imports
+            if name in sys.modules:
+                continue
+            _set_environment(self._for_imports)
+            libraries = {library: sys.modules[library] for library in HEAVY & sys.modules.keys()}
+            with contextlib.nullcontext() if keeps_filters else warnings.catch_warnings():
+                if not _imports_alike(name, file) or safety.cuda_started():
+                    return done
+            # transformers replaces itself in some of its imports. The suite would hold the old one, and get the new.
+            if any(sys.modules.get(library) is not module for library, module in libraries.items()):
+                return done
+            lasting.update(os.environ.items() - self._for_imports.items())
+            self._for_imports = dict(os.environ)
+        _set_environment(lasting)
+        return 0 if safety.process_hazard() else len(steps)
+
+
+def _imports_alike(name: str, file: str) -> bool:
+    if origin_of(name.partition(".")[0]) != file:
+        return False
+    try:
+        importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        return error.name == name  # the suite only asked whether it is there
+    except Exception:
+        return False
+    return True
+
+
+def _set_environment(environment: dict[str, str]) -> None:
+    os.environ.clear()
+    os.environ.update(environment)

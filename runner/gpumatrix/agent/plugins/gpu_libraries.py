@@ -1,0 +1,157 @@
+"""What the agent knows of torch, CuPy, JAX and their kin: builds, compiler caches, memory pools and random seeds.
+
+It imports none of them: that would be slow, and might start CUDA.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import os
+import re
+import sys
+import types
+from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
+from typing import Any, NamedTuple
+
+from ..clipping import read_file
+from .known_packages import installed_in
+
+# Builds
+
+# With a file that is mapped into each process that has imported it.
+LIBRARIES = {"torch": r"_C\.[^/]*so", "jaxlib": r"[^/]*\.so", "cupy": r"_core/[^/]*\.so"}
+
+
+class LibraryBuild(NamedTuple):
+    name: str
+    cuda: int | None  # the major version; None for a build without CUDA
+
+
+def imported_folders() -> list[str]:
+    """The folders of those that this process has imported. A test may have put anything in their place."""
+    modules = [sys.modules.get(name) for name in LIBRARIES]
+    files = [vars(module).get("__file__") for module in modules if type(module) is types.ModuleType]
+    return [file.rpartition("/")[0] for file in files if isinstance(file, str)]
+
+
+def build_in(folder: str) -> LibraryBuild | None:
+    """None where its files do not say."""
+    parent, library = os.path.split(folder)
+    if library == "torch":
+        source = read_file(os.path.join(folder, "version.py"))
+        version = re.search(r"^__version__\b.*= *['\"](.+)['\"]", source, re.MULTILINE)
+        cuda = re.search(r"^cuda\b.*= *(?:None|['\"](\d+))", source, re.MULTILINE)
+        return LibraryBuild(f"torch {version[1]}", int(cuda[1]) if cuda[1] else None) if version and cuda else None
+    beside = installed_in([parent])
+    named = {"jaxlib": r"jax-cuda(\d+)-(?:plugin|pjrt)", "cupy": r"cupy-cuda(\d\d)\w+"}.get(library)
+    if named is None:
+        return None
+    builds = [
+        LibraryBuild(f"{name} {beside[name]}", int(found[1])) for name in beside if (found := re.fullmatch(named, name))
+    ]
+    if not builds and library == "jaxlib" and "cuda" not in beside.get("jaxlib", "cuda"):
+        return LibraryBuild(f"jaxlib {beside['jaxlib']}", None)
+    return min(builds, key=lambda build: build.cuda or 0, default=None)
+
+
+# Compilers whose caches miss some changes to the code. The host keeps their folders only while nothing changes.
+
+
+class KeyedCache(NamedTuple):
+    variable: str
+    folder: str
+    follows_python: bool  # an edit to a Python file can make it stale
+
+
+KEYED = (
+    KeyedCache("TORCHINDUCTOR_CACHE_DIR", "inductor", True),  # misses a custom op's backward and its fake
+    KeyedCache("VLLM_CACHE_ROOT", "vllm", True),  # holds an Inductor cache of its own
+    KeyedCache("NUMBA_CACHE_DIR", "numba", True),  # misses the functions that a kernel calls
+    KeyedCache("CUPY_CACHE_DIR", "cupy", False),  # misses the project's headers
+)
+
+
+def caches_apart(entry: int, environment: Mapping[str, str]) -> dict[str, str]:
+    """Folders for an entry whose variables may change what is compiled. One that the group chose stays."""
+    ours = {name: folder for name, *_ in KEYED if (folder := os.environ.get(name)) and folder == environment.get(name)}
+    return {name: os.path.join(folder, f"entry-{entry}") for name, folder in ours.items()}
+
+
+# Memory pools
+
+
+def has_pool() -> bool:
+    return "torch" in sys.modules or "cupy" in sys.modules
+
+
+def _torch() -> Any:
+    cuda = sys.modules.get("torch.cuda")
+    return cuda if cuda is not None and cuda.is_initialized() and not cuda.is_current_stream_capturing() else None
+
+
+def pool_bytes() -> tuple[int, int]:
+    """The bytes in use, and the most that were reserved, in torch's and CuPy's allocators on the current GPU."""
+    in_use = peak = 0
+    if torch := _torch():
+        stats = torch.memory_stats_as_nested_dict()
+        in_use, peak = int(stats["allocated_bytes"]["all"]["current"]), int(stats["reserved_bytes"]["all"]["peak"])
+    if cupy := sys.modules.get("cupy"):
+        pool = cupy.get_default_memory_pool()
+        in_use, peak = in_use + int(pool.used_bytes()), peak + int(pool.total_bytes())
+    return in_use, peak
+
+
+def release_pools() -> None:
+    if torch := _torch():
+        torch.empty_cache()
+        torch.reset_peak_memory_stats()
+    if cupy := sys.modules.get("cupy"):
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
+class _CupyWithoutPool:
+    _is_searching = False
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name != "cupy" or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        loader: Any = spec and spec.origin and spec.loader
+        if loader:
+            execute = loader.exec_module
+
+            def execute_without_pool(module: Any) -> None:
+                execute(module)
+                module.cuda.set_allocator(None)
+
+            loader.exec_module = execute_without_pool
+        return spec
+
+
+def turn_off_cupy_pool() -> None:
+    """No variable of CuPy's does. To compute-sanitizer, a pool is one valid allocation."""
+    if os.environ.get("GPUMATRIX_CUPY_POOL") == "0":
+        sys.meta_path.insert(0, _CupyWithoutPool())
+
+
+# Random seeds
+
+_LARGEST_CHOSEN_SEED = 1 << 40  # torch draws 64 bits for its own
+
+
+def reseed() -> None:
+    """Gives a fork its own random numbers, as Python does for `random`, unless the suite has seeded them."""
+    with contextlib.suppress(AttributeError):
+        if numpy := sys.modules.get("numpy.random"):
+            bits = numpy.mtrand._rand._bit_generator
+            if bits._seed_seq is not None:  # `numpy.random.seed` drops it
+                bits.state = type(bits)().state
+    with contextlib.suppress(AttributeError):
+        if (torch := sys.modules.get("torch")) and torch.default_generator.initial_seed() > _LARGEST_CHOSEN_SEED:
+            torch.default_generator.seed()

@@ -1,0 +1,122 @@
+"""Starts the fork servers, and has processes forked from the one with the most imports that is known to be safe."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import sys
+from typing import Callable
+
+from ..processes import agent_command
+from ..protocol import DeathEvidence, ForkMessage, FromChild, ImportStep, Role
+from .child import Child, Children
+
+
+class ForkServers:
+    """An import may make a server unfit to fork, so a fork of it, the loader, tries them and then takes its place."""
+
+    def __init__(
+        self,
+        children: Children,
+        environment: dict[str, str],
+        timeout: float,
+        on_death: Callable[[str, DeathEvidence], None],
+    ) -> None:
+        self._children, self._timeout, self._on_death = children, timeout, on_death
+        self._servers = [self._start_first(environment)]
+        self._loader: Child | None = None
+        self._loading = False
+        self._steps: list[ImportStep] = []  # the imports that no server has yet
+        self._loaded = 0  # how many of them the loader has
+        self._preloads = False
+        self._met_hazard = False
+        self._pending: list[ForkMessage] = []  # they wait for the loader
+
+    def fork(self, child: Child, role: Role, env: dict[str, str], *, warm: bool) -> None:
+        """A warm one has the heavy libraries already."""
+        order: ForkMessage = {"op": "fork", "folder": child.folder, "role": role, "env": env}
+        if warm:
+            self._pending.append(order)
+            self.preload()
+        else:
+            self._servers[0].order(order)
+
+    def note_import(self, step: ImportStep) -> None:
+        if not self._met_hazard:
+            self._steps.append(step)
+            self._proceed()
+
+    def preload(self) -> None:
+        """From now on, import what the collector imports, while it does."""
+        self._preloads = True
+        self._proceed()
+
+    def stop_preloading(self) -> None:
+        self._preloads = False
+        self._end_loader()
+
+    def close(self) -> None:
+        self._end_loader()
+        for server in self._servers:
+            server.discard()
+
+    def _start_first(self, environment: dict[str, str]) -> Child:
+        server = self._children.add(self._from_server)
+        python = sys.executable
+        if environment.get("PATH") != os.environ.get("PATH"):
+            python = _python_on(environment.get("PATH"), otherwise=python)
+        command = agent_command(python, "forkserver.main:main", server.folder)
+        server.reaper = server.pid = os.posix_spawn(python, command, environment)
+        return server
+
+    def _proceed(self) -> None:
+        if self._loading:
+            return
+        if self._preloads and self._loaded < len(self._steps):
+            if self._loader is None:
+                self._loader = self._children.add(self._from_loader)
+                self._servers[-1].order({"op": "fork", "folder": self._loader.folder, "role": "forkserver", "env": {}})
+            self._loading = True
+            self._loader.set_deadline(self._timeout)
+            self._loader.order({"op": "preload", "imports": self._steps[self._loaded :]})
+            return
+        if self._pending and self._loader is not None:
+            self._loader.on_message = self._from_server
+            self._servers.append(self._loader)
+            self._loader, self._steps, self._loaded = None, self._steps[self._loaded :], 0
+        for order in self._pending:
+            self._servers[-1].order(order)
+        self._pending.clear()
+
+    def _from_loader(self, loader: Child, message: FromChild) -> None:
+        self._loading = False
+        loader.set_deadline(None)
+        self._loaded = self._loaded + message["safe"] if message["op"] == "preloaded" else 0
+        if message["op"] != "preloaded" or message["spoiled"]:
+            self._met_hazard = True
+            self._steps = self._steps[: self._loaded]  # start again, with those before the one to blame
+            self._end_loader()
+        self._proceed()
+
+    def _end_loader(self) -> None:
+        if self._loader is not None:
+            self._loader.discard()
+        self._loader, self._loading, self._loaded = None, False, 0
+
+    def _from_server(self, server: Child, message: FromChild) -> None:
+        evidence = server.evidence(None)
+        server.close()
+        reason = message["reason"] if message["op"] == "cannot_start" else "the process that starts pytest died"
+        self._on_death(reason, evidence)
+
+
+def _python_on(path: str | None, otherwise: str) -> str:
+    """The interpreter of an environment that setup activated."""
+    known = os.environ.get("PATH", "").split(os.pathsep)
+    for folder in (path or "").split(os.pathsep):
+        if folder in known:
+            break
+        found = shutil.which("python", path=folder) or shutil.which("python3", path=folder)
+        if found:
+            return os.path.abspath(found)
+    return otherwise

@@ -1,0 +1,92 @@
+"""The supervisor's loop: it passes on what the host and the children say, and outlives whatever the tests do."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import time
+
+from .. import ownership, processes
+from ..protocol import FromHost, MessageReader
+from .child import CHECK_EVERY, Children
+from .gpu_use import GpuWatcher
+from .host import HostConnection
+from .preparation import Preparation
+from .session import SupervisedCommands, SupervisedPytest, SupervisedSession
+
+_HEARTBEAT_EVERY = 5.0
+
+
+class Supervisor:
+    _preparation: Preparation
+    _session: SupervisedSession
+
+    def __init__(self, children: Children, from_host: int, to_host: int) -> None:
+        self._children, self._from_host, self._host = children, from_host, HostConnection(to_host)
+        self._gpu_watcher: GpuWatcher | None = None
+
+    def serve(self) -> None:
+        """Until the host closes the stream, or dies."""
+        reader = MessageReader[FromHost]()
+        checked = heartbeat = time.monotonic()
+        while True:
+            if self._children.read_all(or_until_readable=self._from_host):
+                data = os.read(self._from_host, 1 << 20)
+                if not data:
+                    return
+                for message in reader.feed(data):
+                    self._handle(message)
+            now = time.monotonic()
+            if now - checked >= CHECK_EVERY:
+                checked = now
+                if self._gpu_watcher and not self._host.is_withholding:  # until then, the proof itself uses the GPU
+                    self._gpu_watcher.scan_processes(now)
+                self._children.check_all(now)
+            if now - heartbeat >= _HEARTBEAT_EVERY:
+                heartbeat = now
+                self._host.send_heartbeat()
+            self._host.flush_and_pause()
+
+    def _handle(self, message: FromHost) -> None:
+        host, children = self._host, self._children
+        if message["op"] == "hello":
+            self._preparation = Preparation(host, children, message)
+        elif message["op"] == "open_pytest" or message["op"] == "open_commands":
+            environment = self._preparation.environment
+            if message["has_gpu"]:
+                self._gpu_watcher = GpuWatcher({**environment, **message["env"]}, host.send)
+                host.before_sending = self._gpu_watcher.take_from
+            if message["op"] == "open_pytest":
+                self._session = SupervisedPytest(host, children, message, environment)
+            else:
+                self._session = SupervisedCommands(host, children, message, environment)
+        else:
+            self._session.handle(message)
+
+
+def main() -> None:
+    # Nothing that is started from here can reach the host's streams.
+    from_host, to_host = os.dup(0), os.dup(1)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    processes.adopt_orphans()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    # A background job inherits this as ignored, and so would the tests.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    scratch = tempfile.mkdtemp(prefix="gpumatrix-")
+    children = Children(scratch)
+    try:
+        os.mkdir(os.path.join(scratch, "tmp"))
+        Supervisor(children, from_host, to_host).serve()
+    except (BrokenPipeError, ConnectionError):
+        pass
+    finally:
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP, signal.SIGINT})
+        children.end_all()
+        processes.end_descendants()
+        shutil.rmtree(scratch, ignore_errors=True)
+        ownership.hand_back()
