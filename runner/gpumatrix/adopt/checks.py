@@ -15,7 +15,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
-from gpumatrix.agent.protocol import Message, MessageReader, encode
+from gpumatrix.agent.protocol import Message, MessageReader, ToHost, encode
 from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.events.secrets import masker_for
 from gpumatrix.execution.machine import launch_for
@@ -292,7 +292,7 @@ def _try_gpus(container: RunningContainer, greeting: Message, fix: str) -> tuple
     timer.start()
     try:
         container.write(encode(greeting))
-        lines = MessageReader[Message]()
+        lines = MessageReader[ToHost]()
         while data := container.read():
             for message in lines.feed(data):
                 if message["op"] in ("proven", "unusable"):

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Generic, TypeVar
 import msgspec
 
 from gpumatrix.agent.plugins.coverage_data import NewCoverage
-from gpumatrix.agent.protocol import Message
+from gpumatrix.agent.protocol import CoveragePiece
 from gpumatrix.events.json_files import NOT_JSON, WRONG_SHAPE, decode
 
 _MOST_BYTES = 1 << 28
@@ -33,13 +33,14 @@ class Packer:
         self._covered = NewCoverage()
         self.count = 0
 
-    def pack(self, piece: Message) -> str | None:
+    def pack(self, piece: CoveragePiece) -> str | None:
         """None if it holds nothing new."""
         for name, (digest, plugin) in piece["files"].items():
             self._covered.add_file(name, digest, plugin)
         for context, files in piece["hits"].items():
             for name, hits in files.items():
-                self._covered.add_hits(self._mask(context), name, hits if type(hits[0]) is int else map(tuple, hits))
+                hashable = [hit if isinstance(hit, int) else tuple(hit) for hit in hits]
+                self._covered.add_hits(self._mask(context), name, hashable)
         new = self._covered.take()
         if new is None:
             return None
