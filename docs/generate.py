@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable, Iterator
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from gpumatrix.cli.parser import build_parsers, load_command
+from gpumatrix.matrix import ci, document, image, model, nvidia, values
+from gpumatrix.matrix.keys import Key, keys_of
+from gpumatrix.matrix.schema import descriptions, schema
 
 DOCS = Path(__file__).parent
 NOTICE = "<!-- Written by docs/generate.py. Change the code, and run that again. -->"
@@ -63,9 +68,77 @@ def _spelling(action: argparse.Action) -> str:
     return " ".join([*action.option_strings[-1:], value + ("..." if action.nargs == "+" else "")]).strip()
 
 
+def matrix_reference() -> str:
+    """The introductions in reference/matrix.md.in, with each {{NAME}} filled in. A class's name stands for its keys."""
+    title, _, text = (DOCS / "reference/matrix.md.in").read_text(encoding="utf-8").partition("\n")
+    known = {name: item for module in (model, image, ci, document, values) for name, item in vars(module).items()}
+    facts = _matrix_facts(re.findall(r"(?m)^## (.*)", text))
+
+    def fill(found: re.Match[str]) -> str:
+        if found[1] in facts:
+            return facts[found[1]]
+        item = known[found[1]]
+        if isinstance(item, int):  # a limit
+            return f"{item:,}" if item % 2**20 else f"{item // 2**20} MiB"
+        return _key_list(item)
+
+    notice = NOTICE.replace("the code", "the code or matrix.md.in")
+    return f"{title}\n\n{notice}\n" + re.sub(r"\{\{(\w+)\}\}", fill, text)
+
+
+def _matrix_facts(headings: list[str]) -> dict[str, str]:
+    first_cuda = [
+        f"| {_versions(gpu for gpu, first in nvidia.FIRST_CUDA.items() if first == cuda)} | {_versions([cuda])} |"
+        for cuda in sorted(set(nvidia.FIRST_CUDA.values()))
+    ]
+    excludes = [
+        f"- `{source}` cannot go with {', '.join(f'`{name}`' for name in names if name not in image.EXCLUDES)}."
+        for source, names in image.EXCLUDES.items()
+    ]
+    return {
+        "contents": " · ".join(f"[{heading}](#{heading.lower().replace(' ', '-')})" for heading in headings),
+        "families": "; ".join(f"`{name}` is {_versions(gpus)}" for name, gpus in nvidia.FAMILIES.items()),
+        "cards": ", ".join(nvidia.CARDS),
+        "cuda_tags": ", ".join(nvidia.CUDA_TAGS.values()),
+        "first_cuda": "\n".join(first_cuda),
+        "excludes": "\n".join(excludes),
+    }
+
+
+def _key_list(record: type) -> str:
+    described = descriptions(record)
+    lines = []
+    for name, key in keys_of(record).items():
+        note = "required" if key.required else ", ".join(filter(None, (_default(key), "pytest only" * key.pytest_only)))
+        form = re.sub(r"[*_<>]", r"\\\g<0>", key.kind.form)
+        lines += [f"- **`{name}`**{f' ({note})' if note else ''}: {described[name]}\\", f"  *Takes {form}.*"]
+    return "\n".join(lines)
+
+
+def _default(key: Key) -> str:
+    match key.default:
+        case bool(switch):
+            written = str(switch).lower()
+        case float(seconds):
+            written = f"{seconds / 3600:g}h" if seconds >= 3600 else f"{seconds / 60:g}m"
+        case int() | str() if key.default != ".":
+            written = str(key.default)
+        case (_, *_):
+            written = f"[{', '.join(key.default)}]"
+        case _:  # nothing, or something that the description explains
+            return ""
+    return f"default `{written}`"
+
+
+def _versions(versions: Iterable[tuple[int, int]]) -> str:
+    return ", ".join(map(nvidia.dotted, versions))
+
+
 # From each file's path below docs/ to the function that gives its text.
 GENERATED: dict[str, Callable[[], str]] = {
     "reference/commands.md": command_reference,
+    "reference/matrix.md": matrix_reference,
+    "matrix.schema.json": lambda: json.dumps(schema(), indent=1) + "\n",
 }
 
 if __name__ == "__main__":

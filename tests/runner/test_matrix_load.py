@@ -7,12 +7,12 @@ import pytest
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.gpu_spec import GpuSpec
 from gpumatrix.matrix.image import ImageSpec
-from gpumatrix.matrix.keys import keys_of
 from gpumatrix.matrix.load import find_matrix, load_matrix
 from gpumatrix.matrix.model import CausePattern, Entry, Group, Mount, Waiver
+from gpumatrix.matrix.schema import schema
 from support.matrices import load_text, matrix_text
 
-REFERENCE = Path(__file__).parents[2] / "docs" / "matrix.md"
+REFERENCE = Path(__file__).parents[2] / "docs/reference/matrix.md"
 SAMPLE = """\
 version: 1
 image:
@@ -208,13 +208,16 @@ def test_finding_the_matrix(project):
         load_matrix(inner)
 
 
-def test_the_reference_has_working_examples_and_every_group_key(project):
+def test_the_reference_has_working_examples_and_every_key(project):
     page = REFERENCE.read_text()
     (project / "tests").mkdir()
     (project / "tests/requirements.txt").touch()
+    (project / "pyproject.toml").touch()
     examples = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     assert examples
     for example in examples:
         lacking = [line for line in matrix_text().splitlines() if line.partition(":")[0] + ":" not in example]
         assert load_text(project, "\n".join([example, *lacking])).groups
-    assert [key for key in keys_of(Group) if f"`{key}`" not in page] == []
+    for mapping in (schema(), *schema()["definitions"].values()):
+        assert [key for key, form in mapping["properties"].items() if form["description"] not in page] == []
+        assert [key for key in mapping["properties"] if f"`{key}`" not in page] == []

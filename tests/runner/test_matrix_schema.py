@@ -96,7 +96,9 @@ def test_what_loads_is_valid_and_what_is_offered_loads(tmp_path, path):
 def test_the_examples_are_valid(project):
     Draft7Validator.check_schema(SCHEMA)
     assert json.loads(project.call("schema").output) == SCHEMA
-    assert json.loads((ROOT / "docs/matrix.schema.json").read_text()) == SCHEMA, "write it with `gpumatrix schema`"
+    assert json.loads((ROOT / "docs/matrix.schema.json").read_text()) == SCHEMA, (
+        "renew it with `python docs/generate.py`"
+    )
     VALIDATOR.validate(yaml.load((ROOT / "matrix.yaml").read_text(), yaml.BaseLoader))
-    for example in re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/matrix.md").read_text(), re.DOTALL):
+    for example in re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/reference/matrix.md").read_text(), re.DOTALL):
         VALIDATOR.validate(EVERY_MAPPING | json.loads(json.dumps(yaml.safe_load(example), default=str)))

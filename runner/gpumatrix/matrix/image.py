@@ -111,8 +111,8 @@ class Install:
     """The project under test, as pip is to install it."""
 
     folder: Path
-    path: ClassVar[Key] = Key(kinds.one_line("a folder"), ".")
-    """The project's folder, which must hold a `pyproject.toml` or a `setup.py`."""
+    path: ClassVar[Key] = Key(kinds.one_line("a folder"))
+    """The project's folder, which must hold a `pyproject.toml` or a `setup.py`. By default it is the matrix's."""
     extras: tuple[str, ...] = key(kinds.set_of(kinds.matching(kinds.NAME, "the name of an extra")), ())
     """The project's extras to install with it."""
     options: tuple[str, ...] = key(kinds.arguments, ())

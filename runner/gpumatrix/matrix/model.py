@@ -154,7 +154,7 @@ class Group:
     secrets: tuple[str, ...] = key(kinds.set_of(kinds.secret_name), ())
     """Variables to pass in from the host. Their values are masked in logs and reports. `env` may not set them too."""
     workdir: str = key(kinds.workdir, ".")
-    """The working folder, either relative to the matrix or absolute in the container."""
+    """The working folder, relative to the matrix or absolute in the container. By default it is the matrix's."""
     image: ClassVar[Key] = Key(image_layer)
     """Overrides the keys of each target's `image` for this group."""
     user: str | None = key(_user, None)

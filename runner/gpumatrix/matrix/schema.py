@@ -46,6 +46,7 @@ def _mapping_schema(record: type) -> Schema:
     described = descriptions(record)
     properties = {}
     for name, key in keys_of(record).items():
+        assert name in described, f"{record.__name__}.{name} needs a docstring under it, which describes the key"
         # In this draft, what stands beside a reference is not read.
         shape = {"allOf": [key.kind.schema]} if "$ref" in key.kind.schema else key.kind.schema
         properties[name] = {"description": described[name], **shape}
