@@ -8,10 +8,15 @@ from __future__ import annotations
 import json
 import struct
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, TypeVar, Union
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Union
 
 if TYPE_CHECKING:
-    from typing_extensions import NotRequired
+    from typing_extensions import NotRequired, TypedDict
+else:
+
+    class TypedDict(dict):  # the real one compiles every annotation, which would slow the start of three processes
+        def __init_subclass__(cls, total=True): ...
+
 
 Message = dict[str, Any]
 

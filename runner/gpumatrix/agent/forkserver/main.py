@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import importlib
 import os
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from .. import processes
 from ..channel import Channel, open_channel
+from ..node_ids import in_both
 from ..plugins import gpu_libraries
 from ..plugins.known_packages import HEAVY, origin_of
-from ..protocol import ImportStep, Role, Spec
+from ..protocol import ImportStep, PytestSpec, Role, Spec
 from ..reaper import fork_under_reaper
-from . import arguments
 
 
 @contextlib.contextmanager
@@ -91,7 +92,7 @@ def _prepare(spec: Spec) -> str | None:
     if int(pytest.__version__.partition(".")[0]) < 7:
         return f"gpumatrix needs pytest 7 or later, and {sys.executable} has {pytest.__version__}"
     sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
-    sys.argv = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *arguments.as_typed(spec)]
+    sys.argv = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *_shown_arguments(spec)]
     return None
 
 
@@ -105,7 +106,7 @@ def _run(channel: Channel, role: Role) -> int:
         return 0
     from ..worker.main import run_pytest
 
-    return run_pytest(channel, spec, role, arguments.for_pytest(spec))
+    return run_pytest(channel, spec, role, _real_arguments(spec))
 
 
 class Preloader:
@@ -152,3 +153,39 @@ def _imports_alike(name: str, file: str) -> bool:
 def _set_environment(environment: dict[str, str]) -> None:
     os.environ.clear()
     os.environ.update(environment)
+
+
+# The arguments that pytest starts with, and those that the suite sees
+
+
+def _real_arguments(spec: PytestSpec) -> list[str]:
+    # A flag goes first, or a bare `--cov` at the end of addopts would take the first path for its value.
+    return ["-pno:gpumatrix", *_paths(spec, spec["tests"]), *spec["args"]]
+
+
+def _shown_arguments(spec: PytestSpec) -> list[str]:
+    """What a person would have given pytest for these tests."""
+    paths = _plain(_paths(spec, spec["tests"]))
+    if spec["only"]:
+        paths = list(dict.fromkeys(in_both(_plain(_paths(spec, spec["only"])), paths or ["."]))) or paths
+    filters = [word for option in (("-k", spec["keyword"]), ("-m", spec["markexpr"])) if option[1] for word in option]
+    return [*paths, *spec["args"], *filters]
+
+
+def _plain(paths: list[str]) -> list[str]:
+    return [path.removeprefix("./") for path in paths]
+
+
+def _paths(spec: PytestSpec, tests: Sequence[str]) -> list[str]:
+    paths = []
+    for test in tests:
+        path, separator, rest = test.partition("::")
+        whole = os.path.normpath(os.path.join(spec["root"], path))
+        if os.path.exists(whole):
+            # Relative, since pytest refuses brackets in an argument and the root may have them.
+            paths.append(os.path.join(".", os.path.relpath(whole)) + separator + rest)
+        elif matches := glob.glob(os.path.join(glob.escape(spec["root"]), path), recursive=True):
+            paths += sorted(os.path.join(".", os.path.relpath(found)) for found in matches)
+        else:
+            paths.append(test if "--pyargs" in spec["args"] else os.path.relpath(whole))
+    return paths

@@ -46,6 +46,5 @@ def restart_under_it(spec: Spec, folder: str, role: Role) -> NoReturn:
     os.chdir(spec["root"])
     words = command(find() or sys.exit(ABSENT), str(spec["sanitizer"]), spec["sanitizer_args"], folder)
     os.environ.update(log_launches_to(folder))
-    os.execv(
-        words[0], [*words, *agent_command(sys.executable, "forkserver.main:restart_under_sanitizer", folder, role)]
-    )
+    words += agent_command(sys.executable, "forkserver.main:restart_under_sanitizer", folder, role)
+    os.execv(words[0], words)

@@ -20,10 +20,8 @@ from ..protocol import CollectedMessage, ForkWorkerMessage, PytestSpec, Role
 from ..reaper import fork_under_reaper
 from . import controller, forking
 from .capture import QuietTerminal
-from .collection import CollectionPlugin
-from .fork_blockers import ImportLog
-from .fork_safety import ForkSafety
-from .identity import CaseIdentity
+from .collection import CaseIdentity, CollectionPlugin
+from .fork_safety import ForkSafety, ImportLog
 from .options import OptionsPlugin
 from .results import ExitStatus
 from .run_tests import TestLoop
