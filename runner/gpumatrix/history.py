@@ -14,10 +14,8 @@ import msgspec
 from msgspec.structs import replace
 
 from gpumatrix.events import json_files
-from gpumatrix.events.json_files import GREATEST_AMOUNT, Records, StoredSession
-from gpumatrix.events.types import Outcome
-
-SessionKey = tuple[str, str, str | None]  # target, group, entry
+from gpumatrix.events.json_files import GREATEST_AMOUNT, Records, StoredSession, is_as_written, read_report
+from gpumatrix.events.types import Outcome, SessionKey
 
 KEPT_DAYS = 90
 _ALONE_DAYS = 30  # then it is given another chance to share
@@ -72,6 +70,9 @@ class History:
         return longest
 
 
+# What a run adds, and what is forgotten
+
+
 def learn(before: Cost | None, seen: Cost, crowded_by: str | None) -> Cost:
     """`seen` is one run's measure. `crowded_by` is what the test ran out of while sharing: a cause, or "time"."""
     if before is not None and seen.failure:  # it may have stopped short
@@ -109,6 +110,9 @@ def covered_seconds(spans: Iterable[tuple[float, float]]) -> float:
     return total
 
 
+# Reading and writing
+
+
 class _TimedResult(msgspec.Struct):
     """What a report that has no history knows of a test."""
 
@@ -124,10 +128,7 @@ def load_history(path: Path) -> History:
     """From a report.json, a history.json, or pytest-split's durations."""
     with json_files.reading(path, "--history", "does not hold durations", _FORMS) as file:
         # A report's results would take several times its size in memory, and are needed only where it has no history.
-        if (
-            json_files.is_as_written(file)
-            and (history := json_files.read_report(file, {"history": StoredSession}, _gather)).sessions
-        ):
+        if is_as_written(file) and (history := read_report(file, {"history": StoredSession}, _gather)).sessions:
             return history
         content = json.loads(file.read_bytes())
         if isinstance(content, dict) and any(isinstance(content.get(key), list) for key in ("history", "results")):

@@ -8,10 +8,11 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from html.entities import codepoint2name
-from typing import Annotated, Literal, TypeVar, cast, get_args, get_origin
+from typing import Literal, TypeVar, cast, get_args, get_origin
 
 import msgspec
 
+from gpumatrix.events.json_files import Count, Seconds, Time
 from gpumatrix.events.types import UNMASKED
 from gpumatrix.matrix.model import Matrix
 
@@ -55,22 +56,21 @@ class Masker:
     def _within(self, value: object) -> object:
         if type(value) is str:  # and not an enum
             return self.text(value)
-        if isinstance(value, list | tuple):
+        if isinstance(value, msgspec.Struct):
+            texts = {name: self._within(v) for name in _masked_fields(type(value)) if (v := getattr(value, name))}
+            return msgspec.structs.replace(value, **texts)
+        if isinstance(value, (list, tuple)):
             return type(value)(map(self._within, value))
         if isinstance(value, dict):
             return {self._within(key): self._within(item) for key, item in value.items()}
-        if isinstance(value, msgspec.Struct):
-            fields = {
-                name: self._within(item) for name in _masked_fields(type(value)) if (item := getattr(value, name))
-            }
-            return msgspec.structs.replace(value, **fields)
         return value
 
 
 @functools.cache
 def _masked_fields(kind: type[msgspec.Struct]) -> list[str]:
     def is_exempt(hint: object) -> bool:
-        return get_origin(hint) is Literal or (get_origin(hint) is Annotated and UNMASKED in get_args(hint))
+        """Numbers are among them only to save time."""
+        return get_origin(hint) is Literal or UNMASKED in get_args(hint) or hint in (bool, Count, Seconds, Time)
 
     return [field.name for field in msgspec.structs.fields(kind) if not is_exempt(field.type)]
 

@@ -18,6 +18,7 @@ UNMASKED = "unmasked"
 # For digests, versions and names from the matrix: they are compared, and a short secret would spoil them.
 Unmasked = Annotated[_T, UNMASKED]
 _ShardNumber = Annotated[int, Meta(ge=1, le=100_000)]
+SessionKey = tuple[str, str, str | None]  # target, group, entry
 EVERYTHING = "."  # the name that all tests lie within
 
 

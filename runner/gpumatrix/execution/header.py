@@ -1,4 +1,4 @@
-"""A run's first event: what was asked, of which code, on which machine."""
+"""Makes a run's first event: what was asked, of which code, on which machine."""
 
 from __future__ import annotations
 
@@ -15,17 +15,8 @@ from pathlib import Path
 from gpumatrix import __version__
 from gpumatrix.agent.node_ids import in_both
 from gpumatrix.checkout.state import CheckoutState
+from gpumatrix.events import types as events
 from gpumatrix.events.secrets import Masker
-from gpumatrix.events.types import (
-    EVERYTHING,
-    CellListing,
-    GpuListing,
-    RememberedTest,
-    RunEvent,
-    RunSetting,
-    Scope,
-    WaiverListing,
-)
 from gpumatrix.hardware.gpus import Gpu, Inventory
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.command_lines import read_arguments
@@ -48,9 +39,10 @@ def run_header(
     inventory: Inventory,
     source: CheckoutState,
     masker: Masker,
-    remembered: Iterable[RememberedTest] = (),
-) -> RunEvent:
+    remembered: Iterable[events.RememberedTest] = (),
+) -> events.RunEvent:
     narrowing = selection.narrowing
+    # Logs hold the digest of this repr, so renaming a field of Narrowing keeps older runs from being resumed.
     asked = (
         [choice.key for choice in choices if choice.state != "deselected"],
         narrowing,
@@ -58,7 +50,7 @@ def run_header(
         request.images,
         *filter(None, [request.case]),
     )
-    header = RunEvent(
+    header = events.RunEvent(
         id=os.urandom(6).hex(),
         gpumatrix=__version__,
         host=socket.gethostname(),
@@ -74,7 +66,7 @@ def run_header(
         cuda=inventory.cuda,
         gpus=[describe_gpu(gpu) for gpu in inventory.gpus],
         cells=listings(matrix, choices),
-        waivers=[WaiverListing(w.test, w.reason, w.until, w.targets, w.groups) for w in matrix.waivers],
+        waivers=[events.WaiverListing(w.test, w.reason, w.until, w.targets, w.groups) for w in matrix.waivers],
         repro=(shlex.join(_same_environment(request, matrix)), shlex.join(narrowing.args)),
         scope=_scope(request, narrowing),
         setting=_setting(request, matrix),
@@ -84,14 +76,14 @@ def run_header(
     return masker.data(header)  # as the log will have it, since --resume compares it with one from there
 
 
-def describe_gpu(gpu: Gpu) -> GpuListing:
-    return GpuListing(gpu.uuid, gpu.name, gpu.capability_text, gpu.memory_mib)
+def describe_gpu(gpu: Gpu) -> events.GpuListing:
+    return events.GpuListing(gpu.uuid, gpu.name, gpu.capability_text, gpu.memory_mib)
 
 
-def listings(matrix: Matrix, choices: Sequence[Choice]) -> list[CellListing]:
+def listings(matrix: Matrix, choices: Sequence[Choice]) -> list[events.CellListing]:
     rows = {name: row for row, name in enumerate(matrix.groups)}
     return [
-        CellListing(
+        events.CellListing(
             target=choice.target.name,
             group=choice.group.name,
             row=rows[choice.group.name],
@@ -108,24 +100,26 @@ def listings(matrix: Matrix, choices: Sequence[Choice]) -> list[CellListing]:
     ]
 
 
-def _scope(request: Request, narrowing: Narrowing) -> Scope:
-    within = in_both(narrowing.tests or [EVERYTHING], narrowing.paths or [EVERYTHING])
+def _scope(request: Request, narrowing: Narrowing) -> events.Scope:
+    within = in_both(narrowing.tests or [events.EVERYTHING], narrowing.paths or [events.EVERYTHING])
     if any(word.startswith("--ignore") for word in narrowing.args):  # pytest does not say what that leaves out
         within = []
     deselects = bool(narrowing.keyword or narrowing.markers) or any(w.startswith("--deselect") for w in narrowing.args)
-    return Scope(within, list(narrowing.entries), deselects, request.failed, bool(request.case), request.of_shard)
+    return events.Scope(
+        within, list(narrowing.entries), deselects, request.failed, bool(request.case), request.of_shard
+    )
 
 
-def _setting(request: Request, matrix: Matrix) -> RunSetting:
+def _setting(request: Request, matrix: Matrix) -> events.RunSetting:
     arguments = read_arguments([*os.environ.get("PYTEST_ADDOPTS", "").split(), *request.selection.narrowing.args])
-    telling = [
+    relevant = [
         "=".join(argument.words) for argument in arguments if not _CHANGES_NO_RESULT.fullmatch(argument.option or "")
     ]
     python = shutil.which(os.path.expanduser(request.python)) or request.python if request.python else sys.executable
     home, root = Path(python).absolute().parent.resolve(), matrix.root.resolve()
     digest = hashlib.sha256(matrix.path.read_bytes()).hexdigest()[:16]
-    return RunSetting(
-        digest, telling, str(home.relative_to(root) if home.is_relative_to(root) else home), bool(request.python)
+    return events.RunSetting(
+        digest, relevant, str(home.relative_to(root) if home.is_relative_to(root) else home), bool(request.python)
     )
 
 

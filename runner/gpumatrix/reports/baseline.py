@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from gpumatrix.events.json_files import Count, Records, Seconds, Time, read_report, reading
-from gpumatrix.events.types import Outcome
+from gpumatrix.events.types import Outcome, SessionKey
 from gpumatrix.verdict import model
 from gpumatrix.verdict.compare import Baseline, environment_of, lasting_name, model_lookup
 from gpumatrix.verdict.model import EarlierResult, Past, RunStamp
@@ -56,7 +56,7 @@ def _fold(records: Records) -> Baseline:
     run_ids, environments = set(), {}
     cells: list[model.CellVerdict] = []
     model_of = model_lookup(cells)
-    tests: defaultdict[model.SessionKey, dict[str, EarlierResult]] = defaultdict(dict)
+    tests: defaultdict[SessionKey, dict[str, EarlierResult]] = defaultdict(dict)
     for _, record in records:
         if isinstance(record, _BaselineResult):
             known = tests[record.target, record.group, record.entry]

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.json_files import VERSION, StoredSession
-from gpumatrix.events.types import Attempt, Outcome
+from gpumatrix.events.types import Attempt, Outcome, SessionKey
 from gpumatrix.reports.failures import has_notable_attempts
 from gpumatrix.verdict import model
 
@@ -250,6 +250,6 @@ def _change(change: model.Change) -> ChangeRecord:
     return ChangeRecord(change.kinds, before)
 
 
-def _carried(key: model.SessionKey, test: str, last: model.EarlierResult) -> CarriedRecord:
+def _carried(key: SessionKey, test: str, last: model.EarlierResult) -> CarriedRecord:
     seconds, since = round(last.seconds, 6), last.carried_since or 0.0
     return CarriedRecord(*key, test, last.outcome, seconds, last.peak_memory_mib, last.gpu, since, last.past)

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from gpumatrix.events.types import NOT_RUN, RED, Outcome
+from gpumatrix.events.types import NOT_RUN, RED, Outcome, SessionKey
 from gpumatrix.verdict import model
-from gpumatrix.verdict.model import AbsentTest, CellVerdict, ChangeKind, EarlierResult, Result, SessionKey, Verdict
+from gpumatrix.verdict.model import AbsentTest, CellVerdict, ChangeKind, EarlierResult, Result, Verdict
 from gpumatrix.verdict.runs import CellKey
 
 # A test is much slower or hungrier if it grew by both the factor and the amount.

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, timezone
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, replace
 
 from gpumatrix.agent.node_ids import is_within
 from gpumatrix.errors import ExitCode
@@ -99,7 +99,7 @@ def judge_cells(runs: Sequence[Run], criteria: Criteria) -> list[JudgedCell]:
 def _waivers(runs: Sequence[Run], criteria: Criteria) -> tuple[Sequence[Waiver], date]:
     """With the day by which they expire."""
     logged, when = (runs[-1].header.waivers, runs[-1].header.time) if runs else ([], 0)
-    waivers = criteria.waivers if criteria.waivers is not None else [Waiver(*astuple(waiver)) for waiver in logged]
+    waivers = criteria.waivers if criteria.waivers is not None else [Waiver(**asdict(waiver)) for waiver in logged]
     return waivers, datetime.fromtimestamp(when, timezone.utc).date()
 
 
@@ -155,10 +155,8 @@ def _problems_of_runs(runs: Sequence[Run], cells: Sequence[JudgedCell]) -> Itera
 
 def _was_run_again(run: Run, runs: Sequence[Run]) -> bool:
     """A CI job that was retried answers for its earlier try."""
-    same = (
-        other for other in runs if (other.header.request, other.header.shard) == (run.header.request, run.header.shard)
-    )
-    return any(other.ended and other.header.time > run.header.time for other in same)
+    later = (other.header for other in runs if other.ended and other.header.time > run.header.time)
+    return any((other.request, other.shard) == (run.header.request, run.header.shard) for other in later)
 
 
 def _unmet_requests(runs: Sequence[Run], cells: Sequence[JudgedCell], only: Sequence[str]) -> Iterator[str]:

@@ -12,14 +12,12 @@ from msgspec import Struct
 
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.json_files import StoredSession, Time
-from gpumatrix.events.types import NOT_RUN, PASSES, RED, Attempt, Outcome, WaiverListing
+from gpumatrix.events.types import NOT_RUN, PASSES, RED, Attempt, Outcome, SessionKey, WaiverListing
 
 KEPT_RUNS = 20  # of a test's past
 LETTERS = {outcome: "k" if outcome is Outcome.FLAKY else outcome.value[0] for outcome in Outcome}
 OUTCOMES = {letter: outcome for outcome, letter in LETTERS.items()}
 _NOT_RUN_LETTERS = "".join(LETTERS[outcome] for outcome in NOT_RUN)
-
-SessionKey = tuple[str, str, str | None]  # target, group, entry
 
 
 class CellStatus(str, Enum):
