@@ -60,6 +60,10 @@ def test_a_costly_fixture_is_set_up_again_only_where_that_pays(tmp_path, seconds
     assert run.now - IMPORT_SECONDS < (300 if pays else 37)
 
 
+def test_a_target_without_gpus_runs_where_the_free_ram_is_unknown(tmp_path):
+    assert most_at_once(simulate(tmp_path, cases("t", 40, 5), gpus=0, ram_mib=None, cores=4)) == 4
+
+
 def test_a_worker_that_holds_on_to_memory_is_replaced(tmp_path):
     for known in (True, False):
         run = simulate(tmp_path, cases("hoards", 6, 1, gpu_mib=45 * GB, keeps_memory=True), known=known, cores=1)

@@ -6,6 +6,8 @@ import random
 
 import pytest
 
+from gpumatrix.agent.protocol import TryResult
+from gpumatrix.events.types import Attempt
 from support.simulation import CARD_MIB, CONTEXT_MIB, Case, Simulation
 
 GB = 1024
@@ -67,3 +69,11 @@ def test_every_test_ends_as_it_would_alone(tmp_path, seed):
         is_locked = one.case.together and (one.group, one.case.together) == (other.group, other.case.together)
         if is_locked or (one.case.needs and {*one.gpus} & {*other.gpus}):
             assert one.end <= other.start or other.end <= one.start
+
+
+def test_a_new_field_of_a_result_is_stored_or_said_not_to_be():
+    of_the_cause = {"errors", "fault", "host_oom", "code", "by_marker"}
+    for_scheduling = {"earlier", "retire", "will_retry", "recorded", "ended", "pool_mib", "left_mib"}
+    for_the_supervisor = {"artifacts", "imported"}
+    not_stored = TryResult.__annotations__.keys() - Attempt.__struct_encode_fields__
+    assert not_stored == of_the_cause | for_scheduling | for_the_supervisor

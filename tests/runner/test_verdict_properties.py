@@ -16,7 +16,7 @@ from gpumatrix.matrix.model import Group
 from gpumatrix.output.history import with_history
 from gpumatrix.reports.html_report import data_pieces
 from gpumatrix.reports.json_report import json_pieces
-from gpumatrix.scheduling.retries import Budget, Retries
+from gpumatrix.scheduling.retries import RetryBudget, RetryCounts
 from gpumatrix.verdict.cells import decide
 from gpumatrix.verdict.judge import Criteria, judge
 from gpumatrix.verdict.runs import read_runs
@@ -95,7 +95,7 @@ def test_a_try_that_did_not_run_or_was_crowded_replaces_nothing(tries, idle, red
 @seeded
 @given(st.lists(st.floats(0, 600), max_size=200), st.integers(0, 5))
 def test_an_outage_takes_under_twice_the_time_plus_a_minute(durations, most):
-    retries = Retries(Group("g", retries=most), Causes(), Budget())
+    retries = RetryCounts(Group("g", retries=most), Causes(), RetryBudget())
     waiting, total = list(range(len(durations))), 0.0
     while waiting:
         again = []

@@ -15,7 +15,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
-from gpumatrix.agent.protocol import Message, MessageReader, ToHost, encode
+from gpumatrix.agent.protocol import HelloMessage, MessageReader, ToHost, encode
 from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.events.secrets import masker_for
 from gpumatrix.execution.machine import launch_for
@@ -286,7 +286,7 @@ def _has_image(matrix: Matrix, choice: Choice, spec: ImageSpec, engine: Engine |
         return bool(api.images(wanted))
 
 
-def _try_gpus(container: RunningContainer, greeting: Message, fix: str) -> tuple[str, str] | None:
+def _try_gpus(container: RunningContainer, greeting: HelloMessage, fix: str) -> tuple[str, str] | None:
     """Why the agent cannot use its GPUs, and the fix. None if it can."""
     timer = threading.Timer(_AGENT_TIMEOUT_SECONDS, container.stop, [0])
     timer.start()
@@ -295,8 +295,10 @@ def _try_gpus(container: RunningContainer, greeting: Message, fix: str) -> tuple
         lines = MessageReader[ToHost]()
         while data := container.read():
             for message in lines.feed(data):
-                if message["op"] in ("proven", "unusable"):
-                    return None if message["op"] == "proven" else (message["reason"], fix)
+                if message["op"] == "proven":
+                    return None
+                if message["op"] == "unusable":
+                    return message["reason"], fix
     finally:
         timer.cancel()
         ending = container.stop(5)

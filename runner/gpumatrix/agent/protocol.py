@@ -18,8 +18,6 @@ else:
         def __init_subclass__(cls, total=True): ...
 
 
-Message = dict[str, Any]
-
 # A worker's queue is a pipe of these records: a test's place in the catalog, or one of the words below.
 RECORD = struct.Struct("<i")
 PAUSE = -1  # nothing for now
@@ -51,6 +49,7 @@ class TryDetails(DeathEvidence, total=False):  # what does not apply is left out
     remark: str
     cause: str  # only where the text could not show it
     fault: str  # the driver's name for what spoiled the CUDA context
+    code: int | None  # how its process exited, if it crashed
     earlier: list[TryResult]  # a rerun plugin's failed tries
     retire: bool  # its worker takes no further test
     will_retry: bool  # its worker waits for `retry`

@@ -8,15 +8,15 @@ import itertools
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from gpumatrix.agent.clipping import clip
+from gpumatrix.agent.protocol import CoveragePiece
 from gpumatrix.causes.classify import Causes
 from gpumatrix.coverage.pieces import Packer
 from gpumatrix.events import types as events
 from gpumatrix.events.log import EventLog, cannot_write
 from gpumatrix.events.secrets import Masker
-from gpumatrix.events.types import RED, Attempt, Outcome, PlannedTest
+from gpumatrix.events.types import RED, Attempt, PlannedTest
 from gpumatrix.execution.jobs import entry_names
 from gpumatrix.output.folder import LOGS
 from gpumatrix.planning.selection import CellKey, Choice
@@ -59,7 +59,7 @@ class FileJournal:
                 self.say(f"[{label}] {event.reason}")
         self._log.add(event)
 
-    def add_coverage(self, cell: CellKey, piece: Any) -> None:
+    def add_coverage(self, cell: CellKey, piece: CoveragePiece) -> None:
         if data := self._packers.setdefault(cell, Packer(self._masker.text)).pack(piece):
             self.add(cell, events.CoveredEvent(data))
 
@@ -85,7 +85,7 @@ class FileJournal:
         self.add(cell, event)
         self._progress.cell_started(label, to_run)
 
-    def revised(self, cell: CellKey, new: Sequence[Test], shard: int, gone: Sequence[int], growth: int) -> None:
+    def add_cases(self, cell: CellKey, new: Sequence[Test], shard: int, gone: Sequence[int], growth: int) -> None:
         _, choice, label = self._cells[cell]
         entries = entry_names(choice.group)
         self.add(cell, events.CasesEvent(entries, _planned(entries, new, [shard] * len(new)), list(gone)))
@@ -112,24 +112,6 @@ class FileJournal:
             self._log.add(events.AdviceEvent(attempt.cause, self._causes.advice(attempt.cause)))
         self._log.add(attempt)
         self._progress.test_finished(label, attempt.worker, name, attempt.outcome, final)
-
-    # These three take dictionaries, until the scheduler calls the methods above.
-
-    def record(self, cell: CellKey, kind: str, fields: dict[str, Any]) -> None:
-        if kind == "covered":
-            return self.add_coverage(cell, fields)
-        kinds = {each.__struct_config__.tag: each for each in events.CellEvent.__subclasses__()}
-        return self.add(cell, kinds[kind](**fields))
-
-    def planned(self, cell: CellKey, plan: Plan, to_run: int, fields: dict[str, Any]) -> None:
-        limits = [events.WarningLimit(**limit) for limit in fields.get("max_warnings", ())]
-        self.add_plan(cell, plan, to_run, CollectionSummary(**{"coverage": [], **fields, "max_warnings": limits}))
-
-    def test_finished(
-        self, cell: CellKey, worker: int, test: Test, outcome: Outcome, final: bool, fields: dict[str, Any]
-    ) -> None:
-        files, setup = fields.pop("files", {}), fields.pop("setup", 0.0)
-        self.add_attempt(cell, test, Attempt(outcome, worker=worker, setup_seconds=setup, **fields), final, files)
 
     def _write_log(self, stem: str, name: str, attempt: Attempt) -> str:
         """One file for each test, with its attempts in turn."""

@@ -10,15 +10,16 @@ from collections.abc import Callable, Sequence
 from queue import Empty
 
 from gpumatrix.causes.classify import Causes
+from gpumatrix.events.types import ImageEvent
 from gpumatrix.execution.machine import LocalMachine
 from gpumatrix.images.image import identity
 from gpumatrix.reports.progress import Progress
 from gpumatrix.runtimes.interface import Runtime
-from gpumatrix.scheduling.ports import ImageReady, Job, Journal, News, Said, World
+from gpumatrix.scheduling.ports import ImageReady, Job, Journal, Received, Update, World
 from gpumatrix.scheduling.scheduler import Scheduler
 
 _TICK_SECONDS = 0.05
-_NEWS_PER_TURN = 64
+_UPDATES_PER_TURN = 64
 _SIGNAL_LAG_SECONDS = 0.5
 
 
@@ -36,19 +37,20 @@ def run_jobs(
         scheduler = Scheduler(jobs, World(machine, journal, causes, time.monotonic), max_failures)
         while not scheduler.done and not stop.is_set():
             with contextlib.suppress(Empty):
-                for turn in range(_NEWS_PER_TURN):
-                    news = machine.inbox.get(block=turn == 0, timeout=_TICK_SECONDS)
-                    if stop.is_set():  # a job's processes may all get the signal, and their deaths are not news
+                for turn in range(_UPDATES_PER_TURN):
+                    update = machine.inbox.get(block=turn == 0, timeout=_TICK_SECONDS)
+                    if stop.is_set():  # a job's processes may all get the signal, and their deaths are no results
                         break
-                    if isinstance(news, BaseException):
-                        raise news
-                    if isinstance(news, ImageReady) and news.error is None:
-                        image = machine.images[news.cell]
-                        names = {"reference": image.reference, "digest": image.digest}
-                        journal.record(news.cell, "image", {**names, "identity": identity(image, runtime.name)})
-                    if _tells_of_sigterm(news) and stop.wait(_SIGNAL_LAG_SECONDS):
+                    if isinstance(update, BaseException):
+                        raise update
+                    if isinstance(update, ImageReady) and update.error is None:
+                        image = machine.images[update.cell]
+                        journal.add(
+                            update.cell, ImageEvent(image.reference, image.digest, identity(image, runtime.name))
+                        )
+                    if _tells_of_sigterm(update) and stop.wait(_SIGNAL_LAG_SECONDS):
                         break
-                    scheduler.hear(news)
+                    scheduler.handle(update)
             if not stop.is_set():
                 scheduler.advance()
             save()
@@ -57,6 +59,7 @@ def run_jobs(
             journal.say("interrupted: stopping the tests")
 
 
-def _tells_of_sigterm(news: News) -> bool:
+def _tells_of_sigterm(update: Update) -> bool:
     """Slurm signals a job's other processes before this one."""
-    return isinstance(news, Said) and any(message.get("code") == -signal.SIGTERM for message in news.messages)
+    messages = update.messages if isinstance(update, Received) else ()
+    return any(message["op"] == "result" and message.get("code") == -signal.SIGTERM for message in messages)

@@ -12,7 +12,7 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from gpumatrix.agent.processes import available_ram_mib, cgroup_files, read_proc
-from gpumatrix.agent.protocol import Message, MessageReader, encode
+from gpumatrix.agent.protocol import FromHost, MessageReader, ToHost, encode
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.hardware.gpus import Gpu, Usage
@@ -23,13 +23,11 @@ from gpumatrix.planning.selection import CellKey, Choice
 from gpumatrix.runtimes.caches import KeyedCaches
 from gpumatrix.runtimes.container import RunningContainer
 from gpumatrix.runtimes.interface import Launch, Runtime
-from gpumatrix.scheduling.ports import Ended, ImageReady, News, Said, Sampled
+from gpumatrix.scheduling.ports import ContainerEnded, GpuSampled, ImageReady, Received, Update
 
 _SAMPLE_EVERY = 0.025
 _GRACE_SECONDS = 10.0  # the agent lets its processes unwind before it ends
-_UNHEARD_BATCHES = 64  # past this an agent waits, so that a noisy suite cannot fill the host's memory
-
-Inbox = SimpleQueue[News | BaseException]
+_MOST_UNREAD = 64  # past this an agent waits, so that a noisy suite cannot fill the host's memory
 
 
 def launch_for(choice: Choice, image: Image, gpus: Sequence[Gpu], caches: Path | None = None) -> Launch:
@@ -40,9 +38,11 @@ def launch_for(choice: Choice, image: Image, gpus: Sequence[Gpu], caches: Path |
 
 @dataclass
 class _Link:
+    """To one container."""
+
     outbox: SimpleQueue[bytes | None] = field(default_factory=SimpleQueue)
     stopping: threading.Event = field(default_factory=threading.Event)
-    container: RunningContainer | None = None
+    running: RunningContainer | None = None
 
 
 class LocalMachine:
@@ -56,14 +56,14 @@ class LocalMachine:
         self._monitor = Monitor()
         self._watched: frozenset[str] = frozenset()
         self._closing = threading.Event()
-        self.inbox: Inbox = SimpleQueue()
+        self.inbox: SimpleQueue[Update | BaseException] = SimpleQueue()
         self.images: dict[CellKey, Image] = {}
-        self.cores = usable_cores()
+        self.cores = _usable_cores()
 
     def __enter__(self) -> LocalMachine:
         self._in_thread(self._prepare_images)
         if any(choice.gpus for choice in self._choices.values()):
-            self._in_thread(self._sample)
+            self._in_thread(self._keep_sampling)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -77,25 +77,25 @@ class LocalMachine:
         self._monitor.close()
         self._caches.close()
 
-    def start(self, station: int, cell: CellKey, gpus: Sequence[Gpu]) -> None:
-        link = self._links[station] = _Link()
-        self._in_thread(lambda: self._live(station, link, self._choices[cell], gpus))
+    def start(self, container: int, cell: CellKey, gpus: Sequence[Gpu]) -> None:
+        link = self._links[container] = _Link()
+        self._in_thread(lambda: self._run_container(container, link, self._choices[cell], gpus))
 
-    def send(self, station: int, message: Message) -> None:
-        self._links[station].outbox.put(encode(message))
+    def send(self, container: int, message: FromHost) -> None:
+        self._links[container].outbox.put(encode(message))
 
-    def stop(self, station: int) -> None:
-        self._links[station].stopping.set()
+    def stop(self, container: int) -> None:
+        self._links[container].stopping.set()
 
-    def host_pid(self, station: int) -> int | None:
-        container = self._links[station].container
-        return None if container is None else container.host_pid
+    def host_pid(self, container: int) -> int | None:
+        running = self._links[container].running
+        return None if running is None else running.host_pid
 
-    def look_at(self, uuid: str) -> Usage:
+    def sample(self, uuid: str) -> Usage:
         return self._monitor.sample(uuid)
 
     def free_ram_mib(self) -> int | None:
-        return free_ram_mib()
+        return _free_ram_mib()
 
     def lease(self, uuid: str, purpose: str) -> bool:
         if got := self._leases.acquire(uuid, purpose):
@@ -130,48 +130,49 @@ class LocalMachine:
                 self.images[choice.key] = image
             self.inbox.put(ImageReady(choice.key, None if isinstance(image, Image) else str(image)))
 
-    def _sample(self) -> None:
+    def _keep_sampling(self) -> None:
         while not self._closing.wait(_SAMPLE_EVERY):
             for uuid in self._watched:
-                self.inbox.put(Sampled(uuid, self._monitor.sample(uuid), time.monotonic()))
+                self.inbox.put(GpuSampled(uuid, self._monitor.sample(uuid), time.monotonic()))
 
-    def _live(self, station: int, link: _Link, choice: Choice, gpus: Sequence[Gpu]) -> None:
+    def _run_container(self, number: int, link: _Link, choice: Choice, gpus: Sequence[Gpu]) -> None:
         image = self.images[choice.key]
         try:
             caches = self._caches.folder_for(choice.label, choice.group, image)
-            container = link.container = self._runtime.start(launch_for(choice, image, gpus, caches))
+            container = link.running = self._runtime.start(launch_for(choice, image, gpus, caches))
         except GpumatrixError as error:
             reason, _, detail = str(error).partition("\n")
-            self.inbox.put(Ended(station, reason, detail))
+            self.inbox.put(ContainerEnded(number, reason, detail))
             return
-        reader = self._in_thread(lambda: self._listen(station, link, container), awaited=False)
-        self._in_thread(lambda: _speak(link, container), awaited=False)
+        reader = self._in_thread(lambda: self._read(number, link, container), awaited=False)
+        self._in_thread(lambda: _write(link, container), awaited=False)
         link.stopping.wait()
         link.outbox.put(None)
         ending = container.stop(_GRACE_SECONDS)
         reader.join(_GRACE_SECONDS)
         how = "vanished" if ending.exit_code is None else f"ended with code {ending.exit_code}"
         what = "the agent" if self._runtime.name == "process" else "the container"
-        self.inbox.put(Ended(station, f"{what} {how}", ending.detail, ending.out_of_memory))
+        self.inbox.put(ContainerEnded(number, f"{what} {how}", ending.detail, ending.out_of_memory))
 
-    def _listen(self, station: int, link: _Link, container: RunningContainer) -> None:
-        lines = MessageReader[Message]()
+    def _read(self, number: int, link: _Link, container: RunningContainer) -> None:
+        reader = MessageReader[ToHost]()
         try:
             while data := container.read():
-                if messages := lines.feed(data):
-                    self.inbox.put(Said(station, messages))
-                while self.inbox.qsize() > _UNHEARD_BATCHES and not link.stopping.wait(0.002):
+                if messages := reader.feed(data):
+                    self.inbox.put(Received(number, messages))
+                while self.inbox.qsize() > _MOST_UNREAD and not link.stopping.wait(0.002):
                     pass
         finally:
             link.stopping.set()
 
 
-def _speak(link: _Link, container: RunningContainer) -> None:
+def _write(link: _Link, container: RunningContainer) -> None:
     while (data := link.outbox.get()) is not None:
         container.write(data)
 
 
-def usable_cores() -> int:
+def _usable_cores() -> int:
+    """Within this process's affinity and cgroups."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for path in cgroup_files("cpu", "cpu.max", "cpu.cfs_quota_us"):
         # Version 2 has the quota and the period in one file, and version 1 in two.
@@ -181,7 +182,7 @@ def usable_cores() -> int:
     return cores
 
 
-def free_ram_mib() -> int | None:
+def _free_ram_mib() -> int | None:
     available = available_ram_mib()
     amounts = [] if available is None else [available]
     for path in cgroup_files("memory", "memory.max", "memory.limit_in_bytes"):

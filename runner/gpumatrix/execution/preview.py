@@ -13,7 +13,7 @@ from gpumatrix.causes.classify import Causes
 from gpumatrix.checkout.state import record_activity
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.secrets import Masker, masker_for
-from gpumatrix.events.types import Outcome
+from gpumatrix.events.types import CellEvent, CellProblemEvent
 from gpumatrix.execution.jobs import jobs_for
 from gpumatrix.execution.loop import run_jobs
 from gpumatrix.hardware.inventory import read_inventory
@@ -21,7 +21,6 @@ from gpumatrix.output.history import history_for
 from gpumatrix.planning.estimates import ShardEstimates, estimate
 from gpumatrix.planning.selection import CellKey, wanted_on
 from gpumatrix.planning.shards import Plan
-from gpumatrix.planning.tests import Test
 from gpumatrix.reports.escaping import one_line
 from gpumatrix.reports.progress import Progress, open_progress
 from gpumatrix.reports.wording import duration, plural
@@ -82,28 +81,25 @@ class _PlanJournal:
     def say(self, text: str) -> None:
         self._progress.say(self._masker.text(text))
 
-    def record(self, cell: CellKey, kind: str, fields: dict[str, Any]) -> None:
-        if kind == "problem":
-            self.statuses.add(fields["status"])
-            self.say(f"[{'/'.join(cell)}] {fields['reason']}\n{fields['detail']}".rstrip())
+    def add(self, cell: CellKey, event: CellEvent) -> None:
+        if isinstance(event, CellProblemEvent):
+            self.statuses.add(event.status)
+            self.say(f"[{'/'.join(cell)}] {event.reason}\n{event.detail}".rstrip())
 
-    def planned(self, cell: CellKey, plan: Plan, to_run: int, fields: dict[str, Any]) -> None:
+    def add_coverage(self, cell: CellKey, piece: object) -> None:
+        pass
+
+    def add_plan(self, cell: CellKey, plan: Plan, to_run: int, found: object) -> None:
         self.plans[cell] = plan
         for test in plan.tests:
             if test.settled and test.settled["outcome"] == "failed":
                 self.statuses.add("failed")
                 self.say(f"[{'/'.join(cell)}] {one_line(test.id)} cannot run: {one_line(test.settled['message'])}")
 
-    def revised(self, cell: CellKey, new: Sequence[Test], shard: int, gone: Sequence[int], growth: int) -> None:
+    def _never(self, *args: object, **kwargs: object) -> None:
         raise AssertionError("a plan runs no test")
 
-    def test_started(self, cell: CellKey, worker: int, test: Test) -> None:
-        raise AssertionError("a plan runs no test")
-
-    def test_finished(
-        self, cell: CellKey, worker: int, test: Test, outcome: Outcome, final: bool, fields: dict[str, Any]
-    ) -> None:
-        raise AssertionError("a plan runs no test")
+    add_cases = test_started = add_attempt = _never
 
 
 def _shard_table(planned: Sequence[tuple[Job, Plan]], request: Request, mask: Callable[[str], str]) -> Row:

@@ -13,6 +13,7 @@ from gpumatrix.planning.shards import Plan, plan_shards, units
 from gpumatrix.planning.tests import Test
 
 UNKNOWN_SECONDS = 1.0
+_LEAST_KNOWN = 0.1  # of the tests, for a history file to be of use
 
 
 def estimate(tests: Sequence[Test], known: Sequence[Mapping[str, float]]) -> list[float]:
@@ -23,9 +24,9 @@ def estimate(tests: Sequence[Test], known: Sequence[Mapping[str, float]]) -> lis
     relatives: dict[str, list[float]] = defaultdict(list)
     for test, seconds in zip(tests, recorded, strict=True):
         if seconds is not None:
-            for circle in _circles(test):
-                relatives[circle].append(seconds)
-    mean = {circle: math.fsum(times) / len(times) for circle, times in relatives.items()}
+            for scope in _scopes(test):
+                relatives[scope].append(seconds)
+    mean = {scope: math.fsum(times) / len(times) for scope, times in relatives.items()}
 
     def best_guess(test: Test, seconds: float | None) -> float:
         if test.settled:
@@ -33,18 +34,34 @@ def estimate(tests: Sequence[Test], known: Sequence[Mapping[str, float]]) -> lis
         # An id such as test[obj0] goes to another value on another machine, so all its like count as one.
         if seconds is not None and test.family is None:
             return seconds
-        return next(mean[circle] for circle in _circles(test) if circle in mean)
+        return next(mean[scope] for scope in _scopes(test) if scope in mean)
 
     return [best_guess(test, seconds) for test, seconds in zip(tests, recorded, strict=True)]
 
 
-def _circles(test: Test) -> Iterable[str]:
+def _scopes(test: Test) -> Iterable[str]:
+    """The sets of tests that it belongs to, narrowest first."""
     wider = (test.function, test.file, "")
     return wider if test.family is None else (f"family {test.family}", *wider)
 
 
+def history_mismatch(tests: Sequence[Test], given: Sequence[Mapping[str, float]]) -> str | None:
+    """What to say of a history file that is of another project, or names its tests from another folder."""
+    tests = [test for test in tests if not test.settled]
+    known = sum(test.id in given[test.entry] for test in tests)
+    theirs = next((name for durations in given for name in durations), None)
+    if theirs is None or known >= _LEAST_KNOWN * len(tests):
+        return None
+    return (
+        f"--history matches {known:,} of these {len(tests):,} tests, so it is of little use. It has ids such as "
+        f"{theirs!r}, and this group has {tests[0].id!r}; ids are relative to the matrix file"
+    )
+
+
 @dataclass(frozen=True)
 class ShardEstimates:
+    """How long a cell's shards take on the clock."""
+
     plan: Plan
     split: Split
     seconds: Sequence[float]  # each test's

@@ -7,7 +7,6 @@ import heapq
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from gpumatrix.agent.node_ids import match
 from gpumatrix.matrix.model import Split
@@ -71,8 +70,8 @@ def units(tests: Sequence[Test], chosen: Iterable[int], split: Split) -> list[li
 
     for place in chosen:
         leader[place] = place
-        for bond in _bonds(tests[place], split, whole):
-            one, other = find(first_with.setdefault(bond, place)), find(place)
+        for tie in _ties(tests[place], split, whole):
+            one, other = find(first_with.setdefault(tie, place)), find(place)
             leader[max(one, other)] = min(one, other)
     grouped: dict[int, list[int]] = {}
     for place in leader:
@@ -80,28 +79,28 @@ def units(tests: Sequence[Test], chosen: Iterable[int], split: Split) -> list[li
     return list(grouped.values())
 
 
-def _bonds(test: Test, split: Split, whole: set[tuple[int, str]]) -> list[Hashable]:
-    bonds: list[Hashable] = []
+def _ties(test: Test, split: Split, whole: set[tuple[int, str]]) -> list[Hashable]:
+    ties: list[Hashable] = []
     if split == "file":
-        bonds.append((test.entry, "file", test.file))
+        ties.append((test.entry, "file", test.file))
     elif split == "class" and test.function.count("::") > 1:
-        bonds.append((test.entry, "class", *test.function.split("::")[:2]))
+        ties.append((test.entry, "class", *test.function.split("::")[:2]))
     if whole and (test.entry, test.function) in whole:
-        bonds.append((test.entry, "function", test.function))
+        ties.append((test.entry, "function", test.function))
     if test.together is not None:
-        bonds.append((test.entry, "group", test.together))
+        ties.append((test.entry, "group", test.together))
     if test.chain is not None:
-        bonds.append((test.entry, "chain", test.chain))
-    return bonds
+        ties.append((test.entry, "chain", test.chain))
+    return ties
 
 
-class Revision(NamedTuple):
-    new: list[Test]
-    gone: list[int]  # places in the plan
+def multi_gpu_cases(
+    plan: Plan, shard: int, entry: int, gpus: int, collected: Sequence[Test]
+) -> tuple[list[Test], list[int]]:
+    """The tests that one shard gains, and the places that it loses, by a collection on this many GPUs.
 
-
-def revise(plan: Plan, shard: int, entry: int, gpus: int, collected: Sequence[Test]) -> Revision:
-    """What one shard's plan gains and loses by a collection on this many GPUs."""
+    A test that needs more GPUs than its group has may show all its cases only on that many.
+    """
     places = [place for place, test in enumerate(plan.tests) if test.entry == entry]
     found = match(_names([plan.tests[place] for place in places]), _names(collected), by_position=False)
     theirs = [(place, at) for place, at in zip(places, found, strict=True) if _gpus(plan.tests[place]) == gpus]
@@ -110,7 +109,7 @@ def revise(plan: Plan, shard: int, entry: int, gpus: int, collected: Sequence[Te
     planned = set(found)
     new = [test for at, test in enumerate(collected) if at not in planned and _gpus(test) >= gpus]
     functions = {test.function for test in collected}
-    return Revision(
+    return (
         [test for test in new if owners.get(test.function, shard) == shard],
         [place for place, at in theirs if at is None and plan.tests[place].function in functions],
     )

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
+from gpumatrix.agent.protocol import CaseDetails, CollectedMessage, TryResult
 from gpumatrix.matrix.gpu_spec import Need, gpu_count, read_need
 
 
@@ -24,7 +24,7 @@ class Test:
     timeout: float | None = None  # its own; 0 for no limit
     fixture: int = 0  # alike for tests of one entry that share their main fixture
     func_only: bool = False  # its own timeout leaves out its fixtures
-    settled: Mapping[str, Any] | None = None  # its result, where that is known without running it
+    settled: TryResult | None = None  # its result, where that is known without running it
 
     @property
     def key(self) -> tuple[int, str, str]:
@@ -36,7 +36,7 @@ class Test:
         return self.function.partition("::")[0]
 
 
-def from_collection(entry: int, collected: Mapping[str, Any]) -> list[Test]:
+def from_collection(entry: int, collected: CollectedMessage) -> list[Test]:
     """The tests in pytest's order, and then one for each file that failed or was skipped."""
     tests = [_test(entry, *listed) for listed in collected["tests"]]
     return tests + [Test(entry, file["id"], file["id"], settled=file) for file in collected["files"]]
@@ -69,24 +69,24 @@ def stabilise(first: Sequence[Test], second: Sequence[Test]) -> list[Test]:
     return stable
 
 
-def _test(entry: int, node_id: str, case: str, particulars: Mapping[str, Any], fixture: int = 0) -> Test:
-    function = particulars.get("function") or node_id.partition("[")[0]
-    if not particulars:
+def _test(entry: int, node_id: str, case: str, details: CaseDetails, fixture: int) -> Test:
+    function = details.get("function") or node_id.partition("[")[0]
+    if not details:
         return Test(entry, node_id, function, case, fixture=fixture)
     test = Test(
         entry,
         node_id,
         function,
         case,
-        family=particulars.get("family"),
-        whole=particulars.get("ambiguous", False),
-        together=particulars.get("together"),
-        chain=particulars.get("chain"),
+        family=details.get("family"),
+        whole=details.get("ambiguous", False),
+        together=details.get("together"),
+        chain=details.get("chain"),
         fixture=fixture,
-        func_only=particulars.get("func_only", False),
+        func_only=details.get("func_only", False),
     )
     try:
-        return replace(test, need=_need(particulars), timeout=_timeout(particulars.get("timeout")))
+        return replace(test, need=_need(details), timeout=_timeout(details.get("timeout")))
     except ValueError as error:
         return replace(test, settled={"outcome": "failed", "message": f"its marker is wrong: {error}"})
 
@@ -98,9 +98,9 @@ def _timeout(value: object) -> float | None:
         raise ValueError(f"timeout takes a number of seconds, not {value!r}") from None
 
 
-def _need(particulars: Mapping[str, Any]) -> Need | None:
-    if "needs" not in particulars and "num_gpus" not in particulars:
+def _need(details: CaseDetails) -> Need | None:
+    if "needs" not in details and "num_gpus" not in details:
         return None
-    need = read_need(particulars.get("needs", {}))
-    count = gpu_count(particulars.get("num_gpus", 1), "num_gpus")
+    need = read_need(details.get("needs", {}))
+    count = gpu_count(details.get("num_gpus", 1), "num_gpus")
     return replace(need, count=count) if count > need.count else need

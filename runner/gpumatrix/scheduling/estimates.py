@@ -1,4 +1,4 @@
-"""What each of a cell's tests is expected to take: by its history, and by what its siblings take in this run."""
+"""The time and memory that each test is expected to take: by its history, and by its siblings' in this run."""
 
 from __future__ import annotations
 
@@ -17,24 +17,24 @@ _RECENT_SIBLINGS = 4
 _RECENT_TESTS = 16
 _TIMED_TESTS, _ENOUGH_TIMED = 64, 8
 _WARM_UP_SECONDS, _WARM_UP_TESTS = 8.0, 3
-_LEAST_NEWS_SECONDS = 0.01  # working out the pace after each faster test would cost more than the test
+_NOTABLE_SECONDS = 0.01  # working out the pace after each faster test would cost more than the test
 _SPIKE = 3  # times the median
 
 
-class Memory(NamedTuple):
+class MemoryUse(NamedTuple):
     gpu_mib: int
     ram_mib: int
     share: float = 0.0  # of whichever card it runs on, where it may take a fixed one
 
 
-def greatest(memories: Iterable[Memory | None]) -> Memory | None:
+def greatest(memories: Iterable[MemoryUse | None]) -> MemoryUse | None:
     """Of each kind, since the test that takes the most of the GPU need not take the most RAM."""
     known = set(filter(None, memories))
-    return Memory(*map(max, *known)) if len(known) > 1 else next(iter(known), None)
+    return MemoryUse(*map(max, *known)) if len(known) > 1 else next(iter(known), None)
 
 
-class Forecast:
-    def __init__(self, job: Job, tests: Sequence[Test]) -> None:
+class Estimates:
+    def __init__(self, job: Job, tests: Sequence[Test], *, side_by_side: bool) -> None:
         self._tests, self._today = tests, job.today
         self._costs: list[Cost | None] = [job.records[test.entry].tests.get(test.id) for test in tests]
         self._known = job.timings
@@ -42,17 +42,17 @@ class Forecast:
             max(seconds - (cost.setup if cost else 0.0), _LEAST_SECONDS)
             for seconds, cost in zip(estimate(tests, job.timings), self._costs, strict=True)
         ]
-        self._warm_up = _WARM_UP_SECONDS if job.choice.gpus and job.side_by_side else 0.0
+        self._warm_up = _WARM_UP_SECONDS if job.choice.gpus and side_by_side else 0.0
         self._drop_warm_ups()
         self._timed: deque[tuple[float, float]] = deque(maxlen=_TIMED_TESTS)  # actual and expected seconds
         self._count = 0
         self.longest_warm_up = 0.0
         self._pace: float | None = 1.0
         self._has_history = 2 * sum(not self.is_new(place) for place in range(len(tests))) > len(tests)
-        self._siblings: dict[str, deque[Memory]] = defaultdict(lambda: deque(maxlen=_RECENT_SIBLINGS))
-        self._recent: deque[Memory] = deque(maxlen=_RECENT_TESTS)
-        self._by_function: dict[str, Memory | None] = {}  # its recent cases' greatest, or else its recorded ones'
-        self.usual: Memory | None = None  # for a test of which nothing is known
+        self._siblings: dict[str, deque[MemoryUse]] = defaultdict(lambda: deque(maxlen=_RECENT_SIBLINGS))
+        self._recent: deque[MemoryUse] = deque(maxlen=_RECENT_TESTS)
+        self._by_function: dict[str, MemoryUse | None] = {}  # its recent cases' greatest, or else its recorded ones'
+        self.usual_memory: MemoryUse | None = None  # for a test of which nothing is known
         self.setups: dict[int, float] = {}  # by fixture, where known
         for test, cost in zip(tests, self._costs, strict=True):
             if cost is not None and cost.ram_mib:
@@ -70,7 +70,7 @@ class Forecast:
         return self._pace
 
     @property
-    def is_blind(self) -> bool:
+    def is_too_early(self) -> bool:
         """Whether it is too early to say how long the tests take."""
         return not self._has_history and len(self._timed) < _ENOUGH_TIMED
 
@@ -85,9 +85,9 @@ class Forecast:
                 if most < self.seconds[place] < self._warm_up:
                     self.seconds[place] = most
 
-    def add(self, count: int) -> None:
-        """That many tests have been appended to the plan."""
-        self._costs += [None] * count
+    def add_new_tests(self) -> None:
+        """Those that have been appended to the plan."""
+        self._costs += [None] * (len(self._tests) - len(self._costs))
         self.seconds += [
             max(seconds, _LEAST_SECONDS) for seconds in estimate(self._tests, self._known)[len(self.seconds) :]
         ]
@@ -100,7 +100,7 @@ class Forecast:
         cost = self._costs[place]
         return cost is not None and bool(cost.failure)
 
-    def wants_solitude(self, place: int) -> bool:
+    def must_be_alone(self, place: int) -> bool:
         cost = self._costs[place]
         return cost is not None and (cost.alone_until > self._today or 0 < 0.8 * cost.card_mib < cost.gpu_mib)
 
@@ -108,33 +108,33 @@ class Forecast:
         cost = self._costs[place]
         return cost is not None and cost.ram_mib > 0
 
-    def own_memory(self, place: int) -> Memory | None:
+    def own_memory(self, place: int) -> MemoryUse | None:
         """By what it or its function's other cases took."""
         cost = self._costs[place]
         if cost is not None and cost.ram_mib:
             return _memory_of(cost)
         return self._by_function.get(self._tests[place].function)
 
-    def learn(self, place: int, seconds: float, memory: Memory | None, *, nth_in_worker: int) -> None:
+    def learn(self, place: int, seconds: float, memory: MemoryUse | None, *, nth_in_worker: int) -> None:
         test = self._tests[place]
         if nth_in_worker <= _WARM_UP_TESTS and seconds < self._warm_up:
             self.longest_warm_up = max(self.longest_warm_up, seconds)
         else:
             self._timed.append((seconds, self.seconds[place]))
             self._count += 1
-            if seconds > _LEAST_NEWS_SECONDS or self._count < _TIMED_TESTS or not self._count % _TIMED_TESTS:
+            if seconds > _NOTABLE_SECONDS or self._count < _TIMED_TESTS or not self._count % _TIMED_TESTS:
                 self._pace = None
         self.setups.setdefault(test.fixture, 0.0)
         if memory is not None:
             self._siblings[test.function].append(memory)
             self._by_function[test.function] = greatest(self._siblings[test.function])
             self._recent.append(memory)
-            self.usual = sorted(self._recent)[len(self._recent) // 2]
+            self.usual_memory = sorted(self._recent)[len(self._recent) // 2]
 
     def learn_setup(self, place: int, seconds: float) -> None:
         fixture = self._tests[place].fixture
         self.setups[fixture] = max(seconds, self.setups.get(fixture, 0.0))
 
 
-def _memory_of(cost: Cost) -> Memory:
-    return Memory(cost.gpu_mib, cost.ram_mib, cost.gpu_mib / cost.card_mib if cost.card_mib else 0.0)
+def _memory_of(cost: Cost) -> MemoryUse:
+    return MemoryUse(cost.gpu_mib, cost.ram_mib, cost.gpu_mib / cost.card_mib if cost.card_mib else 0.0)

@@ -1,4 +1,4 @@
-"""Hands out this machine's GPUs, each to one container, which others may then join."""
+"""Which GPUs each cell asks for, and which it gets. A GPU goes to one container, which others may then join."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from dataclasses import replace
 
 from gpumatrix.hardware.gpus import Gpu, largest_set, take_all_or_none, waiting_for
 from gpumatrix.planning.fit import Fit
-from gpumatrix.scheduling.container import Station
+from gpumatrix.scheduling.container import ContainerState
 from gpumatrix.scheduling.ports import Job, World
 from gpumatrix.scheduling.queue import WorkQueue
 
 _CROWDED_BELOW = 0.5  # of a GPU's memory free, before any test of ours is on it
-_ASK_AGAIN_AFTER = 0.2
+_ASK_AGAIN_AFTER = 0.2  # seconds
 
 
-class Pool:
+class GpuPool:
     def __init__(self, world: World, gpus: Sequence[Gpu]) -> None:
         self._world = world
         self._gpus = gpus
@@ -28,7 +28,7 @@ class Pool:
         self.set_aside: dict[str, str] = {}  # with the reason
 
     @property
-    def places(self) -> int:
+    def sets_in_use(self) -> int:
         return len(self._users)
 
     def could_serve(self, fit: Fit) -> bool:
@@ -44,18 +44,18 @@ class Pool:
         free = [gpu for gpu in free if now >= self._refused_at.get(gpu.uuid, now - _ASK_AGAIN_AFTER) + _ASK_AGAIN_AFTER]
         if largest_set(free) < fit.count:
             return None
-        room = {gpu.uuid: self._free_share(gpu) for gpu in free}
-        quiet = [gpu for gpu in free if room[gpu.uuid] >= _CROWDED_BELOW]
+        free_share = {gpu.uuid: self._free_share(gpu) for gpu in free}
+        quiet = [gpu for gpu in free if free_share[gpu.uuid] >= _CROWDED_BELOW]
         worth_waiting = largest_set(quiet + [gpu for gpu in usable if gpu.uuid in self._held]) >= fit.count
         candidates = free if needed and not worth_waiting else quiet
-        candidates.sort(key=lambda gpu: (self._losses[gpu.uuid], -round(room[gpu.uuid], 1)))
+        candidates.sort(key=lambda gpu: (self._losses[gpu.uuid], -round(free_share[gpu.uuid], 1)))
         chosen = self._lease(candidates, fit.count, purpose, needed)
         for gpu in free:
             if chosen is None:
                 self._refused_at[gpu.uuid] = now
-            elif gpu in chosen and room[gpu.uuid] < _CROWDED_BELOW:
+            elif gpu in chosen and free_share[gpu.uuid] < _CROWDED_BELOW:
                 self._say_once(
-                    f"{gpu.name} ({gpu.uuid}) has only {room[gpu.uuid]:.0%} of its memory free: another process "
+                    f"{gpu.name} ({gpu.uuid}) has only {free_share[gpu.uuid]:.0%} of its memory free: another process "
                     "holds the rest, and no other GPU fits. Tests may run out of memory."
                 )
         return chosen and self.join(chosen)
@@ -70,9 +70,9 @@ class Pool:
             self._held.remove(gpu.uuid)
             self._world.machine.release(gpu.uuid)
 
-    def suspect(self, uuid: str) -> None:
-        """A test saw it vanish. Others go first, but only NVML or a failed proof of hardware rules it out."""
-        self._losses[uuid] += 1
+    def suspect(self, uuids: Sequence[str]) -> None:
+        """A test saw one vanish. Others go first, but only NVML or a failed proof of hardware rules one out."""
+        self._losses.update(uuids)
 
     def lose(self, uuid: str, reason: str) -> None:
         if uuid not in self.set_aside:
@@ -83,7 +83,7 @@ class Pool:
         return [gpu for gpu in self._gpus if gpu.uuid in fit.eligible and gpu.uuid not in self.set_aside]
 
     def _free_share(self, gpu: Gpu) -> float:
-        usage = self._world.machine.look_at(gpu.uuid)
+        usage = self._world.machine.sample(gpu.uuid)
         if usage.lost:
             self.lose(gpu.uuid, usage.lost)
             return 0.0
@@ -104,36 +104,41 @@ class Pool:
             self._world.journal.say(text)
 
 
-class Demand:
-    def __init__(self, job: Job, pool: Pool, stations: Sequence[Station]) -> None:
-        self._job, self._pool, self._stations = job, pool, stations
+class GpuDemand:
+    """What one cell asks the pool for. Its queue is None until it has been planned."""
+
+    def __init__(self, job: Job, pool: GpuPool, containers: Sequence[ContainerState]) -> None:
+        self._job, self._pool, self._containers = job, pool, containers
         gpus = job.choice.gpus
         self._to_collect = Fit(job.choice.group.gpus if gpus else 0, frozenset(gpu.uuid for gpu in gpus))
-        self.unproven: set[str] = set()  # GPUs that failed the proof of hardware in this cell's image
+        self._unproven: set[str] = set()  # GPUs that failed the proof of hardware in this cell's image
 
-    def need(self, queue: WorkQueue | None) -> Fit | None:
+    def rule_out(self, uuids: Sequence[str]) -> None:
+        self._unproven.update(uuids)
+
+    def needed(self, queue: WorkQueue | None) -> Fit | None:
         """What it cannot go on without."""
         fits = [self._to_collect] if queue is None else [lane.fit for lane in queue.lanes()]
-        if not fits or any(station.serves(fit) for fit in fits for station in self._stations):
+        if not fits or any(container.serves(fit) for fit in fits for container in self._containers):
             return None
         return self._proven(fits[0])
 
-    def wish(self, queue: WorkQueue | None) -> Fit | None:
+    def wanted(self, queue: WorkQueue | None) -> Fit | None:
         """What would make it faster."""
-        if self._job.choice.group.commands or self._job.plan_only or not self._to_collect.count:
+        if self._job.plan_only or not self._to_collect.count:
             return None
         if queue is None:
-            return None if self._job.narrowing.tests or not self._stations else self._proven(self._to_collect)
+            return None if self._job.narrowing.tests or not self._containers else self._proven(self._to_collect)
         lanes = queue.lanes()
         for lane in lanes:
-            serving = sum(station.serves(lane.fit) for station in self._stations)
+            serving = sum(container.serves(lane.fit) for container in self._containers)
             if queue.size(lane) > serving and lane.fit.count == lanes[0].fit.count:
                 return self._proven(lane.fit)
         return None
 
     def drop_hopeless(self, queue: WorkQueue | None) -> str | None:
         """Empties the lanes for which no GPU is left. Returns why, if there were any, or none is left to collect on."""
-        if not self.unproven and not self._pool.set_aside:
+        if not self._unproven and not self._pool.set_aside:
             return None
         if queue is None:
             hopeless = not self._pool.could_serve(self._proven(self._to_collect))
@@ -148,4 +153,4 @@ class Demand:
         return f"no GPU is left for some tests ({next(lost, 'it failed its check')})" if hopeless else None
 
     def _proven(self, fit: Fit) -> Fit:
-        return replace(fit, eligible=fit.eligible - self.unproven) if self.unproven else fit
+        return replace(fit, eligible=fit.eligible - self._unproven) if self._unproven else fit

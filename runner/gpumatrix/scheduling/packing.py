@@ -1,15 +1,15 @@
 """How much runs at once on a GPU: by its memory, and by its part of the machine's cores and RAM.
 
-Memory is reckoned in shares: a test's is the greater of its part of the GPU and its part of the RAM.
+MemoryUse is reckoned in shares: a test's is the greater of its part of the GPU and its part of the RAM.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from gpumatrix.scheduling.container import Station, Worker
-from gpumatrix.scheduling.estimates import Memory
+from gpumatrix.scheduling.container import ContainerState, WorkerState, workers_in
+from gpumatrix.scheduling.estimates import MemoryUse
 from gpumatrix.scheduling.ports import Job, World
 
 _MOST_WORKERS = 16
@@ -20,13 +20,13 @@ _WARM_UP_WEIGHT = 0.4  # a worker that is slow to warm up pays less, the later i
 _USABLE = 0.97
 _MARGIN, _MARGIN_MIB = 1.05, 256  # a peak can fall between two samples
 _UNKNOWN_RAM_MIB = 2048
-_HOARD_SHARE, _HOARD_MIB = 0.25, 2048
+_EXCESS_SHARE, _EXCESS_MIB = 0.25, 2048  # of GPU memory that a worker keeps between tests
 
 
 class Packing:
-    def __init__(self, job: Job, world: World, places: Callable[[], int]) -> None:
-        """`places` counts the GPUs, or sets of them, among which the cores and the RAM are divided."""
-        self._job, self._world, self._places = job, world, places
+    def __init__(self, job: Job, world: World, sets_in_use: Callable[[], int]) -> None:
+        """`sets_in_use` counts the GPUs, or sets of them, among which the cores and the RAM are divided."""
+        self._job, self._world, self._sets_in_use = job, world, sets_in_use
         self._setting = job.choice.group.workers
         self.is_auto = self._setting == "auto"
         self._card_mib = min((gpu.memory_mib for gpu in job.choice.gpus), default=0)
@@ -35,36 +35,34 @@ class Packing:
 
     @property
     def cores(self) -> int:
-        return max(1, self._world.machine.cores // max(1, self._places()))
+        return max(1, self._world.machine.cores // max(1, self._sets_in_use()))
 
     @property
-    def ceiling(self) -> int:
+    def max_workers(self) -> int:
         return min(self.cores, _MOST_WORKERS) if self._setting == "auto" else self._setting
 
-    def expected_workers(self, station: Station, entry: int) -> int:
+    def expected_workers(self, container: ContainerState, entry: int) -> int:
         """From history alone, since thread pools are sized before anything is collected."""
         if not self.is_auto:
-            return self.ceiling
-        ceiling = max(1, self.ceiling // len(station.peers))
+            return self.max_workers
+        max_workers = max(1, self.max_workers // len(container.peers))
         costs = [cost for cost in self._job.records[entry].tests.values() if cost.ram_mib]
         total = sum(cost.seconds for cost in costs)
         if not total:
-            return min(ceiling, math.ceil(FIRST_RUN_WORKERS / len(station.peers)))
-        filled = sum(cost.seconds * self.share(Memory(cost.gpu_mib, cost.ram_mib)) for cost in costs)
+            return min(max_workers, math.ceil(FIRST_RUN_WORKERS / len(container.peers)))
+        filled = sum(cost.seconds * self.share(MemoryUse(cost.gpu_mib, cost.ram_mib)) for cost in costs)
         usable = math.ceil(total / max(filled, *(cost.seconds for cost in costs)))
-        return max(1, min(ceiling, usable, self.worthwhile(station, total)))
+        return max(1, min(max_workers, usable, self.best_worker_count(container, total)))
 
-    def worthwhile(self, station: Station, seconds: float, warm_up: float = 0.0) -> int:
+    def best_worker_count(self, container: ContainerState, seconds: float, warm_up: float = 0.0) -> int:
         """With T seconds of tests and a cost of c for each worker, the square root of T / c finishes soonest."""
         if self._job.choice.group.isolate != "none":  # the cost is then each test's, however many run at once
-            return self.ceiling
-        cost = max(_CONTEXT_SECONDS if station.gpus else _FORK_SECONDS, _WARM_UP_WEIGHT * warm_up)
+            return self.max_workers
+        cost = max(_CONTEXT_SECONDS if container.gpus else _FORK_SECONDS, _WARM_UP_WEIGHT * warm_up)
         return round(math.sqrt(max(0.0, seconds) / cost))
 
-    def share(self, memory: Memory | None, station: Station | None = None) -> float:
-        if not self.is_auto:
-            return 0.0
-        card = min(gpu.memory_mib for gpu in station.gpus) if station and station.gpus else self._card_mib
+    def share(self, memory: MemoryUse | None, container: ContainerState | None = None) -> float:
+        card = min(gpu.memory_mib for gpu in container.gpus) if container and container.gpus else self._card_mib
         if memory is None:
             return min(1.0, max(bool(card) / (FIRST_RUN_WORKERS + 1), _UNKNOWN_RAM_MIB / self._ram()))
         share = (memory.ram_mib * _MARGIN + _MARGIN_MIB) / self._ram()
@@ -72,32 +70,31 @@ class Packing:
             share = max(share, (max(memory.gpu_mib, memory.share * card) * _MARGIN + _MARGIN_MIB) / (card * _USABLE))
         return min(1.0, share)
 
-    def bulk(self, memory: Memory | None) -> int:
+    def size_class(self, memory: MemoryUse | None) -> int:
         """Greater for tests of which fewer fit at once."""
-        if memory is None or not self.is_auto:
-            return 0
-        return max(0, _MOST_WORKERS.bit_length() - int(1 / self.share(memory)).bit_length())
+        share = 0.0 if memory is None else self.share(memory)  # 0 also with no GPU, where the free RAM is not known
+        return max(0, _MOST_WORKERS.bit_length() - int(1 / share).bit_length()) if share else 0
 
-    def claims(self, station: Station, besides: Worker | None = None) -> list[float]:
+    def shares_taken(self, container: ContainerState, besides: WorkerState | None = None) -> list[float]:
         """What every other worker on its GPU holds, or may yet take for the tests that it has."""
-        card = _USABLE * min((gpu.memory_mib for gpu in station.gpus), default=math.inf)
+        card = _USABLE * min((gpu.memory_mib for gpu in container.gpus), default=math.inf)
         return [
-            max(worker.share * worker.has_tests, worker.memory_mib / card)
-            for worker in workers_beside(station)
+            max(worker.batch.share * worker.has_tests, worker.memory.mib / card)
+            for worker in workers_in(container.peers)
             if worker is not besides
         ]
 
-    def room(self, station: Station) -> float:
+    def available_share(self, container: ContainerState) -> float:
         """The share that other programs leave."""
-        return 1 - max((station.foreign_mib(gpu) / gpu.memory_mib for gpu in station.gpus), default=0.0)
+        return 1 - max((container.foreign_mib(gpu) / gpu.memory_mib for gpu in container.gpus), default=0.0)
 
-    def hoards(self, station: Station, worker: Worker, next_needs: Memory | None) -> bool:
+    def holds_too_much(self, worker: WorkerState, next_needs: MemoryUse | None) -> bool:
         """Whether it holds GPU memory that its next test has no use for."""
-        held = worker.memory_mib - worker.born_with_mib
-        if not self.is_auto or held < _HOARD_MIB:
+        held = worker.memory.mib - worker.memory.baseline_mib
+        if not self.is_auto or held < _EXCESS_MIB:
             return False
-        too_much = _HOARD_SHARE * min(gpu.memory_mib for gpu in station.gpus)
-        return held > (too_much if next_needs is None else min(too_much, 2 * next_needs.gpu_mib + _HOARD_MIB))
+        too_much = _EXCESS_SHARE * min(gpu.memory_mib for gpu in worker.container.gpus)
+        return held > (too_much if next_needs is None else min(too_much, 2 * next_needs.gpu_mib + _EXCESS_MIB))
 
     def has_ram_for_a_worker(self) -> bool:
         free = self._world.machine.free_ram_mib() if self.is_auto else None
@@ -109,9 +106,4 @@ class Packing:
             self._ram_read_at = self._world.clock()
             free = self._world.machine.free_ram_mib()
             self._ram_mib = math.inf if free is None else max(self._ram_mib, _USABLE * free, 1)
-        return self._ram_mib / max(1, self._places())
-
-
-def workers_beside(station: Station) -> Iterator[Worker]:
-    """All on its GPU, its own included."""
-    return (worker for peer in station.peers for worker in peer.workers.values())
+        return self._ram_mib / max(1, self._sets_in_use())

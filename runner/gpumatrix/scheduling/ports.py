@@ -1,14 +1,14 @@
-"""What the scheduler is given, what it is told, and what it can ask for."""
+"""The scheduler's interface: the jobs that it is given, the updates that it gets, and what it can ask for."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
-from gpumatrix.agent.protocol import CoverageOptions, Message
+from gpumatrix.agent.protocol import CoverageOptions, CoveragePiece, FromHost, ToHost
 from gpumatrix.causes.classify import Causes
-from gpumatrix.events.types import Outcome, WarningLimit
+from gpumatrix.events.types import Attempt, CellEvent, WarningLimit
 from gpumatrix.hardware.gpus import Gpu, Usage
 from gpumatrix.history import SessionHistory
 from gpumatrix.matrix.model import Target
@@ -23,10 +23,10 @@ class Job:
 
     choice: Choice
     narrowing: Narrowing = field(default_factory=Narrowing)
-    shard: tuple[int, int] = (1, 1)
-    # For each entry: the seconds that all shards split by; those that are best known here; and all that is known.
-    durations: Sequence[Mapping[str, float]] = ()
-    timings: Sequence[Mapping[str, float]] = ()
+    shard: tuple[int, int] = (1, 1)  # index and count
+    # These three have an item for each of the group's entries.
+    durations: Sequence[Mapping[str, float]] = ()  # seconds by test id, alike in all shards, which split by them
+    timings: Sequence[Mapping[str, float]] = ()  # the same, as best known on this machine
     records: Sequence[SessionHistory] = ()
     today: int = 0
     seed: int = 0  # for plugins that shuffle: alike in all shards
@@ -39,23 +39,6 @@ class Job:
     stops_early: bool = False  # under --maxfail
     is_waived: Callable[[str], bool] = lambda _: False  # by a test's id
 
-    @property
-    def side_by_side(self) -> bool:
-        """Whether several of its tests may run at once."""
-        group = self.choice.group
-        return not group.commands and (group.workers != 1 or len(self.choice.gpus) >= 2 * group.gpus)
-
-    @property
-    def retries_in_place(self) -> bool:
-        group = self.choice.group
-        return group.retries > 0 and self.repeat == 1 and group.isolate != "test" and not group.commands
-
-    @property
-    def keeps_order(self) -> bool:
-        """Whether its tests start in pytest's order, whatever history says."""
-        group = self.choice.group
-        return not self.side_by_side or (group.has_sole_worker and group.worker_split == "file")
-
 
 @dataclass(frozen=True)
 class ImageReady:
@@ -64,43 +47,43 @@ class ImageReady:
 
 
 @dataclass(frozen=True)
-class Said:
-    station: int
-    messages: list[Message]
+class Received:
+    container: int
+    messages: list[ToHost]
 
 
 @dataclass(frozen=True)
-class Ended:
-    station: int
+class ContainerEnded:
+    container: int
     reason: str
     detail: str = ""
     out_of_memory: bool = False
 
 
 @dataclass(frozen=True)
-class Sampled:
+class GpuSampled:
     uuid: str
     usage: Usage
     at: float
 
 
-News = ImageReady | Said | Ended | Sampled
+Update = ImageReady | Received | ContainerEnded | GpuSampled
 
 
 class Machine(Protocol):
-    """No call waits: what comes of it arrives as News. Each `start` ends in one `Ended`."""
+    """No call waits: what comes of it arrives as an Update. Each `start` ends in one `ContainerEnded`."""
 
     cores: int
 
-    def start(self, station: int, cell: CellKey, gpus: Sequence[Gpu]) -> None: ...
+    def start(self, container: int, cell: CellKey, gpus: Sequence[Gpu]) -> None: ...
 
-    def send(self, station: int, message: Message) -> None: ...
+    def send(self, container: int, message: FromHost) -> None: ...
 
-    def stop(self, station: int) -> None: ...
+    def stop(self, container: int) -> None: ...
 
-    def host_pid(self, station: int) -> int | None: ...
+    def host_pid(self, container: int) -> int | None: ...
 
-    def look_at(self, uuid: str) -> Usage: ...
+    def sample(self, uuid: str) -> Usage: ...
 
     def free_ram_mib(self) -> int | None: ...
 
@@ -124,18 +107,22 @@ class CollectionSummary:
 
 
 class Journal(Protocol):
+    """Takes all that the user or the event log is to be told."""
+
     def say(self, text: str) -> None: ...
 
-    def record(self, cell: CellKey, kind: str, fields: dict[str, Any]) -> None: ...
+    def add(self, cell: CellKey, event: CellEvent) -> None: ...
 
-    def planned(self, cell: CellKey, plan: Plan, to_run: int, fields: dict[str, Any]) -> None: ...
+    def add_coverage(self, cell: CellKey, piece: CoveragePiece) -> None: ...
 
-    def revised(self, cell: CellKey, new: Sequence[Test], shard: int, gone: Sequence[int], growth: int) -> None: ...
+    def add_plan(self, cell: CellKey, plan: Plan, to_run: int, found: CollectionSummary) -> None: ...
+
+    def add_cases(self, cell: CellKey, new: Sequence[Test], shard: int, gone: Sequence[int], growth: int) -> None: ...
 
     def test_started(self, cell: CellKey, worker: int, test: Test) -> None: ...
 
-    def test_finished(
-        self, cell: CellKey, worker: int, test: Test, outcome: Outcome, final: bool, fields: dict[str, Any]
+    def add_attempt(
+        self, cell: CellKey, test: Test, attempt: Attempt, final: bool, files: Mapping[str, str]
     ) -> None: ...
 
 

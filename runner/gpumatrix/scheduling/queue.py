@@ -1,4 +1,4 @@
-"""A cell's one queue, from which all its workers are fed: in lanes by the GPUs that tests need, and then in bundles."""
+"""A cell's one queue of tests, from which all its workers are fed: lanes hold bundles, and bundles hold units."""
 
 from __future__ import annotations
 
@@ -11,8 +11,12 @@ from typing import NamedTuple
 
 from gpumatrix.planning.fit import Fit
 
+Affinity = int | str  # the number of the fixture that some tests share, or else their function
+
 
 class Lane(NamedTuple):
+    """The tests of one entry that need the same GPUs."""
+
     entry: int
     fit: Fit
 
@@ -24,58 +28,56 @@ class Lane(NamedTuple):
 class Unit(NamedTuple):
     """Tests that one worker runs in a row."""
 
-    tests: tuple[int, ...]
+    tests: tuple[int, ...]  # places in the plan
     # A worker that was there when a test failed may hold a cached fixture error or a broken process group.
     newer_than: int = 0
     early: bool = False
     fresh: bool = False  # it must be its worker's first
 
 
-class Tier(NamedTuple):
+class Priority(NamedTuple):
     """The greatest goes first."""
 
     early: bool = False
-    bulk: int = 0  # 0 for tests whose memory does not limit how many run at once
-
-
-class Label(NamedTuple):
-    tier: Tier
-    kin: int | str = 0  # the fixture that its tests share, or else their function
+    size: int = 0  # 0 for tests whose memory does not limit how many run at once
 
 
 @dataclass(eq=False)
 class Bundle:
     """Tests that gain by running in one worker."""
 
-    label: Label
+    priority: Priority
+    affinity: Affinity
     units: deque[Unit] = field(default_factory=deque)
 
 
 class WorkQueue:
-    def __init__(self, label: Callable[[Unit], Label], seconds: Callable[[Unit], float]) -> None:
-        self._label, self.seconds_of = label, seconds
-        self._lanes: dict[Lane, dict[Tier, OrderedDict[int | str, Bundle]]] = {}
+    def __init__(self, key: Callable[[Unit], tuple[Priority, Affinity]], seconds: Callable[[Unit], float]) -> None:
+        self._key_of, self._seconds_of = key, seconds
+        self._lanes: dict[Lane, dict[Priority, OrderedDict[Affinity, Bundle]]] = {}
         self._sizes: dict[Lane, int] = defaultdict(int)
         self._paused: list[tuple[float, int, Lane, Unit, bool]] = []
-        self._order = itertools.count()
+        self._tiebreak = itertools.count()
         self.seconds: dict[Lane, float] = defaultdict(float)
-        self.seconds_by_kin: dict[int | str, float] = defaultdict(float)
-        # Alike for tests that belong together. Even a retry or a repeat of one must not run beside another.
-        self.bonds: dict[int, int] = {}
+        self.seconds_by_affinity: dict[Affinity, float] = defaultdict(float)
 
     def __bool__(self) -> bool:
         return bool(self._lanes or self._paused)
 
     def add(self, lane: Lane, unit: Unit, *, first: bool = False) -> None:
-        bundle = self._enter(lane, unit)
+        priority, affinity = self._key_of(unit)
+        bundles = self._lanes.setdefault(lane, defaultdict(OrderedDict))[priority]
+        if affinity not in bundles:
+            bundles[affinity] = Bundle(priority, affinity)
         if first:
-            bundle.units.appendleft(unit)
-            self._lanes[lane][bundle.label.tier].move_to_end(bundle.label.kin, last=False)
+            bundles[affinity].units.appendleft(unit)
+            bundles.move_to_end(affinity, last=False)
         else:
-            bundle.units.append(unit)
+            bundles[affinity].units.append(unit)
+        self._count(lane, affinity, unit, 1)
 
     def add_later(self, when: float, lane: Lane, unit: Unit, *, first: bool = False) -> None:
-        heapq.heappush(self._paused, (when, next(self._order), lane, unit, first))
+        heapq.heappush(self._paused, (when, next(self._tiebreak), lane, unit, first))
 
     def wake(self, now: float) -> None:
         while self._paused and self._paused[0][0] <= now:
@@ -98,35 +100,33 @@ class WorkQueue:
     def size(self, lane: Lane) -> int:
         return self._sizes.get(lane, 0)
 
-    def tiers(self, lane: Lane) -> list[tuple[Tier, OrderedDict[int | str, Bundle]]]:
+    def by_priority(self, lane: Lane) -> list[tuple[Priority, OrderedDict[Affinity, Bundle]]]:
         return sorted(self._lanes.get(lane, {}).items(), key=lambda pair: pair[0], reverse=True)
 
     def take(self, lane: Lane, bundle: Bundle) -> Unit:
         unit = bundle.units.popleft()
-        tier, kin = bundle.label
-        self._count(lane, kin, unit, -1)
+        self._count(lane, bundle.affinity, unit, -1)
         if not bundle.units:
-            del self._lanes[lane][tier][kin]
-            if not self._lanes[lane][tier]:
-                del self._lanes[lane][tier]
+            del self._lanes[lane][bundle.priority][bundle.affinity]
+            if not self._lanes[lane][bundle.priority]:
+                del self._lanes[lane][bundle.priority]
             if not self._lanes[lane]:
                 self.drop(lane)
         return unit
 
-    def relabel(self, lane: Lane, bundle: Bundle) -> bool:
-        """Moves the units at its head whose siblings have shown them to be bulkier. True if there were any.
+    def promote(self, lane: Lane, bundle: Bundle) -> bool:
+        """Moves the units at its head whose siblings have shown them to be larger. True if there were any.
 
         None moves back, or a function whose cases vary would have its whole bundle moved after every few tests.
         """
         moved = False
-        while bundle.units and self._label(bundle.units[0]).tier > bundle.label.tier:
+        while bundle.units and self._key_of(bundle.units[0])[0] > bundle.priority:
             self.add(lane, self.take(lane, bundle))
             moved = True
         return moved
 
-    def empty(self, lane: Lane) -> list[int]:
-        """Takes all its tests."""
-        bundles = [bundle for _, bundles in self.tiers(lane) for bundle in bundles.values()]
+    def take_all(self, lane: Lane) -> list[int]:
+        bundles = [bundle for _, bundles in self.by_priority(lane) for bundle in bundles.values()]
         return [
             place for bundle in bundles for _ in range(len(bundle.units)) for place in self.take(lane, bundle).tests
         ]
@@ -140,19 +140,8 @@ class WorkQueue:
             self.drop(lane)
         self._paused.clear()
 
-    def _enter(self, lane: Lane, unit: Unit) -> Bundle:
-        label = self._label(unit)
-        tiers = self._lanes.setdefault(lane, {})
-        if label.tier not in tiers:
-            tiers[label.tier] = OrderedDict()
-        bundles = tiers[label.tier]
-        if label.kin not in bundles:
-            bundles[label.kin] = Bundle(label)
-        self._count(lane, label.kin, unit, 1)
-        return bundles[label.kin]
-
-    def _count(self, lane: Lane, kin: int | str, unit: Unit, sign: int) -> None:
-        seconds = sign * self.seconds_of(unit)
+    def _count(self, lane: Lane, affinity: Affinity, unit: Unit, sign: int) -> None:
+        seconds = sign * self._seconds_of(unit)
         self._sizes[lane] += sign
         self.seconds[lane] += seconds
-        self.seconds_by_kin[kin] += seconds
+        self.seconds_by_affinity[affinity] += seconds

@@ -1,19 +1,22 @@
-"""The messages that tell an agent what a cell is."""
+"""The two kinds of session, pytest and commands: the settings that each is opened with, and how it finds its tests."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
 
+from gpumatrix.agent import protocol
 from gpumatrix.agent.node_ids import in_both
-from gpumatrix.agent.protocol import Message
 from gpumatrix.errors import UsageError
-from gpumatrix.matrix.model import Group
+from gpumatrix.events.types import WarningLimit
+from gpumatrix.planning.estimates import estimate
 from gpumatrix.planning.selection import Choice
-from gpumatrix.planning.tests import Test
-from gpumatrix.scheduling.container import Station
+from gpumatrix.planning.shards import Plan, plan_shards
+from gpumatrix.planning.tests import Test, from_collection, from_commands, stabilise
+from gpumatrix.scheduling.container import ContainerState
 from gpumatrix.scheduling.packing import Packing
-from gpumatrix.scheduling.ports import Job
+from gpumatrix.scheduling.ports import CollectionSummary, Job
 
 _SHUTDOWN_SECONDS = 30.0
 _LEAST_SHUTDOWN_SECONDS = 5.0
@@ -24,7 +27,7 @@ _WITHOUT_POOLS = {
     "GPUMATRIX_CUPY_POOL": "0",
 }
 _GROW_ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
-_SEATS_EACH = 100
+_WORKER_IDS_EACH = 100  # for each container
 _RUN_ID = os.urandom(16).hex()
 
 
@@ -33,69 +36,185 @@ def environment(choice: Choice, secrets: Mapping[str, str]) -> dict[str, str]:
     return {**ours, **choice.group.env, **secrets}
 
 
-def hello(job: Job, uuids: Sequence[str]) -> Message:
+def hello(job: Job, uuids: Sequence[str]) -> protocol.HelloMessage:
     group = job.choice.group
-    env = environment(job.choice, job.secrets)
-    one_process = any(gpu.one_process for gpu in job.choice.gpus)
-    place = {"gpus": list(uuids), "one_process": one_process, "env": env, "workdir": group.workdir}
-    return {"op": "hello", **place, "setup": group.setup, "setup_timeout": group.setup_timeout, **_sanitizer(group)}
-
-
-def _sanitizer(group: Group) -> Message:
-    return {"sanitizer": group.sanitizer, "sanitizer_args": group.sanitizer_args}
-
-
-def open_session(job: Job, station: Station, packing: Packing, unsafe_files: Sequence[str]) -> Message:
-    group, narrowing = job.choice.group, job.narrowing
-    expected = packing.expected_workers(station, station.entry)
-    common = {
-        "has_gpu": bool(station.gpus),
-        "collect_timeout": group.collect_timeout,
-        "shutdown_timeout": max(_LEAST_SHUTDOWN_SECONDS, min(_SHUTDOWN_SECONDS, group.timeout or _SHUTDOWN_SECONDS)),
-        "default_env": _default_environment(job, station, packing, expected),
-        "spread": _is_spread(job) and not group.commands,
-        "side_by_side": job.side_by_side,
-        "first_worker_id": (station.number - 1) * _SEATS_EACH,
-        **_sanitizer(group),
-    }
-    if group.commands:
-        return {"op": "open_commands", **common, "commands": group.commands, "workdir": group.workdir, "env": {}}
-    session = group.entries[station.entry]
     return {
-        "op": "open_pytest",
-        **common,
-        "entry": station.entry,
-        "seed": job.seed,
-        "run_id": _RUN_ID,
-        "tests": session.tests,
-        "args": [*session.args, *narrowing.args],
-        "workdir": session.workdir,
-        # The group's own are there already, and setup may have changed them since.
-        "env": {name: value for name, value in session.env.items() if group.env.get(name) != value},
-        "keyword": narrowing.keyword,
-        "markexpr": narrowing.markers,
-        "expected_workers": 1 if job.plan_only else expected,
-        "preload_at_once": not group.has_sole_worker and not job.plan_only and packing.cores > len(station.peers),
-        "sole_worker": group.has_sole_worker,
-        "retries_in_place": job.retries_in_place,
-        "only": _only(job),
-        "unsafe_files": list(unsafe_files),
+        "op": "hello",
+        "gpus": list(uuids),
+        "one_process": any(gpu.one_process for gpu in job.choice.gpus),
+        "env": environment(job.choice, job.secrets),
+        "workdir": group.workdir,
+        "setup": group.setup,
+        "setup_timeout": group.setup_timeout,
+        "sanitizer": group.sanitizer,
+        "sanitizer_args": group.sanitizer_args,
     }
 
 
-def _default_environment(job: Job, station: Station, packing: Packing, workers: int) -> dict[str, str]:
-    """What lets processes live side by side, or a sanitizer see. Whatever the user sets comes first."""
-    env: dict[str, str] = {}
-    if job.choice.group.sanitizer in ("memcheck", "initcheck"):
-        env |= _WITHOUT_POOLS  # to the tool, a pool is one valid allocation
-    if not job.choice.group.has_sole_worker and station.gpus:
-        env["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # torch.cuda.is_available() then leaves a process fit to fork
-    if job.side_by_side:
-        env |= {"PYTEST_XDIST_WORKER_COUNT": str(workers), "PYTEST_XDIST_TESTRUNUID": _RUN_ID}
-    if packing.ceiling > 1:
-        env |= dict.fromkeys(_THREAD_POOLS, str(max(1, packing.cores // (workers * len(station.peers)))))
-        env |= _GROW_ON_DEMAND if station.gpus else {}
-    return env
+def sessions_for(job: Job, packing: Packing) -> Sessions:
+    return CommandSessions(job, packing) if job.choice.group.commands else PytestSessions(job, packing)
+
+
+class Sessions(ABC):
+    """The sessions of one cell. To find its tests, one container opens `next_entry` until there is none."""
+
+    one_shell = False  # its tests run strictly in turn, in one container, and may leave processes for the next
+    side_by_side = False  # several of its tests may run at once
+    spread = False  # several processes share the tests of one session
+    keeps_order = True  # its tests start in the order given, whatever history says
+    retries_in_place = False
+
+    def __init__(self, job: Job, packing: Packing) -> None:
+        self.job, self._group, self._packing = job, job.choice.group, packing
+        entries, wanted = self._group.entries, job.narrowing.entries
+        # The first entry comes last, so that its session is still open when the tests start.
+        self._to_open = [at for at in reversed(range(len(entries))) if not wanted or entries[at].name in wanted] or [0]
+        self.first_entry = self._to_open[-1]
+        self._tests: dict[int, list[Test]] = {}  # by entry
+        self._found: dict[int, protocol.CollectedMessage] = {}  # likewise, without the tests
+
+    @abstractmethod
+    def open_message(self, container: ContainerState, entry: int, *, lockstep: bool) -> protocol.FromHost: ...
+
+    @abstractmethod
+    def add_tests(self, collected: protocol.CollectedMessage | None) -> None:
+        """`next_entry` has opened."""
+
+    @property
+    def next_entry(self) -> int | None:
+        return self._to_open[0] if self._to_open else None
+
+    def give_up_entry(self) -> None:
+        self._tests.pop(self._to_open.pop(0), None)
+
+    def plan(self) -> Plan:
+        tests = self.job.keep([test for entry in sorted(self._tests) for test in self._tests[entry]])
+        shards = 1 if self.one_shell else self.job.shard[1]
+        return plan_shards(tests, estimate(tests, self.job.durations), self._group.shard_split, shards)
+
+    @property
+    def installed(self) -> protocol.InstalledPackages | None:
+        return next((found["installed"] for found in self._found.values()), None)
+
+    def summary(self) -> CollectionSummary:
+        def union(lists: Iterable[list[str]]) -> list[str]:
+            return sorted({item for items in lists for item in items})
+
+        each = self._found.values()
+        return CollectionSummary(
+            visited=union(found["visited"] for found in each),
+            deselected=union(found["deselected"] for found in each),
+            patterns=union(found["patterns"] for found in each),
+            junit=union([found["junit"]] for found in each if found["junit"]),
+            coverage=[found["coverage"] for _, found in sorted(self._found.items()) if "coverage" in found],
+            max_warnings=[
+                WarningLimit(self._group.entries[entry].name, **found["warnings"])
+                for entry, found in self._found.items()
+                if "warnings" in found
+            ],
+        )
+
+    def catalog(self, tests: Sequence[Test], gpus: int) -> protocol.CatalogMessage:
+        return {
+            "op": "catalog",
+            "tests": [(test.function, test.case, test.id) for test in tests],
+            "timeouts": [_timeout(test, self._group.timeout) for test in tests],
+            "same_gpus": gpus <= self._group.gpus,
+        }
+
+    def _options(self, container: ContainerState, workers: int, lockstep: bool) -> protocol.SessionOptions:
+        group = self._group
+        shutdown = min(_SHUTDOWN_SECONDS, group.timeout or _SHUTDOWN_SECONDS)
+        return {
+            "workdir": group.workdir,
+            "env": {},
+            "default_env": self._default_environment(container, workers),
+            "has_gpu": bool(container.gpus),
+            "collect_timeout": group.collect_timeout,
+            "shutdown_timeout": max(_LEAST_SHUTDOWN_SECONDS, shutdown),
+            "spread": self.spread,
+            "side_by_side": self.side_by_side,
+            "first_worker_id": (container.number - 1) * _WORKER_IDS_EACH,
+            "lockstep": lockstep,
+            "sanitizer": group.sanitizer,
+            "sanitizer_args": group.sanitizer_args,
+        }
+
+    def _default_environment(self, container: ContainerState, workers: int) -> dict[str, str]:
+        """What lets processes live side by side, or a sanitizer see. Whatever the user sets comes first."""
+        env: dict[str, str] = {}
+        if self._group.sanitizer in ("memcheck", "initcheck"):
+            env |= _WITHOUT_POOLS  # to the tool, a pool is one valid allocation
+        if not self._group.has_sole_worker and container.gpus:
+            env["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # torch.cuda.is_available() then leaves a process fit to fork
+        if self.side_by_side:
+            env |= {"PYTEST_XDIST_WORKER_COUNT": str(workers), "PYTEST_XDIST_TESTRUNUID": _RUN_ID}
+        if self._packing.max_workers > 1:
+            env |= dict.fromkeys(_THREAD_POOLS, str(max(1, self._packing.cores // (workers * len(container.peers)))))
+            env |= _GROW_ON_DEMAND if container.gpus else {}
+        return env
+
+
+class CommandSessions(Sessions):
+    """A `commands` group: each command is one test."""
+
+    one_shell = True
+
+    def open_message(self, container: ContainerState, entry: int, *, lockstep: bool) -> protocol.OpenCommandsMessage:
+        return {"op": "open_commands", **self._options(container, 1, lockstep), "commands": self._group.commands}
+
+    def add_tests(self, collected: protocol.CollectedMessage | None) -> None:
+        self._tests[self._to_open.pop(0)] = from_commands(self._group.commands)
+
+
+class PytestSessions(Sessions):
+    """A pytest group: each of its entries has a session of its own."""
+
+    def __init__(self, job: Job, packing: Packing) -> None:
+        super().__init__(job, packing)
+        group = self._group
+        self.side_by_side = group.workers != 1 or len(job.choice.gpus) >= 2 * group.gpus
+        self.spread = self.side_by_side or not group.has_sole_worker or job.shard[1] > 1
+        self.keeps_order = not self.side_by_side or (group.has_sole_worker and group.worker_split == "file")
+        self.retries_in_place = group.retries > 0 and job.repeat == 1 and group.isolate != "test"
+
+    def open_message(self, container: ContainerState, entry: int, *, lockstep: bool) -> protocol.OpenPytestMessage:
+        job, group, settings = self.job, self._group, self._group.entries[entry]
+        workers = self._packing.expected_workers(container, entry)
+        has_spare_core = self._packing.cores > len(container.peers)
+        files = self._found[entry]["files"] if entry in self._found else []
+        return {
+            "op": "open_pytest",
+            **self._options(container, workers, lockstep),
+            "entry": entry,
+            "seed": job.seed,
+            "run_id": _RUN_ID,
+            "tests": settings.tests,
+            "args": [*settings.args, *job.narrowing.args],
+            "workdir": settings.workdir,
+            # The group's own are there already, and setup may have changed them since.
+            "env": {name: value for name, value in settings.env.items() if group.env.get(name) != value},
+            "keyword": job.narrowing.keyword,
+            "markexpr": job.narrowing.markers,
+            "expected_workers": 1 if job.plan_only else workers,
+            "preload_at_once": not group.has_sole_worker and not job.plan_only and has_spare_core,
+            "sole_worker": group.has_sole_worker,
+            "retries_in_place": self.retries_in_place,
+            "only": _only(job),
+            "unsafe_files": [file["id"] for file in files if "host_oom" in file],  # their import ended the process
+        }
+
+    def add_tests(self, collected: protocol.CollectedMessage | None) -> None:
+        assert collected is not None
+        entry = self._to_open.pop(0)
+        tests = from_collection(entry, collected)
+        if entry in self._tests:
+            self._tests[entry] = stabilise(self._tests[entry], tests)
+            return
+        self._tests[entry], self._found[entry] = tests, {**collected, "tests": [], "covered": None}
+        # Only a second process can show which parameters differ from one shard to the next.
+        if self.job.shard[1] > 1 and any(test.case for test in tests):
+            self._to_open.insert(0, entry)
 
 
 def check_arguments(job: Job, complaint: str) -> None:
@@ -108,24 +227,10 @@ def check_arguments(job: Job, complaint: str) -> None:
             raise UsageError(f"pytest refuses what follows `--` in {job.choice.label}: {line.rpartition('error: ')[2]}")
 
 
-def catalog(job: Job, tests: Sequence[Test], gpus: int) -> Message:
-    return {
-        "op": "catalog",
-        "tests": [(test.function, test.case, test.id) for test in tests],
-        "timeouts": [_timeout(test, job.choice.group.timeout) for test in tests],
-        "same_gpus": gpus <= job.choice.group.gpus,
-    }
-
-
 def _timeout(test: Test, usual: float | None) -> float | None:
     if test.timeout is None:
         return usual
     return (test.timeout + (usual or 0) * test.func_only) if test.timeout else None
-
-
-def _is_spread(job: Job) -> bool:
-    """Whether several processes share the tests of one session."""
-    return not job.choice.group.has_sole_worker or job.shard[1] > 1 or job.side_by_side
 
 
 def _only(job: Job) -> list[str] | None:

@@ -1,178 +1,240 @@
-"""A planned cell at work: follows its workers' messages, and deals with what a lost container held."""
+"""How many workers to start, which of them get tests, and when each ends."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from gpumatrix.agent.protocol import Message
-from gpumatrix.planning.shards import Plan, revise
-from gpumatrix.planning.tests import from_collection
-from gpumatrix.scheduling import sessions
-from gpumatrix.scheduling.container import Mood, Station, Worker
-from gpumatrix.scheduling.dispatch import Dispatch
-from gpumatrix.scheduling.estimates import Forecast, Memory
-from gpumatrix.scheduling.order import Choosing, fill
-from gpumatrix.scheduling.packing import Packing, workers_beside
-from gpumatrix.scheduling.ports import Job, World
-from gpumatrix.scheduling.queue import Unit
-from gpumatrix.scheduling.results import Results
-from gpumatrix.scheduling.retries import Budget
+from gpumatrix.agent.protocol import FINISH
+from gpumatrix.matrix.model import Group
+from gpumatrix.scheduling.container import ContainerState, Phase, WorkerState, WorkerStatus, workers_in
+from gpumatrix.scheduling.estimates import Estimates
+from gpumatrix.scheduling.order import TestOrder
+from gpumatrix.scheduling.packing import FIRST_RUN_WORKERS, Packing
+from gpumatrix.scheduling.queue import Bundle, Lane, Unit
+from gpumatrix.scheduling.sessions import Sessions
 
-_CONTEXT_MIB = 600
-_SAME_CLOCK_SECONDS = 5.0  # a container in a virtual machine has a clock of its own
+_LONG_TEST_SECONDS = 5.0  # past a worker's warm-up
+_RECLAIM_AFTER_SECONDS = 0.2  # tests that wait this long behind another are offered to idle workers
 
 
-class Running:
+class WorkerCount:
+    """Starts as many workers as there is memory and work for."""
+
+    def __init__(
+        self, group: Group, estimates: Estimates, packing: Packing, order: TestOrder, clock: Callable[[], float]
+    ) -> None:
+        self._group, self._estimates, self._packing, self._order, self._clock = group, estimates, packing, order, clock
+        self.newest = 0  # workers are numbered across the cell
+
+    def limit(self, container: ContainerState, lane: Lane) -> int:
+        """Past this, a worker gets no more tests."""
+        if not lane.fit.alone:
+            return self._packing.max_workers
+        return int(not any(peer.uses_gpu for peer in container.peers if peer is not container))
+
+    def add_workers(self, container: ContainerState, lane: Lane) -> None:
+        if any(worker.is_alone for worker in workers_in(container.peers)):
+            return
+        present = container.workers.values()
+        most = self.limit(container, lane)
+        if most > len(present):
+            most = min(most, self._wanted(container))
+        if most > len(present) and (not present or self._packing.has_ram_for_a_worker()):
+            free = sum(not (w.has_tests or w.is_retired or w.status is WorkerStatus.FINISHING) for w in present)
+            for _ in range(self._order.startable(container, lane, most - len(present) + free) - free):
+                self.newest += 1
+                container.spawn(self.newest)
+        self._keep_spares(container, lane)
+
+    def _wanted(self, container: ContainerState) -> int:
+        """Cells that share a GPU divide its workers by the work that they have left."""
+        packing = self._packing
+        if not packing.is_auto:
+            return packing.max_workers
+        others = [peer for peer in container.peers if peer is not container and peer.phase is not Phase.STOPPING]
+        mine = container.seconds_left
+        total = mine + sum(mine if peer.is_starting else peer.seconds_left for peer in others)
+        in_all = min(packing.max_workers, packing.best_worker_count(container, total, self._estimates.longest_warm_up))
+        if self._estimates.is_too_early:
+            in_all = min(in_all, FIRST_RUN_WORKERS)
+        wanted = math.ceil(in_all * mine / (total or 1))
+        now, workers = self._clock(), container.workers.values()
+        if all(worker.running and now - worker.started_at > _LONG_TEST_SECONDS for worker in workers):
+            wanted = max(wanted, 2 * len(workers))
+        taken = sum(worker.status is not WorkerStatus.IDLE for worker in workers_in(others))
+        return max(1, min(wanted, packing.max_workers - taken))
+
+    def _keep_spares(self, container: ContainerState, lane: Lane) -> None:
+        """Where each worker must collect, the next does so while the last still runs its tests."""
+        if lane.fit.alone:
+            if container.spares:
+                container.keep_spares(0)
+        elif container.traits.may_keep_spares:
+            workers = container.workers.values()
+            wanted = max(1, len(workers)) if self._group.isolate != "none" else int(self._packing.max_workers > 1)
+            free = sum(not worker.has_tests and not worker.is_retired for worker in workers)
+            wanted = min(wanted, self._order.queue.size(lane) - free)
+            if container.spares < wanted:
+                container.keep_spares(wanted)
+
+
+class Dispatcher:
+    """Answers each worker that wants tests: with a batch, a pause, or its end."""
+
     def __init__(
         self,
-        job: Job,
-        world: World,
-        plan: Plan,
-        stations: Sequence[Station],
+        sessions: Sessions,
         packing: Packing,
-        budget: Budget,
+        order: TestOrder,
+        count: WorkerCount,
+        catalogs: Mapping[int, Mapping[int, int]],
+        containers: Sequence[ContainerState],
+        clock: Callable[[], float],
     ) -> None:
-        tests = list(plan.tests)  # which a container with more GPUs may add to
-        self._job, self._world, self._tests, self._packing = job, world, tests, packing
-        self._shards = list(plan.shards)
-        self._revised: set[tuple[int, int]] = set()  # entries, with a number of GPUs
-        self._catalogs: dict[int, dict[int, int]] = defaultdict(dict)  # each entry's places, to the agent's numbers
-        self._add_to_catalogs(range(len(tests)))
-        self._lost_with_a_container: set[int] = set()
-        group = job.choice.group
-        forecast = self._forecast = Forecast(job, tests)
-        choosing = Choosing(job, tests, forecast, packing, stations, world.clock)
-        self.queue = choosing.queue
-        self._dispatch = Dispatch(world, group, forecast, choosing, packing, self._catalogs, stations)
-        self.results = Results(job, world, tests, self.queue, budget, lambda: self._dispatch.staffing.newest)
+        self._isolate, self._one_shell = sessions.job.choice.group.isolate, sessions.one_shell
+        self._packing, self._order, self._queue, self._count = packing, order, order.queue, count
+        self._catalogs, self._containers, self._clock = catalogs, containers, clock
 
-    def begin(self, places: Sequence[int]) -> None:
-        fill(self.queue, self.results, self._job, self._tests, places, self._forecast)
+    def feed(self, container: ContainerState) -> bool:
+        """False once its session has nothing left to do, and no worker."""
+        if container.is_winding_down:
+            return bool(container.workers)
+        for worker in list(container.workers.values()):
+            if worker.wants_tests:
+                self._answer(worker)
+            elif worker.waits_to_retry:
+                self._retry_when_due(worker)
+        lane = self._lane_for(container)
+        container.note_work_left(lane, 0.0 if lane is None else self._order.seconds_left(lane))
+        if lane is not None:
+            if not (container.traits.workers_clean_up and self._is_a_worker_ending(container)):
+                self._count.add_workers(container, lane)
+            return True
+        # Idle workers end only when all are idle, since one's clean-up may remove what another still uses.
+        sharing = self._same_session(container) if container.traits.cleans_up else [container]
+        if any(map(self._has_work, sharing)) or self._expects_more(container):
+            self._reclaim_for(container)
+            self._end_idle_workers(container)
+            return True
+        if not any(worker.status is WorkerStatus.BUSY for worker in container.workers.values()):
+            container.wind_down()
+        return bool(container.workers)
 
-    def take_cases(self, station: Station, collected: Message) -> None:
-        """From the first container that collects an entry with more GPUs than the plan was made on."""
-        entry, count, shard = station.entry, len(station.gpus), self._job.shard[0]
-        if count <= self._job.choice.group.gpus or (entry, count) in self._revised:
+    def _lane_for(self, container: ContainerState) -> Lane | None:
+        if self._one_shell and self._queue.is_pausing:  # the later commands wait for the retry
+            return None
+        return next(filter(container.can_run, self._queue.lanes()), None)
+
+    def _same_session(self, container: ContainerState) -> list[ContainerState]:
+        """Itself included."""
+        return [other for other in self._containers if other.phase is Phase.OPEN and other.entry == container.entry]
+
+    def _is_a_worker_ending(self, container: ContainerState) -> bool:
+        return any(worker.status is WorkerStatus.FINISHING for worker in workers_in(self._same_session(container)))
+
+    def _has_work(self, container: ContainerState) -> bool:
+        has_more = not container.is_winding_down and self._lane_for(container) is not None
+        return has_more or any(worker.has_tests for worker in container.workers.values())
+
+    # Handing out tests
+
+    def _answer(self, worker: WorkerState) -> None:
+        container = worker.container
+        lane = self._lane_for(container)
+        if lane is None:
+            if any(peer.waits_to_run_alone for peer in container.peers if peer is not container):
+                worker.retire()
+        elif not worker.is_retired and (bundle := self._bundle_for(worker, lane)):
+            self._lease(worker, lane, bundle)
             return
-        self._revised.add((entry, count))
-        tests = self._job.keep(from_collection(entry, {**collected, "files": []}))
-        new, gone = revise(Plan(self._tests, (), self._shards), shard, entry, count, tests)
-        if not new and not gone:
-            return
-        lanes = [lane for lane in self.queue.lanes() if (lane.entry, lane.fit.count) == (entry, count)]
-        waiting = {place for lane in lanes for place in self.queue.empty(lane)}
-        added = range(len(self._tests), len(self._tests) + len(new))
-        self._tests += new
-        self._shards += [shard] * len(new)
-        self._add_to_catalogs(added)
-        self._forecast.add(len(new))
-        growth = (len(new) - len(waiting.intersection(gone))) * self._job.repeat
-        self._world.journal.revised(self._job.choice.key, new, shard, gone, growth)
-        order = {test.key: at for at, test in enumerate(tests)}
-        self.begin(sorted([*waiting.difference(gone), *added], key=lambda at: order.get(self._tests[at].key, 0)))
+        if worker.is_retired:
+            self._dismiss(worker)
+        if worker.status is WorkerStatus.ASKING:
+            worker.pause()
+        elif worker.status is WorkerStatus.IDLE and self._packing.holds_too_much(worker, None):
+            worker.retire()
 
-    def _add_to_catalogs(self, places: Iterable[int]) -> None:
-        for place in places:
-            catalog = self._catalogs[self._tests[place].entry]
-            catalog[place] = len(catalog)
-
-    def has_tests_in(self, entry: int) -> bool:
-        return bool(self._catalogs[entry])
-
-    def feed(self, station: Station) -> bool:
-        if not station.has_catalog:
-            station.has_catalog = True
-            own = [self._tests[place] for place in self._catalogs[station.entry]]
-            self._world.machine.send(station.number, sessions.catalog(self._job, own, len(station.gpus)))
-        return self._dispatch.feed(station)
-
-    def hear(self, station: Station, worker: Worker, message: Message) -> str | None:
-        """Returns the cause of a red result."""
-        op = message["op"]
-        if op == "start":
-            self._started(station, worker)
-        elif op == "result":
-            return self.finished(station, worker, message)
-        elif op == "want_tests" and worker.mood is not Mood.FINISHING:
-            worker.mood = Mood.IDLE if message["idle"] else Mood.ASKING
-            if not message.get("pooled") and (worker.running or worker.results):
-                self._look(station)
-            if not worker.results and not worker.running:
-                worker.born_with_mib = worker.memory_mib
-        elif op == "ask_retry" and worker.running:
-            worker.again = self.results.doubt(station, worker, *worker.running, message)
-            answer = {"op": "retry_answer", "worker": worker.number, "granted": worker.again is not None}
-            self._world.machine.send(station.number, answer)
-        elif op == "fixtures_ready" and worker.running:
-            self._forecast.learn_setup(worker.running[0], message["seconds"])
-        elif op == "working":
-            worker.pid = message["pid"]
-        elif op == "returned":
-            self._dispatch.take_back(worker, len(message["tests"]))
-        elif op == "exited":
-            self._dispatch.take_back(worker, len(worker.leased))
-            del station.workers[worker.number]
+    def _bundle_for(self, worker: WorkerState, lane: Lane) -> Bundle | None:
+        """Retires a worker that is one too many, or in the way."""
+        beside = [other for other in workers_in(worker.container.peers) if other is not worker]
+        if any(other.is_alone for other in beside):
+            return None
+        others = [other for other in beside if other.container is worker.container]
+        staying = sum(other.status is not WorkerStatus.FINISHING and not other.is_retired for other in others)
+        if staying >= self._count.limit(worker.container, lane):
+            worker.retire()
+        elif not (lane.fit.alone and others):
+            if bundle := self._order.choose(worker, lane):
+                return bundle if self._suits(worker, bundle.units[0]) else None
+            # With no test running, only the memory of idle workers can be in the way.
+            if worker.status is WorkerStatus.IDLE and worker.memory.mib and not any(w.has_tests for w in beside):
+                worker.retire()
         return None
 
-    def _look(self, station: Station) -> None:
-        """The last sample may be older than a short test. NVML can block, so a pool's own account is preferred."""
-        for uuid in station.uuids:
-            usage = self._world.machine.look_at(uuid)
-            for peer in () if usage.lost else station.peers:
-                peer.observed_at = self._world.clock()
-                peer.observe(uuid, usage, self._world.machine.host_pid(peer.number), peer.observed_at)
+    def _suits(self, worker: WorkerState, unit: Unit) -> bool:
+        """Retires a worker that never will."""
+        if unit.newer_than >= worker.number or (unit.fresh and not worker.is_fresh):
+            worker.retire()
+            return False
+        if not self._packing.holds_too_much(worker, self._order.measured_memory(unit)):
+            return True
+        if worker.status is WorkerStatus.IDLE:
+            worker.retire()
+            return False
+        # Within a test's teardown it is too early to tell: after a pause, its fixtures and caches have let go.
+        return self._order.has_costly_fixture(worker)
 
-    def _started(self, station: Station, worker: Worker) -> None:
-        worker.running = worker.leased.popleft()
-        worker.since = self._world.clock()
-        worker.shared = any(other is not worker for other in workers_beside(station))
-        worker.asked_back = False
-        if not self.results.is_check(worker.running[0]):
-            self._world.journal.test_started(self._job.choice.key, worker.number, self._tests[worker.running[0]])
+    def _lease(self, worker: WorkerState, lane: Lane, bundle: Bundle) -> None:
+        isolated = self._isolate != "none"
+        batch = self._order.take(worker, lane, bundle, singly=isolated or self._one_shell)
+        catalog = self._catalogs[lane.entry]
+        records = [catalog[place] for unit in batch.units for place in unit.tests]
+        if self._isolate == "test":  # the rest of a unit stays with the worker until it exits, so that none overlap
+            del records[1:]
+        if isolated:
+            worker.retire()
+            records += [] if worker.container.traits.workers_clean_up else [FINISH]
+        worker.lease(lane, batch, records)
 
-    def finished(self, station: Station, worker: Worker, result: Message) -> str | None:
-        place, lane = worker.running or worker.leased.popleft()
-        worker.running = None
-        worker.results += 1
-        if result.get("retire"):
-            worker.mood = Mood.FINISHING
-        if station.gpus:
-            now, ended = self._world.clock(), result.get("ended", 0.0)
-            worker.close_peak(ended if 0 <= now - ended < _SAME_CLOCK_SECONDS else now)
-        if "pool_mib" in result:  # no sample misses what an allocator has cached
-            worker.peak_mib = max(worker.peak_mib, result["pool_mib"] + _CONTEXT_MIB)
-        cause = self.results.take(station, worker, place, lane, result)
-        if "will_retry" in result:
-            worker.leased.appendleft((place, lane))
-        else:
-            worker.again = None
-        memory = None
-        if self._packing.is_auto and result["outcome"] != "skipped":
-            ran_out = cause in ("cuda-oom", "host-oom")
-            half = max((gpu.memory_mib for gpu in station.gpus), default=0) // 2 * ran_out
-            memory = Memory(max(worker.peak_mib, half), result.get("peak_ram_mib", 0))
-        seconds = max(0.0, result.get("duration", 0.0) - result.get("setup", 0.0))
-        self._forecast.learn(place, seconds, memory, nth_in_worker=worker.results)
-        if "left_mib" in result:  # it has released the rest, which samples that are on their way still show
-            worker.memory_mib = min(worker.memory_mib, result["left_mib"] + _CONTEXT_MIB)
-            station.observed_at = self._world.clock()
-        return cause
+    def _retry_when_due(self, worker: WorkerState) -> None:
+        retry, beside = worker.retry, workers_in(worker.container.peers)
+        if retry is None or self._clock() < retry.at:
+            return
+        if not (retry.alone and any(other.has_tests and not other.waits_to_retry for other in beside)):
+            worker.start_retry(retry)
 
-    def vacate(self, station: Station, blame: Callable[[bool], Message | None]) -> None:
-        """Empty a container that is gone. `blame`, told if a test was in such a one before, may give it a result."""
-        for worker in station.workers.values():
-            self._dispatch.take_back(worker, len(worker.leased))
-            if worker.running is None:
-                continue
-            place, lane = worker.running
-            result = blame(place in self._lost_with_a_container)
-            self._lost_with_a_container.add(place)
-            if result is not None:
-                self.finished(
-                    station, worker, {**result, "duration": self._world.clock() - worker.since, "retire": True}
-                )
-            else:
-                # Alone, so that if it happens again it is known whose doing it was.
-                self.queue.add(lane.alone, Unit((place,)), first=True)
-        station.workers.clear()
+    # Taking tests back from behind a slow one
+
+    def _expects_more(self, container: ContainerState) -> bool:
+        held = (worker.leased[-1].lane for worker in self._workers_with_spare_tests())
+        return any(map(container.can_run, self._queue.paused_lanes())) or any(map(container.can_run, held))
+
+    def _workers_with_spare_tests(self) -> Iterator[WorkerState]:
+        workers = workers_in(self._containers)
+        return (w for w in workers if len(w.batch.units) > 1 and w.leased and w.status is WorkerStatus.BUSY)
+
+    def _reclaim_for(self, container: ContainerState) -> None:
+        if sum(worker.has_tests for worker in container.workers.values()) < self._packing.max_workers:
+            for worker in self._workers_with_spare_tests():
+                if worker.running is not None and self._clock() - worker.started_at > _RECLAIM_AFTER_SECONDS:
+                    worker.reclaim()
+
+    # Ending workers
+
+    def _dismiss(self, worker: WorkerState) -> None:
+        """Where each worker's end runs the suite's clean-up, they end together, once none is in a test."""
+        if not worker.container.traits.workers_clean_up:
+            worker.finish()
+            return
+        everyone = list(workers_in(self._same_session(worker.container)))
+        if all(other.status in (WorkerStatus.IDLE, WorkerStatus.FINISHING) for other in everyone):
+            for other in everyone:
+                other.finish()
+
+    def _end_idle_workers(self, container: ContainerState) -> None:
+        """Ending a CUDA context takes a while, and is best done beside the last tests."""
+        if container.gpus and not container.traits.cleans_up and not self._expects_more(container):
+            for worker in container.workers.values():
+                if worker.status is WorkerStatus.IDLE and len(container.workers) > 1:
+                    worker.finish()

@@ -5,23 +5,39 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import cast
 
 import yaml
 
-from gpumatrix.agent.protocol import FINISH, PAUSE
+from gpumatrix.agent.protocol import (
+    FINISH,
+    PAUSE,
+    CaseDetails,
+    CollectedMessage,
+    FromHost,
+    ResultMessage,
+    ToHost,
+    ToWorker,
+    TryResult,
+)
 from gpumatrix.causes.classify import Causes
+from gpumatrix.events.types import Attempt, CellEvent, CellProblemEvent
 from gpumatrix.hardware.gpus import Gpu, GpuProcess, Inventory, Usage
 from gpumatrix.history import Cost, SessionHistory
 from gpumatrix.matrix.load import load_matrix
-from gpumatrix.planning.selection import Selection, place_on, select
-from gpumatrix.scheduling.ports import Ended, ImageReady, Job, Said, Sampled, World
+from gpumatrix.planning.selection import CellKey, Selection, place_on, select
+from gpumatrix.planning.tests import Test
+from gpumatrix.scheduling.ports import ContainerEnded, GpuSampled, ImageReady, Job, Received, World
 from gpumatrix.scheduling.scheduler import Scheduler
 
 CARD_MIB, CONTEXT_MIB = 81559, 600
 IMPORT_SECONDS, FORK_SECONDS = 10.0, 0.3
-_OUT_OF_MEMORY = {"outcome": "failed", "errors": ["RuntimeError: CUDA out of memory"]}
-_FAULTS = {
+_OUT_OF_MEMORY: TryResult = {"outcome": "failed", "errors": ["RuntimeError: CUDA out of memory"]}
+_FAULTS: dict[str | None, TryResult] = {
     None: {"outcome": "passed"},
     "failed": {"outcome": "failed", "errors": ["AssertionError"]},
     "crashed": {"outcome": "crashed", "retire": True},
@@ -29,6 +45,23 @@ _FAULTS = {
     "port": {"outcome": "failed", "errors": ["OSError: [Errno 98] Address already in use"]},
 }
 _ONLY_ONCE = ("port", "container")
+_COLLECTED: CollectedMessage = {
+    "op": "collected",
+    "tests": [],
+    "files": [],
+    "deselected": [],
+    "visited": [],
+    "patterns": [],
+    "unsafe": None,
+    "cleans_up": False,
+    "has_context": False,
+    "records": False,
+    "spares": 0,
+    "installed": {"python": "3.12", "packages": {}},
+    "imported": [],
+    "notices": [],
+    "junit": None,
+}
 
 
 @dataclass(frozen=True)
@@ -39,17 +72,18 @@ class Case:
     ram_mib: int = 100
     fixture: int = 0
     setup: float = 0.0
-    needs: dict | None = None
+    needs: dict[str, object] | None = None
     keeps_memory: bool = False  # as an allocator does that gpumatrix cannot release
     fault: str | None = None  # one of _FAULTS; or "container", which ends that
     together: str | None = None
 
     @property
-    def particulars(self):
-        return {key: value for key in ("needs", "together") if (value := getattr(self, key))}
+    def details(self) -> CaseDetails:
+        details: CaseDetails = {"needs": self.needs} if self.needs else {}
+        return {**details, "together": self.together} if self.together else details
 
     @property
-    def cost(self):
+    def cost(self) -> Cost:
         gpu = self.gpu_mib + CONTEXT_MIB
         return Cost(self.seconds + self.setup, 0, self.ram_mib, gpu, CARD_MIB * (2 * gpu > CARD_MIB), self.setup)
 
@@ -58,8 +92,8 @@ class Case:
 class Try:
     case: Case
     group: str
-    gpus: list
-    worker: tuple
+    gpus: list[str]
+    worker: tuple[int, int]  # with its container
     start: float
     end: float
     out_of_memory: bool
@@ -67,43 +101,59 @@ class Try:
 
 
 @dataclass
-class _Worker:
-    station: int
+class _Container:
     number: int
-    records: deque = field(default_factory=deque)
-    fixtures: set = field(default_factory=set)
+    group: str
+    gpus: list[str]
+    retries_in_place: bool = False
+
+
+@dataclass
+class _Worker:
+    container: _Container
+    number: int
+    records: deque[int] = field(default_factory=deque)
+    fixtures: set[int] = field(default_factory=set)
     memory_mib: int = 0
     kept_mib: int = 0
-    waiting: object = None
-    told: object = None
+    on_record: Callable[[int], None] | None = None  # while it waits for a lease
+    on_answer: Callable[[bool], None] | None = None  # while it waits to be told of a retry
 
 
 class Simulation:
+    """Is both the scheduler's Machine and its Journal, and has run to the end once it is made."""
+
     def __init__(
         self,
-        folder,
-        groups,
+        folder: Path,
+        groups: Mapping[str, Sequence[Case]],
         *,
-        gpus=1,
-        cores=16,
-        ram_mib=128_000,
-        known=True,
-        tick=0.05,
-        repeat=1,
-        session=None,
-        **settings,
-    ):
+        gpus: int = 1,
+        cores: int = 16,
+        ram_mib: int | None = 128_000,
+        known: bool = True,
+        tick: float = 0.05,
+        repeat: int = 1,
+        session: Mapping[str, object] | None = None,
+        **settings: object,
+    ) -> None:
         """`groups` has each group's cases. `known` says whether history has them. `session` adds to "collected"."""
         self.now, self.cores, self._ram_mib, self._tick = 0.0, cores, ram_mib, tick
-        self.tries, self.results, self.problems = [], {}, []
-        self._groups, self._repeat, self._session = groups, repeat, session or {}
-        self.finals, self._faulted = Counter(), set()
-        self._agenda, self._order = [], itertools.count()
-        self._stations, self._workers = {}, {}
+        self.tries: list[Try] = []
+        self.results: dict[tuple[str, str], str] = {}  # by group and id
+        self.finals: Counter[tuple[str, str]] = Counter()
+        self.problems: list[str] = []
+        self._groups, self._repeat = groups, repeat
+        self._collected = cast(CollectedMessage, {**_COLLECTED, **(session or {})})
+        self._faulted: set[tuple[str, str]] = set()
+        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = itertools.count()
+        self._containers: dict[int, _Container] = {}
+        self._workers: dict[tuple[int, int], _Worker] = {}
         self._gpus = [Gpu(f"GPU-{n}", "H100", (9, 0), CARD_MIB) for n in range(gpus)]
         matrix = {
             "version": 1,
-            "targets": {"hopper": {"gpu": "hopper"}},
+            "targets": {"hopper": {"gpu": "hopper"}} if gpus else {"cpu": {"gpu": "none"}},
             "groups": {name: {"tests": ".", "workers": "auto", **settings} for name in groups},
         }
         (folder / "matrix.yaml").write_text(yaml.safe_dump(matrix, sort_keys=False))
@@ -115,13 +165,13 @@ class Simulation:
             jobs.append(Job(choice, durations=[{}], timings=timings, records=[record], repeat=repeat))
         self._scheduler = Scheduler(jobs, World(self, self, Causes(), lambda: self.now))
         for job in jobs:
-            self._scheduler.hear(ImageReady(job.choice.key))
+            self._scheduler.handle(ImageReady(job.choice.key))
         self._run(
             patience=100
             + 4 * repeat * sum(case.seconds + case.setup + 20 for cases in groups.values() for case in cases)
         )
 
-    def _run(self, patience):
+    def _run(self, patience: float) -> None:
         while not self._scheduler.done:
             assert self.now < patience, "the scheduler is stuck"
             if self._agenda and self._agenda[0][0] <= self.now + self._tick:
@@ -130,166 +180,166 @@ class Simulation:
             else:
                 self.now += self._tick
                 for gpu in self._gpus:
-                    self._scheduler.hear(Sampled(gpu.uuid, self.look_at(gpu.uuid), self.now))
+                    self._scheduler.handle(GpuSampled(gpu.uuid, self.sample(gpu.uuid), self.now))
             self._scheduler.advance()
 
-    def at_once(self, moment):
+    def at_once(self, moment: float) -> list[Try]:
         return [attempt for attempt in self.tries if attempt.start <= moment < attempt.end]
 
-    def _after(self, seconds, step):
+    def _after(self, seconds: float, step: Callable[[], None]) -> None:
         heapq.heappush(self._agenda, (self.now + seconds, next(self._order), step))
 
-    def _say(self, station, delay=0.0, **message):
-        self._after(delay, lambda: self._scheduler.hear(Said(station, [message])))
+    def _reply(self, container: _Container, message: ToHost, delay: float = 0.0) -> None:
+        self._after(delay, lambda: self._scheduler.handle(Received(container.number, [message])))
 
     # The machine
 
-    def start(self, station, cell, gpus):
-        self._stations[station] = [cell[1], [gpu.uuid for gpu in gpus], False]
+    def start(self, container: int, cell: CellKey, gpus: Sequence[Gpu]) -> None:
+        self._containers[container] = _Container(container, cell[1], [gpu.uuid for gpu in gpus])
 
-    def stop(self, station):
-        if self._stations.pop(station, None):
-            self._workers = {key: worker for key, worker in self._workers.items() if worker.station != station}
+    def stop(self, container: int) -> None:
+        if self._containers.pop(container, None):
+            self._workers = {key: worker for key, worker in self._workers.items() if key[0] != container}
             for attempt in self.tries:
-                attempt.end = min(attempt.end, self.now) if attempt.worker[0] == station else attempt.end
-            self._after(0, lambda: self._scheduler.hear(Ended(station, "stopped")))
+                attempt.end = min(attempt.end, self.now) if attempt.worker[0] == container else attempt.end
+            self._after(0, lambda: self._scheduler.handle(ContainerEnded(container, "stopped")))
 
-    def send(self, station, message):
-        op, worker = message["op"], self._workers.get((station, message.get("worker")))
-        if station not in self._stations or (op in ("lease", "reclaim", "retry_answer", "retry") and worker is None):
+    def send(self, container: int, message: FromHost) -> None:
+        if (to := self._containers.get(container)) is None:
             return
-        if op == "hello":
-            self._say(station, op="ready")
-        elif op == "open_pytest":
-            self._stations[station][2] = message["retries_in_place"]
-            cases = self._groups[self._stations[station][0]]
-            tests = [[c.id, c.id, c.particulars, c.fixture] for c in cases]
-            lists = {key: [] for key in ("files", "deselected", "visited", "patterns")}
-            facts = {"junit": None, "installed": {}, "has_context": False, **lists, **self._session}
-            self._say(station, IMPORT_SECONDS, op="collected", tests=tests, **facts)
-        elif op == "spawn":
-            worker = self._workers[station, message["worker"]] = _Worker(station, message["worker"])
-            self._say(station, FORK_SECONDS, op="working", worker=worker.number, pid=worker.number)
-            self._after(FORK_SECONDS, lambda: self._next(worker, True, lambda record: self._begin(worker, record)))
-        elif op == "lease":
-            worker.records.extend(message["records"])
-            go_on, worker.waiting = worker.waiting, None
-            if go_on:
-                record = worker.records.popleft()
-                self._after(0, lambda: go_on(record))
-        elif op == "reclaim":
-            tests = [record for record in worker.records if record >= 0]
-            worker.records = deque(record for record in worker.records if record < 0)
-            self._say(station, op="returned", worker=worker.number, tests=tests)
-        elif op in ("retry_answer", "retry"):
-            go_on, worker.told = worker.told, None
-            self._after(0, lambda: go_on(message))
-        elif op == "close":
-            self._say(station, op="closed")
+        match message["op"]:
+            case "hello":
+                self._reply(to, {"op": "ready"})
+            case "open_pytest":
+                to.retries_in_place = message["retries_in_place"]
+                tests = [(case.id, case.id, case.details, case.fixture) for case in self._groups[to.group]]
+                self._reply(to, {**self._collected, "tests": tests}, IMPORT_SECONDS)
+            case "spawn":
+                worker = self._workers[container, message["worker"]] = _Worker(to, message["worker"])
+                self._reply(to, {"op": "working", "worker": worker.number, "pid": worker.number}, FORK_SECONDS)
+                self._after(FORK_SECONDS, lambda: self._idle(worker))
+            case "lease" | "reclaim" | "retry_answer" | "retry" if (container, message["worker"]) in self._workers:
+                self._tell(self._workers[container, message["worker"]], message)
+            case "close":
+                self._reply(to, {"op": "closed"})
 
-    def host_pid(self, station):
-        return -station
+    def host_pid(self, container: int) -> int:
+        return -container
 
-    def look_at(self, uuid):
-        here = [worker for worker in self._workers.values() if uuid in self._stations[worker.station][1]]
-        processes = tuple(GpuProcess(0, w.memory_mib, ((0, w.number), (-w.station, 0))) for w in here if w.memory_mib)
+    def sample(self, uuid: str) -> Usage:
+        here = [worker for worker in self._workers.values() if uuid in worker.container.gpus and worker.memory_mib]
+        processes = tuple(GpuProcess(0, w.memory_mib, ((0, w.number), (-w.container.number, 0))) for w in here)
         return Usage(None, CARD_MIB - sum(worker.memory_mib for worker in here), processes)
 
-    def free_ram_mib(self):
+    def free_ram_mib(self) -> int | None:
         return self._ram_mib
 
-    def lease(self, uuid, purpose):
+    def lease(self, uuid: str, purpose: str) -> bool:
         return True
 
-    def release(self, uuid):
-        pass
+    def holder(self, uuid: str) -> str:
+        raise AssertionError("no other run holds a GPU")
 
     # A worker
 
-    def _next(self, worker, idle, go_on):
-        if worker.records:
-            go_on(worker.records.popleft())
+    def _tell(self, worker: _Worker, message: ToWorker) -> None:
+        if message["op"] == "lease":
+            worker.records.extend(message["records"])
+            if on_record := worker.on_record:
+                worker.on_record = None
+                self._after(0, partial(on_record, worker.records.popleft()))
+        elif message["op"] == "reclaim":
+            tests = [record for record in worker.records if record >= 0]
+            worker.records = deque(record for record in worker.records if record < 0)
+            self._reply(worker.container, {"op": "returned", "worker": worker.number, "tests": tests})
         else:
-            worker.waiting = go_on
-            self._say(worker.station, op="want_tests", worker=worker.number, idle=idle)
+            assert worker.on_answer is not None
+            self._after(0, partial(worker.on_answer, message["op"] != "retry_answer" or message["granted"]))
+            worker.on_answer = None
 
-    def _begin(self, worker, record):
-        if worker.station not in self._stations:
+    def _next(self, worker: _Worker, on_record: Callable[[int], None], *, idle: bool = False) -> None:
+        if worker.records:
+            on_record(worker.records.popleft())
+        else:
+            worker.on_record = on_record
+            self._reply(worker.container, {"op": "want_tests", "worker": worker.number, "idle": idle, "pooled": False})
+
+    def _idle(self, worker: _Worker) -> None:
+        self._next(worker, partial(self._begin, worker), idle=True)
+
+    def _begin(self, worker: _Worker, record: int) -> None:
+        if worker.container.number not in self._containers:
             return
         if record == PAUSE:
             worker.fixtures.clear()
-            self._next(worker, True, lambda record: self._begin(worker, record))
+            self._idle(worker)
         elif record == FINISH:
-            del self._workers[worker.station, worker.number]
-            self._say(worker.station, op="exited", worker=worker.number)
+            del self._workers[worker.container.number, worker.number]
+            self._reply(worker.container, {"op": "exited", "worker": worker.number})
         else:
             self._run_test(worker, record)
 
-    def _run_test(self, worker, record):
-        group, gpus, _ = self._stations[worker.station]
+    def _run_test(self, worker: _Worker, record: int) -> None:
+        container, number = worker.container, worker.number
+        group, gpus = container.group, container.gpus
         case = self._groups[group][record]
-        self._say(worker.station, op="start", worker=worker.number)
+        self._reply(container, {"op": "start", "worker": number, "test": record})
         setup = 0.0 if case.fixture in worker.fixtures else case.setup
         worker.fixtures.add(case.fixture)
         if setup:
-            self._say(worker.station, setup, op="fixtures_ready", worker=worker.number, seconds=setup)
+            self._reply(container, {"op": "fixtures_ready", "worker": number, "seconds": setup}, setup)
         worker.memory_mib = CONTEXT_MIB + worker.kept_mib
-        fits = case.gpu_mib <= self.look_at(gpus[0]).free_mib
+        fits = not gpus or case.gpu_mib <= (self.sample(gpus[0]).free_mib or 0)
         worker.memory_mib += case.gpu_mib * fits
         seconds = setup + (case.seconds if fits else 0.01)
-        who = worker.station, worker.number
+        who = container.number, number
         self.tries.append(Try(case, group, gpus, who, self.now, self.now + seconds, not fits, bool(setup)))
         fault = None if not fits or (group, case.id) in self._faulted else case.fault
         if fault in _ONLY_ONCE:
             self._faulted.add((group, case.id))
         if fault == "container":
-            self._after(seconds, lambda: self.stop(worker.station))
+            self._after(seconds, lambda: self.stop(container.number))
             return
-        result = _FAULTS[fault] if fits else _OUT_OF_MEMORY
+        outcome = _FAULTS[fault] if fits else _OUT_OF_MEMORY
+        result: ResultMessage = {"op": "result", "worker": number, "test": record, "duration": seconds, **outcome}
 
-        def end(following):
+        def end(following: int) -> None:
             worker.kept_mib += case.gpu_mib * (fits and case.keeps_memory)
             worker.memory_mib = CONTEXT_MIB + worker.kept_mib
-            facts = {"duration": seconds, "setup": setup, "peak_ram_mib": case.ram_mib}
-            facts |= {} if case.keeps_memory else {"left_mib": worker.kept_mib}
-            self._say(worker.station, op="result", worker=worker.number, **result, **facts)
+            if not case.keeps_memory:
+                result["left_mib"] = worker.kept_mib
+            self._reply(container, {**result, "setup": setup, "peak_ram_mib": case.ram_mib})
             self._after(0, lambda: self._begin(worker, following))
 
-        def answered(answer):
-            if answer["granted"]:
-                worker.told = lambda _: self._begin(worker, record)
-                self._say(
-                    worker.station, op="result", worker=worker.number, **result, duration=seconds, will_retry=True
-                )
+        def answered(granted: bool) -> None:
+            if granted:
+                worker.on_answer = lambda _: self._begin(worker, record)
+                self._reply(container, {**result, "will_retry": True})
             else:
-                self._next(worker, False, end)
+                self._next(worker, end)
 
-        if result["outcome"] == "failed" and self._stations[worker.station][2]:
-            worker.told = answered
-            self._say(worker.station, seconds, op="ask_retry", worker=worker.number, **result, leftovers=False)
+        if result["outcome"] == "failed" and container.retries_in_place:
+            worker.on_answer = answered
+            self._reply(container, {"op": "ask_retry", "worker": number, "leftovers": False, **outcome}, seconds)
         else:
-            self._after(seconds, lambda: end(FINISH) if "retire" in result else self._next(worker, False, end))
+            self._after(seconds, lambda: end(FINISH) if "retire" in result else self._next(worker, end))
 
     # The journal
 
-    def say(self, text):
-        pass
+    def add(self, cell: CellKey, event: CellEvent) -> None:
+        if isinstance(event, CellProblemEvent):
+            self.problems.append(event.reason)
 
-    def record(self, cell, kind, fields):
-        if kind == "problem":
-            self.problems.append(fields["reason"])
-
-    def planned(self, cell, plan, to_run, fields):
-        pass
-
-    def revised(self, cell, new, shard, gone, growth):
+    def add_cases(self, *args: object, **kwargs: object) -> None:
         raise AssertionError("every container collects the same cases")
 
-    def test_started(self, cell, worker, test):
-        pass
-
-    def test_finished(self, cell, worker, test, outcome, final, fields):
+    def add_attempt(self, cell: CellKey, test: Test, attempt: Attempt, final: bool, files: object) -> None:
         if final:
             self.finals[cell[1], test.id] += 1
             assert self.finals[cell[1], test.id] <= self._repeat, "a test has two results"
-            self.results[cell[1], test.id] = outcome.value
+            self.results[cell[1], test.id] = attempt.outcome.value
+
+    def _ignore(self, *args: object, **kwargs: object) -> None:
+        pass
+
+    release = say = add_coverage = add_plan = test_started = _ignore

@@ -163,6 +163,8 @@ class WorkerMonitor:
         result: ResultMessage = {"op": "result", "worker": self._number, "test": test, "outcome": outcome}
         add_evidence(result, evidence)
         result.update({"message": message, "duration": duration, "retire": True})
+        if outcome == "crashed":
+            result["code"] = code
         if self._spec["op"] == "open_commands":
             result["traceback"] = ""
         if self._failure is not None:  # the test's own error comes first, and is often why its teardown hung
