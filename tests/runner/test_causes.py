@@ -254,7 +254,7 @@ def test_a_matrix_adds_causes_and_overrides_built_in_ones():
 
 def test_every_cause_has_one_line_of_advice_and_a_row_in_the_docs():
     causes = Causes()
-    docs = (Path(__file__).parents[2] / "docs" / "causes.md").read_text(encoding="utf-8")
+    docs = (Path(__file__).parents[2] / "docs/reference/results.md").read_text(encoding="utf-8")
     assert set(patterns.built_in().causes) == TRANSIENT | LASTING
     for name in TRANSIENT | LASTING:
         assert len(causes.advice(name).splitlines()) == 1

@@ -1,4 +1,4 @@
-"""The manual's walks run as they are written, its other examples load, and its links lead somewhere."""
+"""The manual's sessions print what it shows, its other examples load, and its links lead somewhere."""
 
 import ast
 import re
@@ -14,70 +14,77 @@ from gpumatrix.planning.command_lines import calls_in
 from support.pages import PAGES, ROOT, blocks, prose
 
 DOCS = ROOT / "docs"
+START = DOCS / "start.md"
+SUITE = {
+    "kernels/test_softmax.py": """
+        @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
+        def test_softmax(dtype): stub_gpu.allocate(100)
+        def test_rope():
+            error = 0.031
+            assert error < 0.01
+    """,
+    "models/test_llama.py": """
+        @pytest.mark.parametrize("batch", [1, 8, 16, 32])
+        def test_generate(batch): os.environ["GPUMATRIX_TARGET"] == "cpu" or stub_gpu.allocate(100)
+    """,
+    "distributed/test_nccl.py": "def test_all_reduce(): pass",
+}
+
+
+def page_name(page):
+    return str(page.relative_to(ROOT))
 
 
 @pytest.fixture
-def reader(project):
-    """A project on a machine with one H100, where `gpumatrix` builds nothing: the packaging tests do that."""
+def sample(project):
+    """The manual's sample project as the first page leaves it, on a machine with one H100."""
     project.with_gpus("H100")
-    for name in ("requirements.txt", "tests/requirements.txt"):
-        project.write(name, "")
-    for folder in ("models", "kernels", "distributed"):
-        project.suite("def test_softmax(): pass\ndef test_b(): pass", f"tests/{folder}/test_{folder}.py")
+    project.env["PYTEST_PLUGINS"] = "pytest_cov.plugin"
+    for path in ("requirements.txt", "tests/requirements.txt"):
+        project.write(path, "")
+    for path, text in SUITE.items():
+        project.suite(text, f"tests/{path}")
+    project.write("matrix.yaml", blocks(START, kind="yaml")[-1].text)
     return project
 
 
 def follow(project, command):
-    if not calls_in(command):
-        return project.paste(command)
-    words = calls_in(command)[0].words
-    if words[0] == "nox":
-        command = "nox -- --python python"
-    elif words[1] in ("run", "plan", "doctor"):
-        command = command.replace(f"gpumatrix {words[1]}", f"gpumatrix {words[1]} --python python")
-    return project.paste(command)
+    """With no image to build: the packaging tests do that."""
+    return project.paste(re.sub(r"^gpumatrix (run|plan|doctor|submit)", r"\g<0> --python python", command))
 
 
-def test_the_readmes_matrix_and_commands(reader):
+def as_pattern(shown):
+    """`...` stands for anything. Spacing may vary, and so may times, dates and digests."""
+    varying = r"\d+\.\ds\b|\d{4}-\d\d-\d\d|\b[0-9a-f]{8}\b|-{4,}"
+    pieces = [r"\S+".join(map(re.escape, re.split(varying, word))) for word in shown.split()]
+    return r"\s+".join(pieces).replace(re.escape("..."), ".*?").replace(r"\s+.*?\s+", r"\s.*?")
+
+
+@pytest.mark.parametrize("page", sorted({block.page for block in blocks(kind="console")}), ids=page_name)
+def test_each_session_prints_what_its_page_shows(sample, page):
+    matrix = sample.root / "matrix.yaml"
+    if page == START:
+        matrix.unlink()
+        (sample.root / "tests/requirements.txt").unlink()
+    for block in blocks(page):
+        if block.kind == "yaml" and block.file != matrix.name:
+            sample.write(block.file, block.text)
+        elif block.kind == "yaml":
+            matrix.write_text(yaml.safe_dump(yaml.safe_load(matrix.read_text()) | yaml.safe_load(block.text)))
+        for command, shown in block.session if block.kind == "console" else ():
+            finished = follow(sample, command)
+            assert re.search(as_pattern(shown), finished.output + "\n", re.DOTALL), f"{block}: {command}\n{finished}"
+            assert finished.code == 0 or re.search("^(Failed|Incomplete): ", finished.output, re.MULTILINE), finished
+
+
+def test_the_readmes_matrix_and_commands(sample):
     page = blocks(PAGES[0])
     matrix = next(block for block in page if block.kind == "yaml")
     commands = next(block for block in page if block.kind == "sh" and block.line > matrix.line)
-    reader.write("matrix.yaml", matrix.text)
+    sample.write("matrix.yaml", matrix.text)
+    sample.suite("def test_softmax(): pass\ndef test_rope(): pass", "tests/kernels/test_softmax.py")
     # The merge lacks Ada, and Hopper's second shard.
-    assert [follow(reader, line).code for line in commands.commands] == [0, 0, 3]
-
-
-def test_the_tutorial(reader):
-    matrix = reader.root / "matrix.yaml"
-    matrix.unlink()
-    (reader.root / "tests/requirements.txt").unlink()
-    reader.suite("def test_slip(): assert Path('mended').exists()", "tests/kernels/test_slip.py")
-    first, second, added = blocks(DOCS / "tutorial.md", kind="yaml")
-    red = []
-    for block in blocks(DOCS / "tutorial.md")[1:]:  # the first installs gpumatrix
-        if block == first:
-            assert yaml.safe_load(matrix.read_text()) == yaml.safe_load(block.text)
-        elif block == second:
-            matrix.write_text(block.text)
-        elif block == added:
-            matrix.write_text(f"{second.text}\n{added.text}")
-        for line in block.commands if block.kind == "sh" else ():
-            if (finished := follow(reader, line)).code:
-                red.append((line, finished.code))
-                assert (finished.out / "report.html").exists(), finished
-                reader.write("mended", "")
-    assert red == [("gpumatrix run", 1)]
-    assert "jobs" in yaml.safe_load((reader.root / ".github/workflows/gpumatrix.yml").read_text())
-
-
-def test_the_import(reader):
-    pipeline, commands, shown = blocks(DOCS / "importing.md")
-    reader.write(pipeline.file, pipeline.text)
-    for line in commands.commands:
-        assert (finished := follow(reader, line)).code == 0, finished
-    written = yaml.safe_load((reader.root / "matrix.yaml").read_text())
-    assert yaml.safe_load(shown.text).items() <= written.items()
-    assert "--target h100 --group attention" in (reader.root / "generated.yml").read_text()
+    assert [follow(sample, line).code for line in commands.commands] == [0, 0, 3]
 
 
 def completed(example, folder):
@@ -121,12 +128,11 @@ def test_each_command_is_understood(block):
                 assert any(ROOT.glob(word.partition("::")[0])), f"{word} is not in the repository"
 
 
-def test_the_nox_commands_choose_sessions(reader):
-    reader.matrix({"groups": {"dcp": {"tests": "tests"}}})
+def test_the_nox_commands_choose_sessions(sample):
     (noxfile,) = {block.text for block in blocks(kind="python") if "gpumatrix.nox.sessions()" in block.text}
-    reader.write("noxfile.py", noxfile)
-    lines = [call.words for block in blocks(DOCS / "commands.md", kind="sh") for call in calls_in(block.text)]
-    chosen = [reader.paste(shlex.join(["nox", "--list", *words[1:]])) for words in lines if words[:1] == ("nox",)]
+    sample.write("noxfile.py", noxfile)
+    lines = [call.words for block in blocks(DOCS / "guides/choose.md", kind="sh") for call in calls_in(block.text)]
+    chosen = [sample.paste(shlex.join(["nox", "--list", *words[1:]])) for words in lines if words[:1] == ("nox",)]
     assert chosen
     assert all(finished.code == 0 and "\n* " in finished.output for finished in chosen), chosen
 
@@ -145,7 +151,7 @@ def test_commands_in_the_text_exist():
         assert {word.partition("=")[0] for word in words if word.startswith("--")} <= {*flags[command]}, span
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize("page", PAGES, ids=page_name)
 def test_links_lead_somewhere(page: Path):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         linked = page.parent / file if file else page

@@ -8,7 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/*/README.md"))]
+PAGES = [
+    page
+    for pattern in ("README.md", "C*.md", "docs/**/*.md", "examples/*/README.md")
+    for page in sorted(ROOT.glob(pattern))
+]
 
 _FENCED = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.DOTALL | re.MULTILINE)
 
@@ -32,6 +36,11 @@ class Block:
     @property
     def commands(self):
         return [line for line in self.text.replace("\\\n", " ").splitlines() if line.strip()]
+
+    @property
+    def session(self):
+        """Of a `console` block: each command, with the output that is shown for it."""
+        return [part.split("\n", 1) for part in re.split(r"^\$ ", self.text, flags=re.MULTILINE)[1:]]
 
 
 def blocks(*pages, kind=None):
