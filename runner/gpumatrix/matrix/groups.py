@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from gpumatrix.matrix.image import ImageSpec, resolve_image
@@ -78,13 +79,11 @@ class _GroupBuilder:
         misread = own.has_unknown_keys or "args" in own.written.keys() - own.values.keys()
         if not collects and not misread:
             self.group.reject('nothing to run; expected "tests", "args" or "commands"')
-        inherited = {"name": None, "workdir": settings.get("workdir", ".")}
-        settings["entries"] = tuple(
-            Entry(
-                **inherited | keys | {"args": args + keys.get("args", ()), "env": settings["env"] | keys.get("env", {})}
-            )
-            for keys in settings.pop("tests", ()) or [{}]
-        )
+        entries = []
+        for keys in settings.pop("tests", ()) or [{}]:
+            entry = Entry(**{"name": None, "workdir": settings.get("workdir", "."), **keys})
+            entries.append(replace(entry, args=args + entry.args, env=settings["env"] | entry.env))
+        settings["entries"] = tuple(entries)
 
     def _check_secrets(self) -> None:
         variables = set(self.settings["env"]).union(*(entry.env for entry in self.settings.get("entries", ())))

@@ -43,7 +43,7 @@ def kind(form: str, schema: Schema = TEXT) -> Callable[[Callable[[YamlValue, str
 
 @dataclass(frozen=True)
 class Key:
-    """As a ClassVar, it declares a key that is read but that the record does not keep as it was written."""
+    """What key() records. A bare Key, as a ClassVar, declares a key that only the loader uses, such as `defaults`."""
 
     kind: Kind[Any]
     default: Any = None
