@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ BLOCKS_ONCE = """
         with open("ran", "a") as file: print(n, file=file)
         if n == 2 and not Path("blocked").exists():
             subprocess.Popen(["sleep", "1000"], start_new_session=True)
+            Path("pid").write_text(str(os.getpid()))
             Path("blocked").touch()
             time.sleep(1000)
 """
@@ -39,6 +41,16 @@ def test_a_signal_ends_the_run_with_reports(anywhere, number):
     run = anywhere.finish(process)
     assert (run.code, run.outcomes, anywhere.processes()) == (130, HALF, {})
     assert run.cell["reason"] == "the run was interrupted"
+
+
+def test_a_test_that_gets_sigterm_just_before_the_run_has_not_crashed(project):
+    """As when Slurm ends a job."""
+    process = blocked_run(project)
+    os.kill(int((project.root / "pid").read_text()), signal.SIGTERM)
+    time.sleep(0.25)
+    process.terminate()
+    run = project.finish(process)
+    assert (run.code, run.outcomes) == (130, HALF)
 
 
 def test_ctrl_c_through_nox_waits_for_the_reports(anywhere):
