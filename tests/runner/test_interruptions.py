@@ -19,7 +19,6 @@ BLOCKS_ONCE = """
         with open("ran", "a") as file: print(n, file=file)
         if n == 2 and not Path("blocked").exists():
             subprocess.Popen(["sleep", "1000"], start_new_session=True)
-            Path("pid").write_text(str(os.getpid()))
             Path("blocked").touch()
             time.sleep(1000)
 """
@@ -45,12 +44,17 @@ def test_a_signal_ends_the_run_with_reports(anywhere, number):
 
 def test_a_test_that_gets_sigterm_just_before_the_run_has_not_crashed(project):
     """As when Slurm ends a job."""
-    process = blocked_run(project)
-    os.kill(int((project.root / "pid").read_text()), signal.SIGTERM)
-    time.sleep(0.25)
+    project.suite("""
+        def test_a():
+            Path("signalled").touch()
+            os.kill(os.getpid(), signal.SIGTERM)
+    """)
+    process = project.start("run", "--out", "out")
+    wait_for((project.root / "signalled").exists)
+    time.sleep(0.2)
     process.terminate()
     run = project.finish(process)
-    assert (run.code, run.outcomes) == (130, HALF)
+    assert (run.code, run.outcomes) == (130, {"test_a": "missing"})
 
 
 def test_ctrl_c_through_nox_waits_for_the_reports(anywhere):

@@ -33,8 +33,12 @@ def jobs_for(
 ) -> list[Job]:
     secrets = {group.name: secrets_of(group, say) for group in {c.group.name: c.group for c in choices}.values()}
     seed = int((commit_of(matrix.root) or "0")[:7], 16)
-    return [
-        Job(
+    day = datetime.now(timezone.utc).date()
+
+    def job_for(choice: Choice) -> Job:
+        keys = [(*choice.key, name) for name in entry_names(choice.group)]
+        timings = [history.seconds(key) for key in keys]
+        return Job(
             choice,
             selection.narrowing,
             request.shard or (1, 1),
@@ -47,17 +51,10 @@ def jobs_for(
             other_targets=[matrix.targets[name] for name in choice.group.targets if name != choice.target.name],
             repeat=request.repeat,
             stops_early=request.max_failures is not None,
-            is_waived=_waived_in(matrix, choice),
+            is_waived=lambda test: covering(matrix.waivers, day, test, *choice.key) is not None,
         )
-        for choice in choices
-        for keys in [[(*choice.key, name) for name in entry_names(choice.group)]]
-        for timings in [[history.seconds(key) for key in keys]]
-    ]
 
-
-def _waived_in(matrix: Matrix, choice: Choice) -> Callable[[str], bool]:
-    day = datetime.now(timezone.utc).date()
-    return lambda test: covering(matrix.waivers, day, test, *choice.key) is not None
+    return list(map(job_for, choices))
 
 
 def entry_names(group: Group) -> list[str | None]:

@@ -8,6 +8,8 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+# pytest's command lines
+
 _PYTHON = re.compile(r"python[0-9.]*")
 TAKES_NOTHING = re.compile(
     r"-[vqsxl]+|-[^-].+|--(verbose|quiet|showlocals|full-trace|runxfail|exitfirst|pyargs|forked|doctest-modules"
@@ -56,6 +58,8 @@ def read_arguments(words: Sequence[str]) -> Iterator[Argument]:
         else:
             yield Argument((word,), word, None)
 
+
+# Shell text
 
 _TOKEN = re.compile(
     r"""(?P<gap>(?:[^\S\n]|\\\n)+|\#[^\n]*)

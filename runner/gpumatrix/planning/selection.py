@@ -45,17 +45,21 @@ class Narrowing:
 
 @dataclass(frozen=True)
 class Selection:
+    """Which cells the command line asks for."""
+
     targets: tuple[str, ...] = ()
     groups: tuple[str, ...] = ()
     tags: tuple[str, ...] = ()
     all: bool = False
     optional: bool = False
     narrowing: Narrowing = field(default_factory=Narrowing)
-    left_out: Mapping[str, str] = field(default_factory=dict)  # groups that this change does not call for, and why
+    left_out: Mapping[str, str] = field(default_factory=dict)  # groups that --changed-since leaves out, and why
 
 
 @dataclass(frozen=True)
 class Choice:
+    """One cell, and whether it runs here."""
+
     target: Target
     group: Group
     state: Literal["selected", "unavailable", "deselected"]
@@ -92,10 +96,11 @@ def select(matrix: Matrix, selection: Selection) -> list[Choice]:
                 named = bool(selection.groups or selection.tags)
                 choices.append(Choice(target, group, "deselected" if reason else "selected", reason, required, named))
     _check_something_is_left(matrix, selection, choices)
-    return [_narrowed(_if_called_for(choice, selection), selection.narrowing) for choice in choices]
+    return [_narrowed(_unless_left_out(choice, selection), selection.narrowing) for choice in choices]
 
 
 def place_on(inventory: Inventory, choices: Iterable[Choice]) -> list[Choice]:
+    """Gives each selected cell the GPUs that match its target, or marks it unavailable."""
     placed = []
     for choice in choices:
         spec = choice.target.gpu
@@ -131,7 +136,7 @@ def _why_not_wanted(target: Target, group: Group, selection: Selection) -> str |
     return None
 
 
-def _if_called_for(choice: Choice, selection: Selection) -> Choice:
+def _unless_left_out(choice: Choice, selection: Selection) -> Choice:
     reason = selection.left_out.get(choice.group.name)
     on_request = choice.group.optional and choice.group.name in selection.groups
     if reason is None or on_request or choice.state != "selected":

@@ -18,6 +18,8 @@ _LEAST_SECONDS = 0.001
 
 @dataclass(frozen=True)
 class Plan:
+    """All of a cell's tests. Elsewhere a test is known by its `place`, which is its index here."""
+
     tests: Sequence[Test]
     seconds: Sequence[float]
     shards: Sequence[int]  # each test's, from 1
@@ -57,7 +59,7 @@ def _digest(lines: Iterable[str]) -> str:
 
 
 def units(tests: Sequence[Test], chosen: Iterable[int], split: Split) -> list[list[int]]:
-    """Places in `tests`. Units, and the tests within each, keep pytest's order."""
+    """Groups the chosen places into the smallest pieces that may move between shards or workers, in pytest's order."""
     whole = {(test.entry, test.function) for test in tests if test.whole}
     leader: dict[int, int] = {}
     first_with: dict[Hashable, int] = {}

@@ -13,10 +13,15 @@ from gpumatrix.checkout.pytest_settings import PytestSettings
 from gpumatrix.matrix.model import Entry, Group, Matrix
 from gpumatrix.planning.command_lines import calls_in, pytest_arguments, read_arguments
 
+_USUAL_MOUNT = "/workspace"
+_SEARCHERS = ("find", "unittest")  # like pytest, they take all the files in a folder
+_SHELLS = ("bash", "sh")
+_SCRIPTS = (".py", ".sh")
+
 
 def named_paths(matrix: Matrix, group: Group) -> Iterator[str]:
     """The paths and globs that the group collects or runs, relative to the matrix. They need not exist."""
-    return (path for claim in Claims(matrix, {}).of(group) for path in claim.paths)
+    return (path for given in PathReader(matrix, {}).of(group) for path in given.paths)
 
 
 def is_test_file(file: str, patterns: Iterable[str]) -> bool:
@@ -27,7 +32,7 @@ class Survey:
     def __init__(self, matrix: Matrix, files: Iterable[str], settings: Mapping[str, PytestSettings]) -> None:
         """`settings` are by the folder that holds them, and always have "."."""
         self._groups, self._settings = matrix.groups, settings["."]
-        self._claims = Claims(matrix, settings)
+        self._reader = PathReader(matrix, settings)
         self._files = sorted({file for file in files if is_test_file(file, self._settings.python_files)})
         self._under: dict[str, list[str]] = defaultdict(list)  # by each file, and each folder above one
         for file in self._files:
@@ -37,24 +42,24 @@ class Survey:
     def groups_by_file(self) -> dict[str, list[str]]:
         groups: dict[str, list[str]] = {file: [] for file in self._files}
         for group in self._groups.values():
-            for file in {file for claim in self._claims.of(group) for file in self._claimed(claim)}:
+            for file in {file for given in self._reader.of(group) for file in self._files_in(given)}:
                 groups[file].append(group.name)
         return groups
 
     def holds_tests(self, path: str) -> bool:
-        return bool(self._matching(self._claims.resolve(path)))
+        return bool(self._matching(self._reader.resolve(path)))
 
-    def _claimed(self, claim: Claim) -> Iterator[str]:
-        paths = [found for path in claim.paths for found in self._matching(path)]
-        for module in ("/" + name.replace(".", "/") for name in claim.modules):
+    def _files_in(self, given: GivenPaths) -> Iterator[str]:
+        paths = [found for path in given.paths for found in self._matching(path)]
+        for module in ("/" + name.replace(".", "/") for name in given.modules):
             paths += [path for path in self._under if f"/{path}".endswith((module, f"{module}.py"))]
         for path in paths:
             for file in self._under[path]:
                 # pytest passes over only what lies below a path that it was given.
                 below = _down_to(file, path)
                 if not (
-                    claim.ignored.intersection(below)
-                    or any(fnmatchcase(step, glob) for glob in claim.ignored_globs for step in below)
+                    given.ignored.intersection(below)
+                    or any(fnmatchcase(step, glob) for glob in given.ignored_globs for step in below)
                     or any(_matches(step, self._settings.norecursedirs) for step in below[:-1])
                 ):
                     yield file
@@ -86,14 +91,8 @@ def _matches_any_depth(path: str, glob: str) -> bool:
     return fnmatchcase(path, glob) or fnmatchcase(path, glob.replace("**/", ""))
 
 
-_USUAL_MOUNT = "/workspace"
-_SEARCHERS = ("find", "unittest")  # like pytest, they take all the files in a folder
-_SHELLS = ("bash", "sh")
-_SCRIPTS = (".py", ".sh")
-
-
 @dataclass(frozen=True)
-class Claim:
+class GivenPaths:
     """What one program is given. Paths may be globs, are relative to the matrix, and need not exist."""
 
     paths: tuple[str, ...]
@@ -102,13 +101,15 @@ class Claim:
     ignored_globs: frozenset[str] = frozenset()
 
 
-class Claims:
+class PathReader:
+    """Reads the paths out of a group's entries and commands."""
+
     def __init__(self, matrix: Matrix, settings: Mapping[str, PytestSettings]) -> None:
         """`settings` are by the folder that holds them."""
         self._roots = (matrix.mount if isinstance(matrix.mount, str) else _USUAL_MOUNT, str(matrix.root))
         self._settings = settings
 
-    def of(self, group: Group) -> Iterator[Claim]:
+    def of(self, group: Group) -> Iterator[GivenPaths]:
         yield from map(self._of_pytest, group.entries)
         yield from self._of_script("\n".join(group.commands), group.workdir)
 
@@ -117,7 +118,7 @@ class Claims:
         root = next((root for root in self._roots if f"{path}/".startswith(f"{root}/")), None)
         return posixpath.relpath(path, root) if root else path
 
-    def _of_script(self, script: str, workdir: str) -> Iterator[Claim]:
+    def _of_script(self, script: str, workdir: str) -> Iterator[GivenPaths]:
         folders = [workdir]
         for call in calls_in(script):
             program, *words = call.words or [""]
@@ -132,7 +133,7 @@ class Claims:
             elif (call.then == ")" or program == "popd") and len(folders) > 1:
                 folders.pop()
 
-    def _of_call(self, words: Sequence[str], folder: str) -> Claim:
+    def _of_call(self, words: Sequence[str], folder: str) -> GivenPaths:
         # pytest may follow a wrapper, such as `timeout 60` or `uv run`.
         for start, word in enumerate(words):
             if word in ("install", "xargs", "echo", "which", "grep"):
@@ -145,9 +146,9 @@ class Claims:
             for before, word in zip(("", *words), words, strict=False)
             if word and (searches or word.endswith(_SCRIPTS)) and before not in ("-name", "-path")
         ]
-        return Claim(tuple(self.resolve(name, folder) for name in names))
+        return GivenPaths(tuple(self.resolve(name, folder) for name in names))
 
-    def _of_pytest(self, entry: Entry) -> Claim:
+    def _of_pytest(self, entry: Entry) -> GivenPaths:
         folder = self.resolve(entry.workdir)
         own = self._settings.get(folder)
         settings = own or self._settings.get(".") or PytestSettings()
@@ -163,7 +164,7 @@ class Claims:
             frozenset(self.resolve(a.value, folder) for a in arguments if a.option == option and a.value)
             for option in ("--ignore", "--ignore-glob")
         )
-        return Claim(
+        return GivenPaths(
             tuple(self.resolve(name, base) for name, base in given + perhaps),
             tuple(name.partition("::")[0] for name, _ in given if by_module),
             ignored,

@@ -255,7 +255,7 @@ class TestBatch(NamedTuple):
     limit_set_at: float | None = None
 
 
-class RetryInPlace(NamedTuple):
+class PendingRetry(NamedTuple):
     """Another try of a test, in the worker where it failed."""
 
     at: float
@@ -275,7 +275,7 @@ class WorkerState:
     batch: TestBatch = field(default_factory=TestBatch)  # its latest
     leased: deque[HeldTest] = field(default_factory=deque)  # not yet started
     running: HeldTest | None = None
-    retry: RetryInPlace | None = None  # granted to its running test, or else to the first that it holds
+    retry: PendingRetry | None = None  # granted to its running test, or else to the first that it holds
     started_at: float = 0.0  # of the running test
     shared: bool = False  # another worker was on its GPU during that test
     _was_reclaimed: bool = False  # during that test
@@ -361,11 +361,11 @@ class WorkerState:
             self._was_reclaimed = True
             self.container.send({"op": "reclaim", "worker": self.number})
 
-    def answer_retry(self, retry: RetryInPlace | None) -> None:
+    def answer_retry(self, retry: PendingRetry | None) -> None:
         self.retry = retry
         self.container.send({"op": "retry_answer", "worker": self.number, "granted": retry is not None})
 
-    def start_retry(self, retry: RetryInPlace) -> None:
+    def start_retry(self, retry: PendingRetry) -> None:
         self.retry = None
         if retry.alone:
             self.leased[0] = HeldTest(self.leased[0].place, self.leased[0].lane.alone)

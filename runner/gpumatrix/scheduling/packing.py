@@ -1,6 +1,6 @@
 """How much runs at once on a GPU: by its memory, and by its part of the machine's cores and RAM.
 
-MemoryUse is reckoned in shares: a test's is the greater of its part of the GPU and its part of the RAM.
+Memory is counted in shares: a test's is the greater of its part of the GPU and its part of the RAM.
 """
 
 from __future__ import annotations
@@ -45,14 +45,14 @@ class Packing:
         """From history alone, since thread pools are sized before anything is collected."""
         if not self.is_auto:
             return self.max_workers
-        max_workers = max(1, self.max_workers // len(container.peers))
+        most = max(1, self.max_workers // len(container.peers))
         costs = [cost for cost in self._job.records[entry].tests.values() if cost.ram_mib]
         total = sum(cost.seconds for cost in costs)
         if not total:
-            return min(max_workers, math.ceil(FIRST_RUN_WORKERS / len(container.peers)))
+            return min(most, math.ceil(FIRST_RUN_WORKERS / len(container.peers)))
         filled = sum(cost.seconds * self.share(MemoryUse(cost.gpu_mib, cost.ram_mib)) for cost in costs)
         usable = math.ceil(total / max(filled, *(cost.seconds for cost in costs)))
-        return max(1, min(max_workers, usable, self.best_worker_count(container, total)))
+        return max(1, min(most, usable, self.best_worker_count(container, total)))
 
     def best_worker_count(self, container: ContainerState, seconds: float, warm_up: float = 0.0) -> int:
         """With T seconds of tests and a cost of c for each worker, the square root of T / c finishes soonest."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from gpumatrix.agent.protocol import CoverageOptions, CoveragePiece, FromHost, ToHost
 from gpumatrix.causes.classify import Causes
@@ -40,28 +40,24 @@ class Job:
     is_waived: Callable[[str], bool] = lambda _: False  # by a test's id
 
 
-@dataclass(frozen=True)
-class ImageReady:
+class ImageReady(NamedTuple):
     cell: CellKey
     error: str | None = None
 
 
-@dataclass(frozen=True)
-class Received:
+class Received(NamedTuple):
     container: int
     messages: list[ToHost]
 
 
-@dataclass(frozen=True)
-class ContainerEnded:
+class ContainerEnded(NamedTuple):
     container: int
     reason: str
     detail: str = ""
     out_of_memory: bool = False
 
 
-@dataclass(frozen=True)
-class GpuSampled:
+class GpuSampled(NamedTuple):
     uuid: str
     usage: Usage
     at: float
@@ -94,8 +90,7 @@ class Machine(Protocol):
     def holder(self, uuid: str) -> str: ...
 
 
-@dataclass(frozen=True)
-class CollectionSummary:
+class CollectionSummary(NamedTuple):
     """What a cell's collections found beside the tests."""
 
     visited: list[str]  # files
@@ -126,8 +121,7 @@ class Journal(Protocol):
     ) -> None: ...
 
 
-@dataclass(frozen=True)
-class World:
+class World(NamedTuple):
     machine: Machine
     journal: Journal
     causes: Causes

@@ -14,7 +14,7 @@ from gpumatrix.causes.classify import Causes
 from gpumatrix.events.types import RED, Outcome
 from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.matrix.model import Group
-from gpumatrix.scheduling.container import HeldTest, RetryInPlace, WorkerState
+from gpumatrix.scheduling.container import HeldTest, PendingRetry, WorkerState
 from gpumatrix.scheduling.ports import World
 from gpumatrix.scheduling.queue import Unit, WorkQueue
 from gpumatrix.scheduling.sessions import Sessions
@@ -81,14 +81,14 @@ class Reruns:
     def end_check(self, place: int) -> None:
         self._checks[place] = False
 
-    def retry_in_place(self, worker: WorkerState, test: HeldTest, result: AskRetryMessage) -> RetryInPlace | None:
+    def retry_in_place(self, worker: WorkerState, test: HeldTest, result: AskRetryMessage) -> PendingRetry | None:
         """For a test that is about to fail or skip, and still has its fixtures."""
         if self._is_stopped or self.is_check(test.place):
             return None
         has_failed = result["outcome"] == "failed"
         cause = explain(self._world.causes, result, worker.container.gpus)[0] if has_failed else None
         if result["leftovers"] and (cause == "cuda-oom" or _skips_for_memory(result)):
-            return RetryInPlace(self._due(test, RerunReason.LEFTOVERS), alone=False, frees_gpu=True)
+            return PendingRetry(self._due(test, RerunReason.LEFTOVERS), alone=False, frees_gpu=True)
         if (
             has_failed
             and self._sessions.retries_in_place
@@ -98,7 +98,7 @@ class Reruns:
         ):
             # A port or a rendezvous may be the neighbour's for as long as there is one.
             alone = _had_company(worker, test) and self._retries.is_last(test.place)
-            return RetryInPlace(self._due(test, RerunReason.RETRY_IN_PLACE), alone, frees_gpu=False)
+            return PendingRetry(self._due(test, RerunReason.RETRY_IN_PLACE), alone, frees_gpu=False)
         return None
 
     def decide(self, worker: WorkerState, test: HeldTest, result: TryResult, cause: str | None) -> RerunReason | None:
