@@ -26,7 +26,7 @@ _LITTER = re.compile(
     r"|(^|/)(\.coverage(\.[^/]*)?|\.DS_Store|\.nfs\w+|\.[^/]*\.(sw[a-p]|tmp)|nohup\.out|slurm-[^/]*\.out)$"
     r"|(~|\.pyc|\.log)$"
 )
-_MARKS_A_TOOLS_FOLDER = ("/pyvenv.cfg", "/conda-meta/history", "/CACHEDIR.TAG")
+_TOOL_FOLDER_MARKS = ("/pyvenv.cfg", "/conda-meta/history", "/CACHEDIR.TAG")
 _NOT_IN_A_PACKAGE = (".git", ".gpumatrix", ".nox", ".tox", ".*_cache", "__pycache__", "*.egg-info")
 _COMPILED = (".so", ".o", ".pyc")
 
@@ -97,7 +97,7 @@ def _visible(untracked: list[str]) -> list[str]:
 
 
 def _without_litter(names: list[str]) -> list[str]:
-    tools = tuple(name.removesuffix(m) + "/" for name in names for m in _MARKS_A_TOOLS_FOLDER if name.endswith(m))
+    tools = tuple(name.removesuffix(m) + "/" for name in names for m in _TOOL_FOLDER_MARKS if name.endswith(m))
     return [name for name in names if not name.startswith(tools) and not _LITTER.search(name)]
 
 

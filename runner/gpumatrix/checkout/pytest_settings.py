@@ -26,8 +26,8 @@ PYTEST_FILES = {
     "setup.cfg": ["tool:pytest"],
 }
 _PYTESTS_OWN = [name for name in PYTEST_FILES if "pytest." in name]  # these count even when empty
-_INNER = ("tests", "test", "python")
-_NOT_ENTERED = ("*.egg", ".*", "_darcs", "build", "CVS", "dist", "node_modules", "venv", "{arch}")  # pytest's default
+_TEST_FOLDERS = ("tests", "test", "python")
+_NORECURSEDIRS = ("*.egg", ".*", "_darcs", "build", "CVS", "dist", "node_modules", "venv", "{arch}")  # pytest's default
 
 
 @dataclass(frozen=True)
@@ -84,8 +84,10 @@ def pytest_settings(folder: Path) -> PytestSettings:
     if own := settings_in(folder):
         return own
     # Given a path in one of these, pytest takes the settings that lie there.
-    below = [pattern for name in _INNER if (inner := settings_in(folder / name)) for pattern in inner.python_files]
-    return PytestSettings(tuple(dict.fromkeys([*USUAL_PATTERNS, *below])), norecursedirs=_NOT_ENTERED)
+    below = [
+        pattern for name in _TEST_FOLDERS if (inner := settings_in(folder / name)) for pattern in inner.python_files
+    ]
+    return PytestSettings(tuple(dict.fromkeys([*USUAL_PATTERNS, *below])), norecursedirs=_NORECURSEDIRS)
 
 
 def settings_in(folder: Path) -> PytestSettings | None:
@@ -94,7 +96,7 @@ def settings_in(folder: Path) -> PytestSettings | None:
         found = next((keys for title in sections if (keys := section(folder / name, title)) is not None), None)
         if found is None and not (name in _PYTESTS_OWN and (folder / name).is_file()):
             continue
-        keys = {"norecursedirs": list(_NOT_ENTERED), **(found or {})}
+        keys = {"norecursedirs": list(_NORECURSEDIRS), **(found or {})}
         wanted = [field.name for field in fields(PytestSettings) if keys.get(field.name)]
         return PytestSettings(**{key: _words(keys[key], folder / name, key) for key in wanted})
     return None

@@ -19,7 +19,7 @@ from gpumatrix.errors import InfrastructureError
 from gpumatrix.images.architectures import architecture_flags
 from gpumatrix.images.image import Files, Image, content_address, write_files
 from gpumatrix.images.progress import BuildProgress
-from gpumatrix.images.project import ORDER, SCRIPT, SOURCES, project_files
+from gpumatrix.images.project import INSTALL_SCRIPT, INSTALL_SETTINGS, SOURCES, project_files
 from gpumatrix.images.requirements import ALL_REQUIREMENTS, PYTEST_REQUIREMENT, gather_requirements
 from gpumatrix.images.store import exclusively, venv_store
 from gpumatrix.matrix.image import ImageSpec
@@ -62,7 +62,8 @@ def with_project(base: Image, target: Target, spec: ImageSpec, matrix: Matrix, p
             copy = Path(scratch)
             write_files({**files.others, **files.addressed}, copy)
             env = _installer_env(python, Path(base.reference)) | flags
-            progress.run([python, copy / SCRIPT, copy / ORDER], "the project did not install", copy / SOURCES, env)
+            command = [python, copy / INSTALL_SCRIPT, copy / INSTALL_SETTINGS]
+            progress.run(command, "the project did not install", copy / SOURCES, env)
 
     return replace(_stored_environment(venv_store(matrix) / digest, install, progress), address=digest)
 
@@ -128,12 +129,9 @@ def _make_once(link: Path, make: Callable[[Path], None], progress: BuildProgress
 
 def _install(folder: Path, files: Files, progress: BuildProgress, version: str | None) -> None:
     progress.say(f"making a virtual environment in {folder}")
-    if version:
-        progress.run(
-            [*_VIRTUALENV, f"--python={version}", folder], f"Python {version} is not on PATH, or does not work"
-        )
-    else:
-        progress.run([*_VIRTUALENV, folder], "the virtual environment could not be made")
+    flags = [f"--python={version}"] if version else []
+    missing = f"Python {version} is not on PATH, or does not work"
+    progress.run([*_VIRTUALENV, *flags, folder], missing if version else "the virtual environment could not be made")
     python = folder / "bin" / "python"
     env = _installer_env(python)
     pip = [str(python), "-u", "-m", "pip", "install", "--disable-pip-version-check", "--no-input", "-r"]

@@ -15,8 +15,9 @@ from gpumatrix.images.image import Files
 from gpumatrix.matrix.image import Install
 from gpumatrix.text import read_text
 
-SCRIPT = "install/install_project.py"
-ORDER = "install/order.json"
+# Names within the build.
+INSTALL_SCRIPT = "install/install_project.py"
+INSTALL_SETTINGS = "install/order.json"
 SOURCES = "project"
 
 _INSIDE = Path(__file__).with_name("inside")
@@ -58,7 +59,7 @@ def project_files(install: Install, root: Path, env: Mapping[str, str], *, at_ro
             addressed[name] = path
         elif is_tracked or path.lstat().st_size <= _LARGEST_UNTRACKED:
             others[name] = path
-    order = {
+    settings = {
         "folder": os.path.relpath(install.folder, top),
         "extras": install.extras,
         "options": install.options,
@@ -70,7 +71,7 @@ def project_files(install: Install, root: Path, env: Mapping[str, str], *, at_ro
     scripts = {f"install/{name}": (_INSIDE / name).read_bytes() for name in ("install_project.py", "live_project.py")}
     is_compiled = any(name.endswith(_NATIVE) for name in addressed)
     return ProjectFiles(
-        {**addressed, **scripts, ORDER: json.dumps(order, sort_keys=True).encode()}, others, is_compiled
+        {**addressed, **scripts, INSTALL_SETTINGS: json.dumps(settings, sort_keys=True).encode()}, others, is_compiled
     )
 
 

@@ -14,7 +14,7 @@ from gpumatrix.errors import UsageError
 from gpumatrix.images.architectures import architecture_flags, base_image, cuda_version
 from gpumatrix.images.dockerfile import context_files, ignore_rules, read_needs
 from gpumatrix.images.image import Files, content_address
-from gpumatrix.images.project import ORDER, SCRIPT, SOURCES, project_files, rebuild_rules
+from gpumatrix.images.project import INSTALL_SCRIPT, INSTALL_SETTINGS, SOURCES, project_files, rebuild_rules
 from gpumatrix.images.requirements import RequirementsGatherer, gather_requirements
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Target
@@ -30,7 +30,7 @@ FROM ${{BASE_IMAGE}}
 COPY . /usr/local/src/gpumatrix
 RUN cd /usr/local/src/gpumatrix/{SOURCES} \\
     && export PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PIP_BREAK_SYSTEM_PACKAGES=1 \\
-    && "$(command -v python3 || command -v python)" ../{SCRIPT} ../{ORDER} \\
+    && "$(command -v python3 || command -v python)" ../{INSTALL_SCRIPT} ../{INSTALL_SETTINGS} \\
     && rm -rf /usr/local/src/gpumatrix
 """
 

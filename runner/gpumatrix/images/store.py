@@ -46,6 +46,7 @@ class ProjectImages:
 
 @contextmanager
 def exclusively(path: Path, doing: str, progress: BuildProgress) -> Iterator[None]:
+    """Holds the lock for making `path`, and says what it waits for."""
     from filelock import FileLock, Timeout
 
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -132,7 +132,7 @@ class ProcessContainer(RunningContainer):
 
     def _end(self, grace: float) -> ContainerExit:
         self._watcher.join(grace)
-        _kill_family(self._process.pid, self._mark)
+        _kill_process_tree(self._process.pid, self._mark)
         self._watcher.join(_KILL_SECONDS)
         self._end_streams()
         self._error_reader.join()
@@ -167,10 +167,10 @@ def starting(what: str) -> Iterator[ExitStack]:
         raise InfrastructureError(f"cannot start {what}: {error}") from error
 
 
-def _kill_family(leader: int, mark: str) -> None:
+def _kill_process_tree(leader: int, mark: str) -> None:
     deadline = time.monotonic() + _KILL_SECONDS
-    while (family := _living_family(leader, mark)) and time.monotonic() < deadline:
-        for pid in family:
+    while (tree := _process_tree(leader, mark)) and time.monotonic() < deadline:
+        for pid in tree:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         time.sleep(0.005)
@@ -178,19 +178,19 @@ def _kill_family(leader: int, mark: str) -> None:
         os.killpg(leader, signal.SIGKILL)
 
 
-def _living_family(leader: int, mark: str) -> set[int]:
+def _process_tree(leader: int, mark: str) -> set[int]:
     """The leader's session, the daemons that left it but inherited its mark, and the descendants of both."""
     states = everyone()
     born = int(states[leader][START_TIME]) if leader in states else 0
     younger = {pid: state for pid, state in states.items() if int(state[START_TIME]) >= born and shows_life(state)}
-    family = {
+    tree = {
         pid
         for pid, state in younger.items()
         if int(state[SESSION]) == leader or mark in read_proc(f"/proc/{pid}/environ")
     }
-    while children := {pid for pid, state in younger.items() if int(state[PARENT]) in family} - family:
-        family |= children
-    return family
+    while children := {pid for pid, state in younger.items() if int(state[PARENT]) in tree} - tree:
+        tree |= children
+    return tree
 
 
 def run_on_terminal(command: Sequence[str], env: Mapping[str, str], cwd: Path | None = None) -> int:

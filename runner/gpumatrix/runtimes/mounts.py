@@ -17,11 +17,11 @@ from gpumatrix.runtimes.container import AGENT_FOLDER
 PROJECT_FOLDER = "/workspace"
 HOME_FOLDER = "/gpumatrix/home"
 PROJECT_VARIABLE = "GPUMATRIX_PROJECT"  # read by images/inside/live_project.py
-_THE_IMAGES_OWN = ("/bin", "/dev", "/etc", "/lib", "/proc", "/sbin", "/sys", "/usr")
+_SYSTEM_FOLDERS = ("/bin", "/dev", "/etc", "/lib", "/proc", "/sbin", "/sys", "/usr")
 
 
 @dataclass(frozen=True)
-class Folders:
+class ContainerFolders:
     workdir: str  # empty for the image's own
     mounts: tuple[Mount, ...]
     env: Mapping[str, str]  # the variables that point at them
@@ -35,7 +35,7 @@ def container_folders(
     other_user: str | None = None,
     private: Sequence[Mount] = (),
     keyed: Path | None = None,
-) -> Folders:
+) -> ContainerFolders:
     """Makes the mount points within other mounts, which an engine would make as root and Apptainer not at all."""
     for mount in matrix.mounts:
         if not mount.source.exists():
@@ -48,7 +48,7 @@ def container_folders(
         _make_mount_points(mounts)
     except OSError as error:
         raise InfrastructureError(f"cannot make {error.filename} for the container: {error.strerror}") from error
-    return Folders(workdir, mounts, env | ({PROJECT_VARIABLE: workdir} if workdir else {}))
+    return ContainerFolders(workdir, mounts, env | ({PROJECT_VARIABLE: workdir} if workdir else {}))
 
 
 def _make_mount_points(mounts: Sequence[Mount]) -> None:
@@ -103,8 +103,8 @@ def _link_targets(tested: Iterable[Path], project: Mount) -> Iterator[Mount]:
         source = link.resolve()
         place = posixpath.normpath(posixpath.join(_place_inside(project, link.parent), os.readlink(link)))
         is_shown = source.is_relative_to(project.source.resolve()) and Path(place).is_relative_to(project.destination)
-        is_the_images = any(Path(place).is_relative_to(own) for own in _THE_IMAGES_OWN)
-        if source.exists() and not (is_shown or is_the_images or Path(project.destination).is_relative_to(place)):
+        is_system = any(Path(place).is_relative_to(own) for own in _SYSTEM_FOLDERS)
+        if source.exists() and not (is_shown or is_system or Path(project.destination).is_relative_to(place)):
             yield Mount(source, place)
 
 
