@@ -391,3 +391,12 @@ def test_a_secret_is_not_in_the_sources_that_reports_show(project):
         ]
         assert any(b"KEY = '***'" in content for content in stored)
         assert not any(b"hunter" in content for content in stored)
+
+
+def test_a_release_of_coverage_without_the_private_names_is_named(project):
+    library(project)
+    project.write("newer.py", "from coverage.inorout import InOrOut\ndel InOrOut.find_possibly_unexecuted_files")
+    project.matrix(args=f"-p newer {COV}")
+    project.suite("def test_it(): pass")
+    run = project.run()
+    assert (run.code, "gpumatrix cannot measure with coverage" in run.output) == (1, True), run
