@@ -175,7 +175,7 @@ def test_what_rebuilds(tmp_path, file, rebuilds, in_git):
     write(tmp_path / "setup.py", "from build_tools import flags")
     if in_git:
         subprocess.run("git init -q && git add .", shell=True, cwd=tmp_path, check=True)
-    spec = ImageSpec(install=Install(tmp_path, inputs=("src/*/version.py",)))
+    spec = ImageSpec(install=(Install(tmp_path, inputs=("src/*/version.py",)),))
     before = make_recipe(HOPPER, spec, tmp_path)
     address = before.address
     write(tmp_path / file, "changed")
@@ -186,7 +186,7 @@ def test_what_rebuilds(tmp_path, file, rebuilds, in_git):
 def test_an_edit_during_the_build_is_not_stored_under_the_old_address(in_docker):
     demo_project(in_docker, "demo", "first")
     kernel = in_docker.write("kernel.cu", "one")
-    spec = ImageSpec(base=in_docker.base_image, network="host", install=Install(in_docker.root))
+    spec = ImageSpec(base=in_docker.base_image, network="host", install=(Install(in_docker.root),))
     runtime = DockerRuntime(matrix_in(in_docker.root), connect())
     with pytest.raises(InfrastructureError, match="changed while"):
         runtime.prepare(HOPPER, spec, lambda line: kernel.write_text("two"))

@@ -165,7 +165,7 @@ def _around_the_tests(matrix: Matrix) -> Path:
 def project_top(matrix: Matrix) -> Path:
     """The folder that a container needs: it holds the tests, pytest's settings and what the images install."""
     specs = (spec for group in matrix.groups.values() for spec in group.images.values())
-    installed = {spec.install.folder for spec in specs if spec.install}
+    installed = {install.folder for spec in specs for install in spec.install}
     return Path(os.path.commonpath([configured_from(matrix.root), *paths_in_groups(matrix), *installed]))
 
 

@@ -44,9 +44,9 @@ def prepare_venv(spec: ImageSpec, matrix: Matrix, python: str | None, progress: 
 
 def with_project(base: Image, target: Target, spec: ImageSpec, matrix: Matrix, progress: BuildProgress) -> Image:
     """`image.install`: a lasting overlay that holds only the project."""
-    if spec.install is None:
+    if not spec.install:
         return base
-    files = project_files(spec.install, matrix.root, spec.args, at_root=True)
+    files = project_files(spec.install[0], matrix.root, spec.args, at_root=True)
     flags = architecture_flags(target, spec.cuda)
     compiler = shutil.which("nvcc")
     # Targets share a project that has nothing to compile.

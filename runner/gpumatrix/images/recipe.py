@@ -56,9 +56,9 @@ class Recipe:
 
 def make_recipe(target: Target, spec: ImageSpec, root: Path) -> Recipe:
     below = _without_project(target, spec, root)
-    if spec.install is None:
+    if not spec.install:
         return below
-    files = project_files(spec.install, root, spec.args)
+    files = project_files(spec.install[0], root, spec.args)
     return Recipe(_INSTALL, files.addressed, {}, parent=below, unaddressed=files.others)
 
 
@@ -151,8 +151,8 @@ def input_rules(target: Target, spec: ImageSpec, root: Path) -> Iterator[tuple[s
     named = [*spec.requirements, *gatherer.names]
     if spec.name and spec.name.endswith(".sif"):
         named.append(Path(spec.name))
-    if spec.install:
-        yield tuple(rebuild_rules(spec.install, pattern_for(spec.install.folder, root)))
+    for install in spec.install:
+        yield tuple(rebuild_rules(install, pattern_for(install.folder, root)))
     if spec.dockerfile:
         context = spec.context or root
         named += [spec.dockerfile, Path(f"{spec.dockerfile}.dockerignore"), context / ".dockerignore"]

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 _REFERENCE = r"\w[\w./:@-]*"
 _APT_PACKAGE = r"[a-z0-9][\w.+:=~*/-]*"
-_INSTALLING_KEYS = ("python", "requirements", "install", "apt", "run")
+_INSTALLING_KEYS = ("python", "lock", "requirements", "install", "apt", "run")
 # For each source of an image: the keys that mean nothing beside it, and why.
 EXCLUDES = {
     "name": ["dockerfile", "base", "flavor", *_INSTALLING_KEYS, "context", "args", "registry"],
@@ -106,9 +106,70 @@ def _prebuilt(value: YamlValue, form: str) -> str:
     return kinds.matching(_REFERENCE, form)(value)
 
 
+LockTool = Literal["uv", "poetry", "pixi", "pylock", "conda"]
+_LOCK_NAMES: dict[LockTool, str] = {
+    "uv": r"uv\.lock",
+    "poetry": r"poetry\.lock",
+    "pixi": r"pixi\.lock",
+    "pylock": r"pylock(\.[^.]+)?\.toml",
+    "conda": r".+\.ya?ml",
+}
+_LOCK_CHOICES: dict[LockTool, tuple[str, ...]] = {"pixi": ("environment",), "conda": ()}
+
+
+def lock_tool(file: Path) -> LockTool | None:
+    """What kind of lock a file is, by its name."""
+    return next((tool for tool, pattern in _LOCK_NAMES.items() if re.fullmatch(pattern, file.name)), None)
+
+
+@dataclass(frozen=True)
+class Lock:
+    """A lock file, and the part of it to install."""
+
+    tool: LockTool
+    file: Path = key(kinds.existing("file"))
+    """A `uv.lock`, `poetry.lock`, `pixi.lock` or `pylock.toml`, or a conda environment file."""
+    groups: tuple[str, ...] = key(kinds.set_of(kinds.matching(kinds.NAME, "the name of a dependency group")), ())
+    """The dependency groups to install, besides those that the tool installs by default."""
+    extras: tuple[str, ...] = key(kinds.set_of(kinds.matching(kinds.NAME, "the name of an extra")), ())
+    """The project's extras whose dependencies to install."""
+    environment: str | None = key(kinds.matching(kinds.NAME, "the name of an environment"), None)
+    """The pixi environment to install, in place of `default`."""
+
+
+@kind(
+    "the path of a lock file, or a mapping of file, groups, extras and environment", kinds.either(TEXT, {"$ref": Lock})
+)
+def _lock(value: YamlValue, form: str) -> Lock | None:
+    if value.is_list:
+        raise value.expected(form)
+    keys = read_keys(value, Lock).values if value.is_mapping else {"file": kinds.existing("file")(value)}
+    if "file" not in keys:  # that mistake is recorded
+        return None
+    name, tool = keys["file"].name, lock_tool(keys["file"])
+    if tool is None:
+        raise ValueError(
+            f"expected uv.lock, poetry.lock, pixi.lock, pylock.toml or a conda environment's .yml file, not {name}. "
+            'A file that pip reads goes in "requirements"'
+        )
+    choices = _LOCK_CHOICES.get(tool, ("groups", "extras"))
+    if wrong := sorted(keys.keys() - {"file", *choices}):
+        fix = f"choose with {' and '.join(choices)}" if choices else "remove it"
+        raise ValueError(f'"{wrong[0]}" means nothing for {name}; {fix}')
+    return Lock(tool, **keys)
+
+
+@kind("the path of a file")
+def _requirements_file(value: YamlValue, form: str) -> Path:
+    path = kinds.existing("file")(value)
+    if lock_tool(path):
+        raise ValueError(f'{path.name} is no requirements file for pip; write "lock: {value.text(form)}"')
+    return path
+
+
 @dataclass(frozen=True)
 class Install:
-    """The project under test, as pip is to install it."""
+    """A package of the project under test, as pip is to install it."""
 
     folder: Path
     path: ClassVar[Key] = Key(kinds.one_line("a folder"))
@@ -118,7 +179,8 @@ class Install:
     options: tuple[str, ...] = key(kinds.arguments, ())
     """Further options for `pip install`, such as `--no-build-isolation`."""
     inputs: tuple[str, ...] = key(kinds.set_of(kinds.one_line("a glob")), ())
-    """More files whose change makes gpumatrix install the project again, relative to the project's folder."""
+    """More files whose change makes gpumatrix install the project again, relative to the project's folder. A glob
+    that starts with `!` names files whose change does not."""
 
 
 @kind(
@@ -138,6 +200,11 @@ def _install(value: YamlValue, form: str) -> Install | None:
     if not any(os.path.isfile(folder / name) for name in ("pyproject.toml", "setup.py")):
         raise ValueError(f"expected the project's folder, but {folder} has no pyproject.toml or setup.py")
     return Install(folder, **keys)
+
+
+@kind(f"{_install.form}, or a list of them", kinds.one_or_more(_install.schema))
+def _installs(value: YamlValue, form: str) -> Any:
+    return kinds.set_of(_install)(value) or None  # `false` drops the inherited value
 
 
 def _image_key(inner: Kind[T], default: T | None = None) -> T:
@@ -165,10 +232,14 @@ class ImageSpec:
     """The Python version to use in place of the base image's own."""
     flavor: Literal["runtime", "devel"] = _image_key(kinds.choice(("runtime", "devel")), "runtime")
     """Which `nvidia/cuda` image to build on. Choose `devel` if you need the `nvcc` compiler."""
-    requirements: tuple[Path, ...] = _image_key(kinds.set_of(kinds.existing("file")), ())
+    lock: Lock | None = _image_key(_lock)
+    """The project's lock file or conda environment file. Its own tool installs the dependencies in it, in every
+    runtime. The project itself is left to `install`."""
+    requirements: tuple[Path, ...] = _image_key(kinds.set_of(_requirements_file), ())
     """The pip requirements files to install, which must exist. The process runtime installs them too."""
-    install: Install | None = _image_key(_install)
-    """Installs the project under test with pip. `true` installs the folder that holds the matrix."""
+    install: tuple[Install, ...] = _image_key(_installs, ())
+    """Installs the project under test with pip. `true` installs the folder that holds the matrix, and a list
+    installs several packages."""
     apt: tuple[str, ...] = _image_key(_packages, ())
     """The system packages to install."""
     run: tuple[str, ...] = _image_key(kinds.commands, ())
@@ -250,7 +321,7 @@ def _override(keys: dict[str, Any], layer: YamlMapping) -> None:
 def _drop_for(source: str, keys: dict[str, Any]) -> None:
     """Forgets what was inherited for another source."""
     # These stay, since the process runtime needs them whatever the image.
-    stale = set(EXCLUDES[source]) - {"python", "requirements", "install"}
+    stale = set(EXCLUDES[source]) - {"python", "lock", "requirements", "install"}
     if source != "dockerfile":
         stale.add("cuda")  # it was the version of another image
     for name in stale:
