@@ -8,12 +8,18 @@ import pytest
 FAMILIES = {"ada": {"gpu": "ada"}, "hopper": {"gpu": "hopper"}}
 
 
+def logs_of(project, finished):
+    names = dict.fromkeys(re.findall(r"\(log: (\S+)\)", finished.output))
+    return [(project.root / name).read_text() for name in names]
+
+
 @pytest.mark.slow
 def test_build_needs_no_gpu_and_repeats_nothing(in_docker):
     image = {"base": in_docker.base_image, "network": "host", "run": f"echo flags=$CUDAARCHS {uuid.uuid4()}"}
     in_docker.matrix({"targets": FAMILIES, "image": image})
     first = in_docker.call("build")
-    assert (first.code, "[ada] flags=89" in first.output, "[hopper] flags=90" in first.output) == (0, True, True)
+    ada, hopper = logs_of(in_docker, first)
+    assert (first.code, "flags=89" in ada, "flags=90" in hopper, "flags=" in first.output) == (0, True, True, False)
     tags = re.findall(r"^\w+: (\S+) \(built\)", first.output, re.MULTILINE)
     in_docker.suite("def test_edited(): pass")
     assert re.findall(r"^\w+: (\S+) \(present\)", in_docker.call("build").output, re.MULTILINE) == tags
@@ -28,6 +34,7 @@ def test_a_failed_build_spoils_only_its_own_target(in_docker):
     run = in_docker.run()
     assert (run.code, run.statuses) == (3, {"bad/unit": "incomplete", "good/unit": "passed"})
     assert "no such compiler" in run.cells["bad/unit"]["detail"]
+    assert ("Step 1/" in logs_of(in_docker, run)[0], "Step 1/" in run.output) == (True, False)
     assert run.cells["good/unit"]["image_digest"].startswith("sha256:")
     assert in_docker.call("build").code == 3
 

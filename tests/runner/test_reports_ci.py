@@ -91,9 +91,10 @@ def test_buildkite_gets_sections_and_an_annotation(loud):
 def test_builds_fold_apart_from_tests_and_an_error_is_left_in_view():
     stream = io.StringIO()
     with pytest.raises(KeyError), open_progress(stream, GITHUB) as progress:
-        progress.build_line("ada", "::endgroup::")
+        progress.build_started("ada", None)
+        progress.build_line("::endgroup::")
         progress.cell_started("ada/unit", 1)
-        progress.build_line("hopper", "Step 1/2")
+        progress.build_line("Step 1/2")
         raise KeyError
     assert [name + title for name, _, title in commands(stream.getvalue())] == [
         "groupBuilding images",

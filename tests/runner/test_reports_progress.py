@@ -5,12 +5,14 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from gpumatrix.events.types import Outcome
-from gpumatrix.reports.progress import LineDisplay, Progress, open_progress
+from gpumatrix.reports.progress import BriefDisplay, LineDisplay, Progress, open_progress
 from gpumatrix.reports.stream import SafeStream
+from support.project import wait_for
 from support.verdicts import HOSTILE, assert_inert
 
 RUN = """
@@ -19,6 +21,11 @@ from gpumatrix.events.types import Outcome
 from gpumatrix.reports.progress import open_progress
 sys.stdin.read()
 with open_progress(sys.stdout, os.environ) as progress:
+    progress.build_started("hopper", None)
+    progress.build_line("Collecting six\\nCollecting torch")
+    time.sleep(0.15)
+    progress.tick()
+    progress.build_finished(True)
     progress.cell_started("hopper/dcp", 2)
     progress.test_started("hopper/dcp", 0, "test_slow[bold]")
     progress.test_finished("hopper/dcp", 1, "test_bad[\\u65e5\\x1b[2J]", Outcome.FAILED, True)
@@ -53,7 +60,6 @@ def on_a_terminal(**variables):
 def test_lines_and_the_heartbeat():
     stream, now = io.StringIO(), 0.0
     with Progress(LineDisplay(SafeStream(stream)), lambda: now) as progress:
-        progress.build_line("ada", "Step 1/9\n")
         progress.cell_started("ada/dcp", None)
         progress.cell_started("ada/dcp", 3)
         progress.test_started("ada/dcp", 0, "hangs")
@@ -69,13 +75,45 @@ def test_lines_and_the_heartbeat():
         now = 100.0
         progress.tick()
     assert stream.getvalue().splitlines() == [
-        "[ada] Step 1/9",
         "[ada/dcp] collecting",
         "[ada/dcp] running 3 tests",
         "[ada/dcp] failed, will retry: bad",
         "[ada/dcp] CRASHED bad",
         "[ada/dcp] 1/3 after 31s: 1 crashed; running for 31s: hangs",
         "[ada/dcp] finished in 1m02s: 1 crashed, 1 passed",
+    ]
+
+
+def test_a_pipe_gets_no_line_for_a_green_cell_and_a_rarer_heartbeat_for_the_oldest_test():
+    stream, now = io.StringIO(), 0.0
+    with Progress(BriefDisplay(SafeStream(stream)), lambda: now) as progress:
+        for now, label in enumerate(["old", "young"]):  # noqa: B007
+            progress.cell_started(label, 1)
+            progress.test_started(label, 0, "test")
+        for now in range(200):  # noqa: B007
+            progress.tick()
+        progress.test_finished("young", 0, "test", Outcome.PASSED, True)
+        progress.cell_finished("young", now)
+    assert [line.split(";")[0] for line in stream.getvalue().splitlines()] == [
+        "[old] 0/1 after 1m00s",
+        "[old] 0/1 after 3m00s",
+    ]
+
+
+def test_a_quiet_build_keeps_its_job_alive_and_shows_its_log_once_it_fails():
+    stream, now = io.StringIO(), 0.0
+    with Progress(LineDisplay(SafeStream(stream)), lambda: now) as progress:
+        progress.build_started("ada", Path("ada.log"))
+        progress.build_line("Step 1/2\nnvcc kernel.cu\n")
+        now = 31.0
+        wait_for(lambda: "31s" in stream.getvalue())
+        progress.build_finished(False)
+    assert stream.getvalue().splitlines() == [
+        "[ada] preparing the image (log: ada.log)",
+        "[ada] preparing the image for 31s: nvcc kernel.cu",
+        "[ada] Step 1/2",
+        "[ada] nvcc kernel.cu",
+        "[ada] the image could not be prepared (log: ada.log)",
     ]
 
 
@@ -98,9 +136,11 @@ def test_threads_lose_no_count_and_red_lines_are_capped():
 
 def test_users_text_stays_text_on_an_ascii_stream():
     stream = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
-    with open_progress(stream, {}) as progress:
+    with open_progress(stream, {"CI": "true"}) as progress:
         progress.say(HOSTILE + "日")
-        progress.build_line(HOSTILE, HOSTILE)
+        progress.build_started(HOSTILE, Path(HOSTILE))
+        progress.build_line(HOSTILE)
+        progress.build_finished(False)
         progress.cell_started(HOSTILE, 1)
         progress.test_finished(HOSTILE, 0, HOSTILE, Outcome.FAILED, True)
         progress.cell_finished(HOSTILE, 1)
@@ -123,6 +163,8 @@ def test_a_terminal_gets_a_live_display():
     assert imported_rich
     assert "\x1b[31m[hopper/dcp] FAILED test_bad[日]" in shown
     assert " 1/2 " in shown
+    assert ("Collecting six" in shown, "Collecting torch" in shown) == (False, True)
+    assert "[hopper] prepared the image in" in shown
     assert "test_slow[bold]" in shown
     assert shown.rindex("\x1b[?25h") > shown.rindex("\x1b[?25l")  # the cursor is back
 
@@ -138,4 +180,5 @@ def test_a_dumb_terminal_and_ci_get_lines(variables):
     shown, imported_rich = on_a_terminal(**variables)
     assert not imported_rich
     assert "\x1b" not in shown
-    assert "[hopper/dcp] running 2 tests" in shown
+    assert ("[hopper/dcp] running 2 tests" in shown) == ("CI" in variables)
+    assert "[hopper/dcp] FAILED" in shown

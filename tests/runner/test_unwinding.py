@@ -110,6 +110,7 @@ def test_a_leftover_is_ended_only_when_a_test_lacks_its_gpu_memory(project):
 
 @pytest.mark.parametrize("hanging", ["sleep 600", "python -c 'import locking; locking.hold(\"setup.lock\")'"])
 def test_setup_shows_as_setup_and_has_a_time_limit(project, hanging):
+    project.env["CI"] = "true"
     project.matrix(setup=["true", hanging], setup_timeout=2)
     project.write("locking.py", LOCKING)
     project.suite("def test_a(): pass")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import glob
+import io
 import os
 import platform
 import shutil
+import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -18,6 +20,7 @@ from typing import Literal
 from gpumatrix.agent.protocol import HelloMessage, MessageReader, ToHost, encode
 from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.events.secrets import masker_for
+from gpumatrix.execution.images import prepare_images
 from gpumatrix.execution.machine import launch_for
 from gpumatrix.hardware.gpus import Inventory, largest_set, pick
 from gpumatrix.hardware.inventory import FIXES, GENERAL_FIX, VISIBLE_DEVICES, read_inventory
@@ -31,7 +34,7 @@ from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.matrix.nvidia import cuda_release, newest_cuda
 from gpumatrix.planning.selection import Choice, wanted_on
-from gpumatrix.reports.stream import say_on_stderr
+from gpumatrix.reports.progress import open_progress
 from gpumatrix.request import Request
 from gpumatrix.runtimes.container import RunningContainer
 from gpumatrix.runtimes.gpu_access import device_nodes, ways_to_pass
@@ -106,7 +109,7 @@ def run_checks(request: Request, build: bool) -> Iterator[Check]:
     engine = engine if runtime.name == "docker" else None
     try:
         for _, cells in groupby((c for c in choices if c.state == "selected"), key=lambda c: c.target.name):
-            yield _try_target(matrix, next(cells), runtime, engine, say_on_stderr if build else None)
+            yield _try_target(matrix, next(cells), runtime, engine, build)
     finally:
         runtime.cancel()
 
@@ -241,24 +244,26 @@ def _check_cuda(choice: Choice, cuda: str, driver_cuda: str) -> Check:
     return Check(subject, "problem", text, f"Update the driver{wanted}{otherwise}")
 
 
-def _try_target(
-    matrix: Matrix, choice: Choice, runtime: Runtime, engine: Engine | None, build: Callable[[str], None] | None
-) -> Check:
-    """Starts its container as a run would. `build` takes a build's output; without it nothing is built or pulled."""
+def _try_target(matrix: Matrix, choice: Choice, runtime: Runtime, engine: Engine | None, build: bool) -> Check:
+    """Starts its container as a run would. Without `build`, nothing is built or pulled."""
     subject = f"target {choice.target.name}"
     spec = choice.group.images[choice.target.name]
     choice = replace(choice, group=replace(choice.group, setup=(), commands=()))
     mask = masker_for(matrix).text
     try:
         with closing(Leases()) as leases:
-            if build is None and runtime.name == "process":
+            if not build and runtime.name == "process":
                 spec = ImageSpec()  # any interpreter can ask the driver
-            elif build is None and not _has_image(matrix, choice, spec, engine):
+            elif not build and not _has_image(matrix, choice, spec, engine):
                 if engine is not None:
                     next(ways_to_pass(choice.gpus, engine.info, matrix.mounts))
                 fix = "Run `gpumatrix doctor --build`."
                 return Check(subject, "warning", "no container was tried, since that may take a build or a pull", fix)
-            image = runtime.prepare(choice.target, spec, lambda line: build(mask(line)) if build else None)
+            choice = replace(choice, group=replace(choice.group, images={choice.target.name: spec}))
+            with open_progress(sys.stderr if build else io.StringIO(), os.environ) as progress:
+                ((_, image),) = prepare_images(runtime, [choice], progress)
+            if isinstance(image, GpumatrixError):
+                raise image
             free = [gpu for gpu in choice.gpus if leases.acquire(gpu.uuid, "gpumatrix doctor")]
             if choice.gpus and not free:
                 text = f"no GPU was tried, since {leases.holder(choice.gpus[0].uuid)} is using it"

@@ -53,7 +53,7 @@ def _build(request: Request, *, push: bool) -> ExitCode:
     with open_progress(sys.stdout, os.environ) as progress:
         runtime = request.choose_runtime(matrix, progress.say)
         try:
-            for choice, image in prepare_images(runtime, choices, progress.build_line, push=push):
+            for choice, image in prepare_images(runtime, choices, progress, push=push):
                 if isinstance(image, UsageError):
                     raise image
                 if isinstance(image, GpumatrixError):

@@ -55,7 +55,7 @@ def main(options: argparse.Namespace) -> int:
     with contextlib.closing(Leases()) as leases:
         with open_progress(sys.stderr, os.environ) as progress:
             runtime = request.choose_runtime(matrix, progress.say)
-            ((_, image),) = prepare_images(runtime, [choice], progress.build_line)
+            ((_, image),) = prepare_images(runtime, [choice], progress)
             if isinstance(image, GpumatrixError):
                 raise image
             gpus = _wait_for_gpus(choice, leases, progress)

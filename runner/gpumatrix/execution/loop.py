@@ -33,7 +33,7 @@ def run_jobs(
     save: Callable[[], None] = lambda: None,
     max_failures: int | None = None,
 ) -> None:
-    with LocalMachine(runtime, [job.choice for job in jobs], progress.build_line) as machine:
+    with LocalMachine(runtime, [job.choice for job in jobs], progress) as machine:
         scheduler = Scheduler(jobs, World(machine, journal, causes, time.monotonic), max_failures)
         while not scheduler.done and not stop.is_set():
             with contextlib.suppress(Empty):

@@ -20,6 +20,7 @@ from gpumatrix.hardware.leases import Leases
 from gpumatrix.hardware.monitor import Monitor
 from gpumatrix.images.image import Image
 from gpumatrix.planning.selection import CellKey, Choice
+from gpumatrix.reports.progress import Progress
 from gpumatrix.runtimes.caches import KeyedCaches
 from gpumatrix.runtimes.container import RunningContainer
 from gpumatrix.runtimes.interface import Launch, Runtime
@@ -46,8 +47,8 @@ class _Link:
 
 
 class LocalMachine:
-    def __init__(self, runtime: Runtime, choices: Sequence[Choice], log: Callable[[str, str], None]) -> None:
-        self._runtime, self._log = runtime, log
+    def __init__(self, runtime: Runtime, choices: Sequence[Choice], progress: Progress) -> None:
+        self._runtime, self._progress = runtime, progress
         self._choices = {choice.key: choice for choice in choices}
         self._links: dict[int, _Link] = {}
         self._threads: list[threading.Thread] = []
@@ -123,7 +124,7 @@ class LocalMachine:
         return thread
 
     def _prepare_images(self) -> None:
-        for choice, image in prepare_images(self._runtime, list(self._choices.values()), self._log):
+        for choice, image in prepare_images(self._runtime, list(self._choices.values()), self._progress):
             if self._closing.is_set():
                 return
             if isinstance(image, Image):

@@ -30,6 +30,7 @@ from gpumatrix.output.runs import runs_in
 from gpumatrix.planning.selection import CellKey, Choice
 from gpumatrix.planning.shards import Plan
 from gpumatrix.planning.tests import Test
+from gpumatrix.reports.progress import Progress
 from gpumatrix.request import Request
 from gpumatrix.runtimes.interface import Runtime
 from gpumatrix.scheduling.ports import Job
@@ -144,11 +145,11 @@ def check_same_request(folder: Path, runs: Sequence[Run], header: RunEvent) -> N
 
 
 def check_same_images(
-    folder: Path, runs: Sequence[Run], runtime: Runtime, choices: Sequence[Choice], log: Callable[[str, str], None]
+    folder: Path, runs: Sequence[Run], runtime: Runtime, choices: Sequence[Choice], progress: Progress
 ) -> None:
     """Those of finished cells too, whose results would otherwise pass for the new image's."""
     before = {key: p.image for run in runs for key, p in run.parts.items() if p.plan and p.image and p.image.identity}
-    for choice, image in prepare_images(runtime, [choice for choice in choices if choice.key in before], log):
+    for choice, image in prepare_images(runtime, [choice for choice in choices if choice.key in before], progress):
         if isinstance(image, GpumatrixError):
             raise image
         if identity(image, runtime.name) != before[choice.key].identity:

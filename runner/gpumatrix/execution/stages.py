@@ -147,7 +147,7 @@ def choose_runtime(
     except InfrastructureError as error:
         return error
     if earlier.resumed:
-        rerun.check_same_images(inputs.out, earlier.resumed, runtime, work.selected, progress.build_line)
+        rerun.check_same_images(inputs.out, earlier.resumed, runtime, work.selected, progress)
     return runtime
 
 

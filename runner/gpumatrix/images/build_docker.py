@@ -53,7 +53,7 @@ def prepare_image(
         if spec.name is None:
             return builder.from_recipe(make_recipe(target, spec, matrix.root), spec.registry, push)
         if push:
-            progress.say(f"{spec.name} is prebuilt, so there is nothing to push")
+            progress.notice(f"{spec.name} is prebuilt, so there is nothing to push")
         return replace(builder.prebuilt(spec.name), env=architecture_flags(target, spec.cuda))
 
 
@@ -64,7 +64,7 @@ def _network(api: APIClient, wanted: str | None, progress: BuildProgress) -> str
     if wanted in (None, "default"):
         if "bridge" in names:
             return None
-        progress.say("this engine has no bridge, so the host's network is used; set image.network to choose another")
+        progress.notice("this engine has no bridge, so the host's network is used; image.network chooses another")
         return "host"
     if wanted not in names:
         raise InfrastructureError(f'the engine has no network "{wanted}". Set image.network to {" or ".join(names)}.')
@@ -97,11 +97,11 @@ class _Builder:
         origin: Origin = "present"
         if not (self._find(local) or self._find(reference)):
             if push and (digest := self._in_registry(reference)):
-                self._progress.say(f"the registry has {reference} already")
+                self._progress.notice(f"the registry has {reference} already")
                 return Image(reference, digest, "present", recipe.address)
             problem = self._pull(reference) if registry else None
             if problem:
-                self._progress.say(f"it cannot be pulled, so it is built: {problem}")
+                self._progress.notice(f"the image cannot be pulled, so it is built: {problem}")
             origin = "pulled" if registry and not problem else "built"
         if origin == "built":
             self._build(recipe, local)

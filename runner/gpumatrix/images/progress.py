@@ -20,6 +20,10 @@ _ERROR = re.compile(r"\b(error|fatal|E):|: (command )?not found$", re.IGNORECASE
 _STEP = re.compile(r"Step \d+/\d+ : ")
 
 
+class Notice(str):
+    """A line that the user sees even if the build succeeds. The others go only to its log and its progress line."""
+
+
 class Cancellation:
     """Once cancelled, it stays so: a step that was just about to begin must not slip through."""
 
@@ -60,6 +64,9 @@ class BuildProgress:
         self.flush()
         self._log(line)
 
+    def notice(self, line: str) -> None:
+        self.say(Notice(line))
+
     def feed(self, text: str) -> None:
         """Take output that may be cut anywhere."""
         *lines, self._unfinished = re.split(r"[\r\n]", self._unfinished + text)
@@ -78,8 +85,9 @@ class BuildProgress:
     def failure(self, what: str, fallback: str) -> InfrastructureError:
         """One line of reason, which quotes the failed step's last error, and then the last lines."""
         self.flush()
-        error = self._last_error or fallback
-        return InfrastructureError("\n".join([f"{what}: {' '.join(error.split())[:300]}", *self._last]))
+        error = " ".join((self._last_error or fallback).split())
+        error = error if len(error) <= 300 else f"{error[:300]}..."  # by which the masker knows a secret that was cut
+        return InfrastructureError("\n".join([f"{what}: {error}", *self._last]))
 
     def run(
         self,

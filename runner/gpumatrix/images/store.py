@@ -55,7 +55,7 @@ def exclusively(path: Path, doing: str, progress: BuildProgress) -> Iterator[Non
         with suppress(Timeout):
             lock.acquire(timeout=0)
         if not lock.is_locked:
-            progress.say(f"waiting for another run, which is {doing}")
+            progress.notice(f"waiting for another run, which is {doing}")
         while not lock.is_locked:
             progress.cancellation.check()
             with suppress(Timeout):

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+from pathlib import Path
 
 # Controls but tab and newline, line separators, bidirectional overrides, lone surrogates and non-characters.
 _UNPRINTABLE = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff"
@@ -69,3 +71,13 @@ def _byte_escapes(text: str) -> str:
         for character in text
     )
     return "".join(f"\\x{byte:02x}" for byte in encoded)
+
+
+def openable(path: Path) -> str:
+    """Relative if it lies under the working directory."""
+    try:
+        if path.is_absolute():
+            path = path.relative_to(os.getcwd())
+    except (ValueError, OSError):
+        pass
+    return visible(str(path)).replace("\n", "\\n")

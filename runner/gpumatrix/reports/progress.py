@@ -7,15 +7,17 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TextIO
 
 from gpumatrix.events.types import RED, Outcome
-from gpumatrix.reports.escaping import one_line, plain, readable
-from gpumatrix.reports.stream import CiProvider, SafeStream, ci_provider, wants_colour, wants_live_display
+from gpumatrix.reports.escaping import one_line, openable, plain
+from gpumatrix.reports.stream import CiProvider, SafeStream, ci_provider, is_ci, wants_colour, wants_live_display
 from gpumatrix.reports.wording import Tone, count_phrases, duration, plural
 
 HEARTBEAT_SECONDS = 30
 RED_LINES_PER_CELL = 20
+_LONG_SECONDS = 300
 _BUILDING, _TESTING = "Building images", "Running tests"
 
 
@@ -44,8 +46,25 @@ class CellProgress:
         return sorted(self.running.values())[:count]
 
 
+@dataclass(slots=True)
+class ImageProgress:
+    """A build, a pull or a push."""
+
+    label: str
+    started: float
+    log: Path | None
+    lines: list[str] = field(default_factory=list)
+    ended: threading.Event = field(default_factory=threading.Event)
+
+    def line(self, text: str) -> str:
+        return f"[{self.label}] {text}" + (f" (log: {openable(self.log)})" if self.log else "")
+
+    def latest(self, width: int) -> str:
+        return one_line(self.lines[-1], width) if self.lines else ""
+
+
 class LineDisplay:
-    """Plain lines, for CI and pipes. A heartbeat names a hung test, and keeps a quiet job from being killed."""
+    """Plain lines, for CI. A heartbeat names a hung test, and keeps a quiet job from being killed."""
 
     interval: float = HEARTBEAT_SECONDS  # between calls of `show`
 
@@ -57,8 +76,27 @@ class LineDisplay:
         self._stream.write(plain(text) + "\n")
 
     def announce(self, text: str) -> None:
-        """Prints what `show` would not make plain soon enough."""
+        """Prints a step of the run, for which only a job's log has room."""
         self.print(text)
+
+    def build_started(self, build: ImageProgress) -> None:
+        self.print(build.line("preparing the image"))
+
+    def build_line(self, build: ImageProgress, line: str) -> None:
+        if self._system is not None:
+            self.fold(_BUILDING)
+            self.print(f"[{build.label}] {line}")
+
+    def build_succeeded(self, build: ImageProgress, now: float) -> None:
+        """What follows shows it."""
+
+    def build_failed(self, build: ImageProgress) -> None:
+        """The error has the last lines."""
+        for line in build.lines if self._system is None else ():  # the file may be gone with the job
+            self.announce(f"[{build.label}] {line}")
+        if self._section == _BUILDING:
+            self.close()
+        self.print(build.line("the image could not be prepared"), Tone.BAD)
 
     def fold(self, title: str) -> None:
         """What follows belongs to this section, which a CI system shows folded."""
@@ -69,7 +107,9 @@ class LineDisplay:
             self._stream.write(_fold_marks(self._system, title)[0])
             self._section = title
 
-    def show(self, cells: Sequence[CellProgress], now: float) -> None:
+    def show(self, cells: Sequence[CellProgress], build: ImageProgress | None, now: float) -> None:
+        if build is not None:
+            self.print(f"[{build.label}] preparing the image for {duration(now - build.started)}: {build.latest(80)}")
         for cell in cells:
             line = f"[{cell.label}] {cell.fraction()} after {duration(now - cell.started)}"
             if cell.counts:
@@ -82,6 +122,19 @@ class LineDisplay:
         if self._system is not None and self._section is not None:
             self._stream.write(_fold_marks(self._system, self._section)[1])
             self._section = None
+
+
+class BriefDisplay(LineDisplay):
+    """For a pipe or a file outside CI. Its heartbeat is for the cell with the oldest test, and grows rarer."""
+
+    interval: float = 2 * HEARTBEAT_SECONDS
+
+    def announce(self, text: str) -> None:
+        """The summary says enough."""
+
+    def show(self, cells: Sequence[CellProgress], build: ImageProgress | None, now: float) -> None:
+        super().show(sorted(cells, key=lambda cell: cell.longest_running(1) or [(now, "")])[:1], build, now)
+        self.interval = min(2 * self.interval, _LONG_SECONDS)
 
 
 def _fold_marks(system: CiProvider, title: str) -> tuple[str, str]:
@@ -102,6 +155,7 @@ class Progress:
         self._clock = clock
         self._lock = threading.RLock()  # a signal handler may call `say`
         self._cells: dict[str, CellProgress] = {}
+        self._build: ImageProgress | None = None
         self._shown = clock()
 
     def __enter__(self) -> Progress:
@@ -110,18 +164,47 @@ class Progress:
     def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._cells.clear()
+            if self._build is not None:
+                self._build.ended.set()
+            self._build = None
             self._display.close()
 
     def say(self, text: str) -> None:
         with self._lock:
             self._display.print(text)
 
-    def build_line(self, label: str, line: str) -> None:
-        parts = [part.rstrip() for part in readable(line).split("\n")]
-        if text := "\n".join(f"[{one_line(label)}] {part}" for part in parts if part):
-            with self._lock:
-                self._display.fold(_BUILDING)
-                self._display.print(text, Tone.QUIET)
+    def build_started(self, label: str, log: Path | None) -> None:
+        """One at a time. A thread keeps the display going, since the caller waits for the build."""
+        build = ImageProgress(one_line(label), self._clock(), log)
+
+        def keep_ticking() -> None:
+            while not build.ended.wait(0.1):
+                self.tick()
+
+        with self._lock:
+            if not self._cells:
+                self._shown = self._clock()
+            self._build = build
+            self._display.build_started(build)
+        threading.Thread(target=keep_ticking, daemon=True).start()
+
+    def build_line(self, text: str) -> None:
+        with self._lock:
+            for line in filter(None, map(str.rstrip, text.split("\n"))):
+                if self._build is not None:
+                    self._build.lines.append(line)
+                    self._display.build_line(self._build, line)
+
+    def build_finished(self, succeeded: bool) -> None:
+        with self._lock:
+            build, self._build = self._build, None
+            if build is None:
+                return
+            build.ended.set()
+            if succeeded:
+                self._display.build_succeeded(build, self._clock())
+            else:
+                self._display.build_failed(build)
 
     def cell_started(self, label: str, total: int | None, *, setting_up: bool = False) -> None:
         with self._lock:
@@ -156,14 +239,16 @@ class Progress:
         with self._lock:
             cell = self._cells.pop(label, None)
             summary = cell.summary() if cell and cell.counts else "no results"
-            self._display.print(f"[{one_line(label)}] finished in {duration(seconds)}: {summary}")
+            is_news = seconds >= _LONG_SECONDS or (cell is not None and not RED.isdisjoint(cell.counts))
+            say = self._display.print if is_news else self._display.announce
+            say(f"[{one_line(label)}] finished in {duration(seconds)}: {summary}")
 
     def tick(self) -> None:
         with self._lock:
             now = self._clock()
             if now - self._shown >= self._display.interval:
                 self._shown = now
-                self._display.show(list(self._cells.values()), now)
+                self._display.show(list(self._cells.values()), self._build, now)
 
     def _print_red(self, cell: CellProgress, test: str, outcome: Outcome, final: bool) -> None:
         # Retries have a cap of their own, so that they cannot crowd out real failures.
@@ -180,4 +265,5 @@ def open_progress(stream: TextIO, environ: Mapping[str, str]) -> Progress:
         from gpumatrix.reports.progress_bars import BarDisplay
 
         return Progress(BarDisplay(SafeStream(stream), wants_colour(stream, environ)))
-    return Progress(LineDisplay(SafeStream(stream), ci_provider(environ)))
+    display = LineDisplay if is_ci(environ) else BriefDisplay
+    return Progress(display(SafeStream(stream), ci_provider(environ)))

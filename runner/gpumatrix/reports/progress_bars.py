@@ -1,4 +1,4 @@
-"""Progress on a terminal: a bar for each running cell, under the lines that stay."""
+"""Progress on a terminal: a line for a build and a bar for each running cell, under the lines that stay."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from rich.text import Text
 
 from gpumatrix.events.types import RED
 from gpumatrix.reports.escaping import one_line, plain
-from gpumatrix.reports.progress import CellProgress, LineDisplay
+from gpumatrix.reports.progress import CellProgress, ImageProgress, LineDisplay
 from gpumatrix.reports.stream import SafeStream
 from gpumatrix.reports.wording import Tone, duration
 
@@ -40,8 +40,19 @@ class BarDisplay(LineDisplay):
     def announce(self, text: str) -> None:
         """The bars say it."""
 
-    def show(self, cells: Sequence[CellProgress], now: float) -> None:
-        if not cells:
+    def build_started(self, build: ImageProgress) -> None:
+        """Its line says it."""
+
+    def build_succeeded(self, build: ImageProgress, now: float) -> None:
+        self.close()
+        self.print(build.line(f"prepared the image in {duration(now - build.started)}"))
+
+    def build_failed(self, build: ImageProgress) -> None:
+        self.close()
+        super().build_failed(build)
+
+    def show(self, cells: Sequence[CellProgress], build: ImageProgress | None, now: float) -> None:
+        if not cells and build is None:
             self.close()
             return
         self._console.size = self._stream.size()
@@ -50,17 +61,22 @@ class BarDisplay(LineDisplay):
                 console=self._console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
             )
             self._live.start()
-        self._live.update(Group(*self._rows(cells, now)), refresh=True)
+        self._live.update(Group(*self._rows(cells, build, now)), refresh=True)
 
     def close(self) -> None:
         if self._live is not None:
             self._live.stop()
             self._live = None
 
-    def _rows(self, cells: Sequence[CellProgress], now: float) -> Iterator[RenderableType]:
+    def _rows(self, cells: Sequence[CellProgress], build: ImageProgress | None, now: float) -> Iterator[RenderableType]:
         width, height = self._console.size
+        if build is not None:
+            doing = f" preparing the image  {duration(now - build.started)}  "
+            yield _row((build.label, "bold"), (doing, ""), (build.latest(width), "dim"))
+        if not cells:
+            return
         label_width = min(max(len(cell.label) for cell in cells), max(width // 3, 8))
-        tests_each = max(0, min(_TESTS_PER_CELL, (height - 2) // len(cells) - 1))
+        tests_each = max(0, min(_TESTS_PER_CELL, (height - 3) // len(cells) - 1))
         for cell in cells:
             yield _row(
                 (one_line(cell.label, label_width).ljust(label_width) + " ", "bold"),

@@ -26,6 +26,10 @@ def ci_provider(environ: Mapping[str, str]) -> CiProvider | None:
     return next((system for system in CiProvider if environ.get(system.value) == "true"), None)
 
 
+def is_ci(environ: Mapping[str, str]) -> bool:
+    return any(environ.get(name, "").lower() not in ("", "0", "false") for name in _CI_VARIABLES)
+
+
 def say(text: str) -> None:
     """A line on standard output. It may hold users' text."""
     SafeStream(sys.stdout).write(plain(text) + "\n")
@@ -42,8 +46,7 @@ def wants_colour(stream: TextIO, environ: Mapping[str, str]) -> bool:
 
 def wants_live_display(stream: TextIO, environ: Mapping[str, str]) -> bool:
     """Some CI systems give a job a terminal, and keep every frame in its log."""
-    in_ci = any(environ.get(name, "").lower() not in ("", "0", "false") for name in _CI_VARIABLES)
-    return _is_terminal(stream, environ) and not in_ci
+    return _is_terminal(stream, environ) and not is_ci(environ)
 
 
 def _is_terminal(stream: TextIO, environ: Mapping[str, str]) -> bool:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import textwrap
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumatrix.reports.escaping import one_line, pasteable, plain, visible
+from gpumatrix.reports.escaping import one_line, openable, pasteable, plain
 from gpumatrix.reports.files import PAGE
 from gpumatrix.reports.grid import render_grid
 from gpumatrix.reports.summary import Item, Limits, Mention, Section, summary_sections
@@ -28,7 +27,7 @@ def render_summary(verdict: Verdict, *, width: int, colour: bool, out: Path | No
     sentence = layout.wrapped(verdict_sentence(verdict), "")
     closing = [
         one_line(f"Baseline: {describe_run(verdict.comparison.baseline)}") if verdict.comparison else "",
-        layout.line(f"Report: {_openable(out / PAGE)}") if out else "",
+        layout.line(f"Report: {openable(out / PAGE)}") if out else "",
         *(paint(line, _VERDICT_TONES[verdict.status], colour) for line in sentence),
     ]
     blocks.append("\n".join(filter(None, closing)))
@@ -95,16 +94,6 @@ class _Layout:
             yield from self.wrapped(f"({aside})", indent + "  ")
         yield from self.wrapped(one_line(mention.details), indent + "  ")
         if mention.log:
-            yield self.line(f"{indent}  log: {_openable(self.out / mention.log if self.out else Path(mention.log))}")
+            yield self.line(f"{indent}  log: {openable(self.out / mention.log if self.out else Path(mention.log))}")
         if mention.repro:
             yield self.line(f"{indent}  {pasteable(mention.repro)}", Tone.STRONG)
-
-
-def _openable(path: Path) -> str:
-    """Relative if it lies under the working directory."""
-    try:
-        if path.is_absolute():
-            path = path.relative_to(os.getcwd())
-    except (ValueError, OSError):
-        pass
-    return visible(str(path)).replace("\n", "\\n")

@@ -16,7 +16,7 @@ from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.architectures import architecture_flags
 from gpumatrix.images.build_venv import make_overlay, prepare_venv, with_project
 from gpumatrix.images.image import Image
-from gpumatrix.images.progress import BuildProgress
+from gpumatrix.images.progress import BuildProgress, Notice
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Matrix, Target
 from gpumatrix.runtimes.caches import cache_store
@@ -59,7 +59,7 @@ class ProcessRuntime(Runtime):
         if keys := [
             f"image.{key}" for key in _CONTAINER_KEYS if getattr(spec, key) and not (key == "args" and spec.install)
         ]:
-            log(f"the process runtime leaves out {', '.join(keys)}: only `--runtime docker` applies them")
+            log(Notice(f"the process runtime leaves out {', '.join(keys)}: only `--runtime docker` applies them"))
         image = prepare_venv(spec, matrix, self._python, BuildProgress(log, self._cancellation))
         image = with_project(image, target, spec, matrix, BuildProgress(log, self._cancellation))
         return replace(image, env=architecture_flags(target, spec.cuda))

@@ -84,6 +84,7 @@ class Project:
         self.patience = PATIENCE
         self._mark = uuid.uuid4().hex
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
+        inherited.pop("CI", None)
         self.env = {
             **inherited,
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),

@@ -133,7 +133,7 @@ def _get_images(runtime: Runtime, choices: Sequence[Choice], progress: Progress)
     """Here, so that no job holds a GPU while it waits for one, or waits in the queue for one that cannot be had."""
     with interrupted_by(signal.SIGINT, signal.SIGTERM):
         try:
-            for choice, image in prepare_images(runtime, choices, progress.build_line):
+            for choice, image in prepare_images(runtime, choices, progress):
                 if isinstance(image, GpumatrixError):
                     raise type(image)(f"Nothing was queued. {choice.label}: {image}")
         finally:
