@@ -3,7 +3,7 @@ version: 1
 
 # One image is built for each target; they share the heavy layers.
 image:
-  cuda: "13.0.2"
+  cuda: "13.0.3"
   requirements: tests/requirements.txt
 
 # A target is a kind of machine. GPUs are matched by compute capability.

@@ -4,7 +4,7 @@
 # Everything above the architecture flags is the same for all targets, which therefore share those layers.
 # It needs no BuildKit, and any base with apt will do.
 
-ARG BASE_IMAGE=nvidia/cuda:13.0.2-runtime-ubuntu24.04
+ARG BASE_IMAGE=nvidia/cuda:13.0.3-runtime-ubuntu24.04
 FROM ${BASE_IMAGE}
 USER root
 ARG DEBIAN_FRONTEND=noninteractive

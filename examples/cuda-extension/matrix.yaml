@@ -1,7 +1,7 @@
 version: 1
 
 image:
-  cuda: "13.0.2"
+  cuda: "13.0.3"
   flavor: devel    # has nvcc
   install: true    # compiles csrc/ for each target; the Python files in src/ come from the checkout
 

@@ -133,6 +133,18 @@ def test_large_matrices_keep_to_each_systems_limits(project):
     project.matrix(HUGE)
     jobs = yaml.safe_load(pipeline(project, "github"))["jobs"].values()
     assert [len(job["strategy"]["matrix"]["job"]) for job in jobs if "strategy" in job] == [256, 256, 104]
+    (download,) = [step for step in list(jobs)[-1]["steps"] if "pattern" in step.get("with", ())]
+    assert download["env"]["ACTIONS_ARTIFACT_MAX_ARTIFACT_COUNT"] > 2 * 616  # there is room for a second attempt
+
+
+@pytest.mark.parametrize(("step", "installs"), [("RUN --mount=type=cache,target=/c true", True), ("RUN true", False)])
+def test_gitlabs_own_runners_get_dockers_command_for_buildkit(project, step, installs):
+    project.write("Dockerfile", f"FROM scratch\n{step}")
+    project.write("requirements.txt", "six")
+    image = {"registry": "example.invalid/ci", "dockerfile": "Dockerfile", "requirements": "requirements.txt"}
+    project.matrix({"runtime": "auto", "image": image})
+    script = yaml.safe_load(pipeline(project, "gitlab"))["build cpu"]["script"]
+    assert ("docker-cli docker-buildx" in script[0]) == installs and "gpumatrix build" in script[-1]
     project.matrix(RICH)
     rules = yaml.safe_load(pipeline(project, "gitlab"))[".gpumatrix 1e3"]["rules"]
     assert max(len(rule.get("changes", ())) for rule in rules) == 50

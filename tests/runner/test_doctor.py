@@ -59,7 +59,7 @@ def test_the_driver_is_held_against_each_targets_cuda(project):
     assert code == 3
     assert "ok target old: the driver supports CUDA 12.1.1" in said
     assert "warning target minor: it uses CUDA 12.8.1, and the driver supports up to 12.4" in said
-    assert "problem target major: it uses CUDA 13.0.2" in said
+    assert "problem target major: it uses CUDA 13.0.3" in said
     assert 'Update the driver to 580 or later, or give the target `image: {cuda: "12.4.1"}`' in said
 
 

@@ -27,7 +27,7 @@ def own(root, target=HOPPER, **keys):
     [
         (CPU, {}, "ubuntu:24.04"),
         (CPU, {"cuda": "13.0.2"}, "nvidia/cuda:13.0.2-runtime-ubuntu24.04"),
-        (BLACKWELL, {"flavor": "devel"}, "nvidia/cuda:13.0.2-devel-ubuntu24.04"),
+        (BLACKWELL, {"flavor": "devel"}, "nvidia/cuda:13.0.3-devel-ubuntu24.04"),
         (Target("volta", parse_capability("volta")), {}, "nvidia/cuda:12.9.1-runtime-ubuntu24.04"),
         (ADA, {"cuda": "12.4.1"}, "nvidia/cuda:12.4.1-runtime-ubuntu22.04"),
         (ADA, {"base": "mine:1", "cuda": "12.4.1"}, "mine:1"),
@@ -41,6 +41,11 @@ def test_flags_follow_the_target_and_what_its_cuda_can_build():
     assert architecture_flags(BLACKWELL, None) == {"TORCH_CUDA_ARCH_LIST": "10.0;10.3", "CUDAARCHS": "100;103"}
     assert architecture_flags(BLACKWELL, "12.8.1") == {"TORCH_CUDA_ARCH_LIST": "10.0", "CUDAARCHS": "100"}
     assert architecture_flags(CPU, "13.0.2") == {}
+
+
+def test_flags_keep_the_suffix_of_architecture_specific_code():
+    flags = architecture_flags(Target("t", parse_capability("8.9,sm_90a,10.0a")), None)
+    assert flags == {"TORCH_CUDA_ARCH_LIST": "8.9;9.0a;10.0a", "CUDAARCHS": "89;90a;100a"}
 
 
 def test_a_bare_registry_gets_a_repository():

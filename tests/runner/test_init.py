@@ -152,7 +152,7 @@ def test_pytests_settings_choose_the_tests(init, name, text, group):
     ],
 )
 def test_what_the_tests_need(init, files, image):
-    expected = {key: value for key, value in {"cuda": "13.0.2", **image}.items() if value}
+    expected = {key: value for key, value in {"cuda": "13.0.3", **image}.items() if value}
     assert init({**files, "tests/test_a.py": TEST})["image"] == expected
 
 

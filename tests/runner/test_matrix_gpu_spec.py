@@ -144,3 +144,35 @@ def test_bad_sizes(text):
 def test_did_you_mean():
     assert did_you_mean("HOPER", ["ada", "hopper"]) == ' Did you mean "hopper"?'
     assert did_you_mean("zzz", ["ada", "hopper"]) == ""
+
+
+@pytest.mark.parametrize(
+    ("card", "name", "matches"),
+    [
+        ("A100", "GRID A100D-40C", True),
+        ("A100", "GRID A100DX-1-10C MIG 1g.10gb", True),
+        ("H100", "NVIDIA H100XM-80C", True),
+        ("L40S", "NVIDIA L40S-48Q", True),
+        ("L40", "NVIDIA L40S-48Q", False),
+        ("A10", "GRID A100D-40C", False),
+    ],
+)
+def test_a_vgpu_counts_as_its_card(card, name, matches):
+    spec = parse_capability(card)
+    assert spec.accepts(spec.capabilities[0], 40000, name, False) == matches
+
+
+@pytest.mark.parametrize(
+    ("gpu", "hardware"),
+    [
+        *((gpu, "AMD GPUs") for gpu in ("MI300X", "gfx942", "Radeon RX 7900 XTX", {"name": "*MI250*"})),
+        *((gpu, "Intel GPUs") for gpu in ("Arc B580", {"capability": "gaudi3"})),
+        ("tpu-v5e", "TPUs"),
+    ],
+)
+def test_other_makers_hardware_is_not_supported(project, gpu, hardware):
+    project.matrix({"targets": {"other": {"gpu": gpu}}})
+    plan = project.call("plan")
+    said = " ".join(plan.output.split())
+    assert plan.code == 2 and f"is not supported: gpumatrix runs on NVIDIA GPUs only, not on {hardware}" in said
+    assert "Did you mean" not in said

@@ -59,7 +59,7 @@ def test_a_whole_matrix(project):
         targets=("big", "cpu"),
         images={
             "big": ImageSpec("12.8.1", flavor="runtime", requirements=requirements),
-            "cpu": ImageSpec("13.0.2", flavor="runtime", requirements=requirements),
+            "cpu": ImageSpec("13.0.3", flavor="runtime", requirements=requirements),
         },
         entries=(Entry(None, ("tests/dcp",)),),
         timeout=120,

@@ -242,3 +242,12 @@ def test_a_killed_host_leaves_no_agent_and_its_overlay_is_swept(runtime, root, t
 def test_shell(runtime, root):
     assert runtime.shell(Launch(OWN, (), "x"), 'echo "$WORD" > said; exit 4', {"WORD": "$hello"}) == 4
     assert (root / "said").read_text() == "$hello\n"
+
+
+def test_architecture_flags_suit_this_machines_nvcc_unless_the_caller_has_set_them(project):
+    project.with_gpus("B200")
+    project.write("cuda/bin/nvcc", "#!/bin/sh\necho 'Cuda compilation tools, release 12.8, V12.8.93'").chmod(0o755)
+    project.env |= {"CUDA_HOME": str(project.root / "cuda"), "TORCH_CUDA_ARCH_LIST": "10.0a", "CUDAARCHS": ""}
+    targets = {"blackwell": {"gpu": "blackwell"}}
+    project.matrix({"targets": targets}, commands="echo $TORCH_CUDA_ARCH_LIST $CUDAARCHS > flags")
+    assert project.run().code == 0 and project.lines("flags") == ["10.0a 100"]

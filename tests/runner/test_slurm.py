@@ -238,6 +238,12 @@ def test_a_dry_run_prints_what_a_shell_can_queue(cluster):
         ({"slurm": {"gres": "gpu:1g.10gb,scratch:9"}}, {}, "--gres=gpu:1g.10gb:1,scratch:9"),
         ({"slurm": {"gres": "gpu:4"}}, {"time_limit": "90s"}, "--time=12 --gres=gpu:4"),
         ({"slurm": {"gres": "gpu:h100:4", "options": "-t 5"}}, {}, "--gres=gpu:h100:4 -t 5"),
+        (
+            {"slurm": {"gres": "gpu,tmp:9", "options": "--gpus-per-node=h100:2"}},
+            {},
+            "--gres=tmp:9 --gpus-per-node=h100:2",
+        ),
+        ({"slurm": {"partition": "a", "options": "-G 1"}}, {}, "--partition=a -G 1"),
         ([{"gpus": 1, "slurm": "a"}, {"gpus": 8, "slurm": "b"}], {"gpus": 2}, "--partition=b --gres=gpu:8"),
     ],
 )
@@ -254,6 +260,7 @@ def test_what_a_job_asks_for(project, runners, group, asked):
     [
         ("--dry-run --target hopper", 2, 'where target "hopper" runs'),
         ("--dry-run --target cpu --sbatch=--output=x", 2, "--output=x would hide"),
+        ("--dry-run --target cpu --sbatch=--job=x", 2, "--job=x would hide"),
         ("--dry-run --target cpu --sbatch=--quiet", 2, "--quiet would hide"),
         ("--dry-run --target cpu --history absent.json", 2, "cannot be read"),
         ("--attach --target cpu", 2, "takes only --out"),

@@ -43,6 +43,8 @@ ACTIONS = {
 }
 _CHECKOUT, _UPLOAD, _DOWNLOAD, _RESTORE, _SAVE = ACTIONS
 _MOST_IN_A_MATRIX = 256
+_MOST_LISTED = 1000  # download-artifact passes over a run's further artifacts, unless it is told otherwise
+_ATTEMPTS = 5  # each leaves its own artifacts
 _LAST_REPORT = f"{REPORT}/report.json"
 _SET_ASIDE = f"{FOLDER}/last-report.json"
 _CACHE = "${{ github.workflow }}-report-"
@@ -222,6 +224,8 @@ def _test_job(jobs: Jobs[GithubRunner], test_job: _TestJob) -> Document:
 
 def _report_job(jobs: Jobs[GithubRunner], test_jobs: list[_TestJob]) -> Document:
     runs = {"pattern": f"gpumatrix-run-{_ATTEMPT}-*", "path": RUNS, "merge-multiple": True}
+    artifacts = _ATTEMPTS * (2 + sum(len(test_job.shards) for test_job in test_jobs))
+    listing = {"env": {"ACTIONS_ARTIFACT_MAX_ARTIFACT_COUNT": artifacts}} if artifacts > _MOST_LISTED else {}
     # A scheduled run is always of the default branch, though its event may not name that.
     on_default = "github.event_name == 'schedule' || github.ref_name == github.event.repository.default_branch"
     return {
@@ -232,7 +236,7 @@ def _report_job(jobs: Jobs[GithubRunner], test_jobs: list[_TestJob]) -> Document
         "steps": [
             _checkout(jobs),
             _download_plan(),
-            {"uses": _DOWNLOAD, "with": runs},
+            {"uses": _DOWNLOAD, "with": runs, **listing},
             _restore_last_report(),
             # It must not be published as this run's, if the next step fails.
             {"name": "Set it aside", "run": f"[ ! -f {_LAST_REPORT} ] || mv {_LAST_REPORT} {_SET_ASIDE}"},

@@ -27,6 +27,8 @@ _BASE, _PLAN_JOB, _REPORT_JOB = ".gpumatrix", "gpumatrix plan", "gpumatrix repor
 _IS_REQUEST = '$CI_PIPELINE_SOURCE == "merge_request_event"'
 # GitLab.com's own runners have no Docker Engine but this one.
 _ENGINE = {"services": ("docker:28-dind",), "variables": {"DOCKER_HOST": "tcp://docker:2375", "DOCKER_TLS_CERTDIR": ""}}
+# BuildKit is reached only through Docker's own command, which the default image lacks.
+_INSTALL_CLI = "apt-get update -qq && apt-get install -qq --no-install-recommends docker-cli docker-buildx"
 
 
 def pipeline(jobs: Jobs[GitlabRunner]) -> Document:
@@ -110,7 +112,8 @@ def _build_name(build: BuildJob) -> str:
 
 def _build_job(jobs: Jobs[GitlabRunner], build: BuildJob) -> Document:
     engine = _ENGINE if jobs.runner is SYSTEM.without_gpu else {}
-    return {**_job("build", jobs.runner), "needs": (_PLAN_JOB,), **engine, "script": [jobs.build(build)]}
+    script = [*[_INSTALL_CLI] * bool(engine and jobs.needs_buildkit(build)), jobs.build(build)]
+    return {**_job("build", jobs.runner), "needs": (_PLAN_JOB,), **engine, "script": script}
 
 
 def _group_template(jobs: Jobs[GitlabRunner], group: Group, triggers: Triggers) -> Document:

@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from gpumatrix.checkout.git import git, top_of_checkout
 from gpumatrix.errors import UsageError
-from gpumatrix.images.recipe import make_recipe
+from gpumatrix.images.recipe import Recipe, make_recipe
 from gpumatrix.matrix.ci import BySize, Runners, smallest
 from gpumatrix.matrix.model import Group, Matrix, Target
 
@@ -112,6 +112,16 @@ class Jobs(Generic[R]):
     def build(self, build: BuildJob) -> str:
         targets = [word for target in build.targets for word in ("--target", target)]
         return self.command("build", *targets, "--push", "--runtime", "docker", "--ci-plan", PLAN)
+
+    def needs_buildkit(self, build: BuildJob) -> bool:
+        specs = [(cell.target, cell.group.images[cell.target]) for cell in self.cells if cell.build == build]
+        for target, spec in {repr(each): each for each in specs}.values():
+            recipe: Recipe | None = make_recipe(self.matrix.targets[target], spec, self.matrix.root)
+            while recipe:
+                if recipe.buildkit:
+                    return True
+                recipe = recipe.parent
+        return False
 
     def test(self, target: str, group: str, shard: str | None, folder: str) -> str:
         """The arguments are shell text, so that they may be a system's variables."""

@@ -16,7 +16,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpumatrix.errors import InfrastructureError
-from gpumatrix.images.architectures import architecture_flags
+from gpumatrix.images.architectures import flags_on_this_machine
 from gpumatrix.images.image import Files, Image, content_address, write_files
 from gpumatrix.images.progress import BuildProgress
 from gpumatrix.images.project import INSTALL_SCRIPT, INSTALL_SETTINGS, SOURCES, project_files
@@ -47,7 +47,7 @@ def with_project(base: Image, target: Target, spec: ImageSpec, matrix: Matrix, p
     if not spec.install:
         return base
     files = project_files(spec.install[0], matrix.root, spec.args, at_root=True)
-    flags = architecture_flags(target, spec.cuda)
+    flags = flags_on_this_machine(target, spec)
     compiler = shutil.which("nvcc")
     # Targets share a project that has nothing to compile.
     for_target = [flags, compiler and os.path.realpath(compiler)] if files.is_compiled else None

@@ -6,7 +6,7 @@ import functools
 import operator
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -30,6 +30,17 @@ _COMPARE: dict[str, Callable[[Any, Any], bool]] = {
 }
 _CAPABILITY_WORDS = {"!=": "not {}", ">=": "{} or later", "<=": "{} or earlier", ">": "above {}", "<": "below {}"}
 _MEMORY_WORDS = {">=": "at least {}", "<=": "at most {}", ">": "more than {}", "<": "less than {}"}
+_OTHER_MAKERS = {
+    "AMD GPUs": r"amd|rocm|hip$|radeon|instinct|mi\d{2,3}|gfx\d|[cr]dna|navi|vega|rx\d{3,4}|w[67]\d00|r9700",
+    "Intel GPUs": r"intel|xpu|hpu|gaudi|habana|arc$|arc(pro)?[ab]\d|pvc|pontevecchio|battlemage|(gpu)?max1\d{3}",
+    "TPUs": r"(google|cloud)*tpu|v[4-7][epx]|trillium|ironwood",
+}
+# A vGPU is named after its card and the card's board: GRID A100D-40C, or NVIDIA H100XM-1-10C.
+_VGPU_BOARD = re.compile(r"(?<=\d00)(dx|xm|[dlsx])(?=(-\d+)+[abcq]\b)")
+
+
+class UnsupportedGpu(ValueError):
+    """It names another maker's hardware."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class GpuSpec:
     memory_bounds: tuple[tuple[str, int], ...] = ()  # in bytes
     name: str | None = None  # a glob; without wildcards, whole words of the name
     mig: bool | None = None
+    specific: tuple[Capability, ...] = field(default=(), compare=False)  # those written as 9.0a, to be compiled so
 
     def accepts(self, capability: tuple[int, int], memory_mib: int, name: str, mig: bool) -> bool:
         return (
@@ -77,7 +89,9 @@ def parse_capability(text: str, *, bare_is_minimum: bool = False) -> GpuSpec:
     """Read a family, a card, a capability, or comparisons joined by commas."""
     if named := _named_spec(text):
         return named
+    refuse_other_makers(text)
     exact: list[Capability] = []
+    specific: list[Capability] = []
     bounds: list[tuple[str, Capability]] = []
     terms = _comparisons(text)
     for sign, value in terms:
@@ -90,13 +104,20 @@ def parse_capability(text: str, *, bare_is_minimum: bool = False) -> GpuSpec:
             sign = ">="
         if sign in ("", "=="):
             exact.append(capability)
+            specific += [capability] * (value.endswith("a") and capability >= (9, 0))
         else:
             bounds.append((sign, capability))
-    spec = GpuSpec(tuple(sorted(set(exact))), tuple(bounds))
+    spec = GpuSpec(tuple(sorted(set(exact))), tuple(bounds), specific=tuple(specific))
     every = ((major, minor) for major in range(100) for minor in range(10))
     if not any(map(spec._accepts_capability, every)):
         raise ValueError(f'no compute capability meets all of "{text}"; expected bounds such as ">=8.9,<12.0"')
     return spec
+
+
+def refuse_other_makers(text: str) -> None:
+    for hardware, pattern in _OTHER_MAKERS.items():
+        if re.match(pattern, _squeeze(text).strip("*")):
+            raise UnsupportedGpu(f'"{text}" is not supported: gpumatrix runs on NVIDIA GPUs only, not on {hardware}')
 
 
 def parse_memory(text: str) -> tuple[tuple[str, int], ...]:
@@ -201,7 +222,7 @@ def _name_matches(pattern: str, name: str) -> bool:
     if any(wildcard in pattern for wildcard in "*?["):
         return fnmatchcase(name.lower(), pattern.lower())
     # Whole words keep L4 from matching an L40S, and H20 an H200.
-    return _words(pattern) in _words(name)
+    return any(_words(pattern) in _words(each) for each in (name, _VGPU_BOARD.sub("", name.lower())))
 
 
 def _words(text: str) -> str:

@@ -79,7 +79,7 @@ def _varying(inner: Kind[str]) -> Kind[Any]:
     return Kind(f"{inner.form}, or a list of them", parse, kinds.one_or_more(inner.schema))
 
 
-@kind('a CUDA version such as "13.0.2"', kinds.such_as(*CUDA_TAGS.values()))
+@kind('a CUDA version such as "13.0.3"', kinds.such_as(*CUDA_TAGS.values()))
 def _cuda(value: YamlValue, form: str) -> str:
     version = kinds.matching(r"[1-9][0-9]?\.[0-9]{1,2}(\.[0-9]{1,2})?", form)(value)
     if version.count(".") == 2:
@@ -264,7 +264,7 @@ class ImageSpec:
         return self.registry is not None and self.name is None
 
 
-@kind('a mapping such as {cuda: "13.0.2"}, or {name: IMAGE} for a prebuilt image', {"$ref": ImageSpec})
+@kind('a mapping such as {cuda: "13.0.3"}, or {name: IMAGE} for a prebuilt image', {"$ref": ImageSpec})
 def image_layer(value: YamlValue, form: str) -> Any:
     """One `image` mapping, as a YamlMapping. `resolve_image` makes an ImageSpec of several."""
     if not value.is_mapping and not value.is_null:

@@ -14,7 +14,15 @@ from typing import Any, ClassVar, Literal, get_args
 
 from gpumatrix.matrix import kinds
 from gpumatrix.matrix.ci import CiSettings, Runners, runner_list
-from gpumatrix.matrix.gpu_spec import CAPABILITY_FORM, MEMORY_FORM, GpuSpec, parse_capability, parse_memory
+from gpumatrix.matrix.gpu_spec import (
+    CAPABILITY_FORM,
+    MEMORY_FORM,
+    GpuSpec,
+    UnsupportedGpu,
+    parse_capability,
+    parse_memory,
+    refuse_other_makers,
+)
 from gpumatrix.matrix.image import ImageSpec, image_layer
 from gpumatrix.matrix.keys import TEXT, Key, Kind, key, kind, mapping_of, read_keys
 from gpumatrix.matrix.nvidia import CARDS, FAMILIES
@@ -61,14 +69,15 @@ class GpuKeys:
 def _gpu(value: YamlValue, form: str) -> GpuSpec | None:
     if value.is_mapping:
         keys = mapping_of(GpuKeys)(value)
+        refuse_other_makers(keys.name or "")
         return replace(keys.capability, memory_bounds=keys.memory, name=keys.name or keys.capability.name, mig=keys.mig)
     word = value.text(form)
     if word.lower() in ("none", "any"):
         return GpuSpec() if word.lower() == "any" else None
     try:
         return parse_capability(word)
-    except ValueError:
-        if word[0].isalpha():
+    except ValueError as error:
+        if word[0].isalpha() and not isinstance(error, UnsupportedGpu):
             raise value.expected(form, ["none", "any", *FAMILIES, *CARDS]) from None
         raise
 

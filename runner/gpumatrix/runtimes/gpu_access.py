@@ -14,6 +14,7 @@ from typing import Any
 
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.hardware.gpus import Gpu
+from gpumatrix.images.architectures import for_compiler
 from gpumatrix.images.engine import is_podman
 from gpumatrix.images.image import Image
 from gpumatrix.matrix.model import Mount
@@ -69,7 +70,8 @@ def container_env(
 ) -> dict[str, str]:
     """What to set on top of `image_env`."""
     # The image's own flags are what its code was compiled with.
-    env = {name: value for name, value in image.env.items() if not image_env.get(name)}
+    flags = for_compiler(image.env, image_env.get("CUDA_VERSION"))
+    env = {name: value for name, value in flags.items() if not image_env.get(name)}
     env |= {**own, **gpus.env}
     if gpus.library_path:
         env["LD_LIBRARY_PATH"] = ":".join(filter(None, [*gpus.library_path, image_env.get("LD_LIBRARY_PATH")]))

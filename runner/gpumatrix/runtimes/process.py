@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpumatrix.agent.plugins.gpu_libraries import KEYED
 from gpumatrix.errors import InfrastructureError, UsageError
-from gpumatrix.images.architectures import architecture_flags
+from gpumatrix.images.architectures import flags_on_this_machine
 from gpumatrix.images.build_venv import make_overlay, prepare_venv, with_project
 from gpumatrix.images.image import Image
 from gpumatrix.images.progress import BuildProgress, Notice
@@ -62,7 +62,7 @@ class ProcessRuntime(Runtime):
             log(Notice(f"the process runtime leaves out {', '.join(keys)}: only `--runtime docker` applies them"))
         image = prepare_venv(spec, matrix, self._python, BuildProgress(log, self._cancellation))
         image = with_project(image, target, spec, matrix, BuildProgress(log, self._cancellation))
-        return replace(image, env=architecture_flags(target, spec.cuda))
+        return replace(image, env=flags_on_this_machine(target, spec))
 
     def start(self, launch: Launch) -> RunningContainer:
         with starting(launch.image.reference) as held:

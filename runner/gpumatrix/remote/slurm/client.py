@@ -19,7 +19,7 @@ _CALL_SECONDS = 300
 # Any other state, one that a later Slurm adds too, counts as not ended.
 _ENDED = ("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED")
 # Defaults from a user's profile that would hide jobs from squeue and scancel, or change what sbatch makes of them.
-_INTERFERING = re.compile(r"SQUEUE_.*|SCANCEL_.*|SBATCH_(ARRAY_INX|ERROR|WAIT)")
+_INTERFERING = re.compile(r"SQUEUE_.*|SCANCEL_.*|SBATCH_(ARRAY_INX|ERROR|GPUS.*|WAIT)")
 _QUEUE_FIELDS = ("JobArrayID", "State", "NodeList", "exit_code", "RestartCnt", "Name", "Reason")
 
 

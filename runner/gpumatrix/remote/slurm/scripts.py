@@ -7,7 +7,7 @@ import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gpumatrix.errors import UsageError
@@ -19,7 +19,19 @@ from gpumatrix.reports.ci_summary import CI_SUMMARY_VARIABLE
 
 _MARGIN_SECONDS = 600  # around a group's `time_limit`, for starting the container and writing the results
 _REPORT_MINUTES = 30
-_OUR_OPTIONS = re.compile(r"-[aeJMoQW]|--(array|clusters?|error|job-name|output|quiet|test-only|wait|wrap)(=|$)")
+_OUR_LETTERS = re.compile(r"-[aeJMoQW]")
+_OUR_OPTIONS = (
+    "--array",
+    "--clusters",
+    "--error",
+    "--job-name",
+    "--output",
+    "--quiet",
+    "--test-only",
+    "--wait",
+    "--wrap",
+)
+_COUNTS_GPUS = re.compile(r"-G|--gpus(-per-(node|socket|task))?(=|$)")
 
 
 @dataclass(frozen=True)
@@ -89,6 +101,10 @@ def _resources(choice: Choice, settings: JobSettings) -> tuple[str, ...]:
     if target.gpu:
         gpus = next(size for size, named in runners.items() if named is runner) or gpus
     limit = [f"--time={math.ceil((group.time_limit + _MARGIN_SECONDS) / 60)}"] if group.time_limit else []
+    if runner and any(map(_COUNTS_GPUS.match, (*runner.options, *settings.sbatch))):
+        # sbatch refuses a job that asks for its GPUs in both ways.
+        others = [one for one in (runner.gres or "").split(",") if one.partition(":")[0] != "gpu"]
+        runner, gpus = replace(runner, gres=",".join(others)), 0
     return (*limit, *_placement(runner or settings.without_gpu, gpus))
 
 
@@ -103,7 +119,8 @@ def _placement(runner: SlurmRunner, gpus: int) -> list[str]:
 
 def _checked(options: Sequence[str]) -> Sequence[str]:
     for word in options:
-        if _OUR_OPTIONS.match(word):
+        name = word.partition("=")[0]  # sbatch takes the start of an option's name for the whole
+        if _OUR_LETTERS.match(word) or (len(name) > 2 and any(ours.startswith(name) for ours in _OUR_OPTIONS)):
             raise UsageError(f"sbatch's {word} would hide the jobs or their logs from gpumatrix. Leave it out.")
     return options
 
