@@ -52,7 +52,7 @@ class Request:
                 raise UsageError(f'--image: "{target}" stands for several targets. Name one of {", ".join(members)}.')
             if target is not None and target not in matrix.targets:
                 raise UsageError(f'--image: there is no target "{target}".{did_you_mean(target, list(matrix.targets))}')
-        return replace(matrix, groups={name: self._overridden(group) for name, group in matrix.groups.items()})
+        return replace(matrix, groups={name: self._overridden(group, matrix) for name, group in matrix.groups.items()})
 
     def load_matrix_if_any(self) -> Matrix | None:
         if self.matrix is None and self.selection == Selection() and self.changed_since is None:
@@ -95,11 +95,12 @@ class Request:
             name = "apptainer" if any(image.endswith(".sif") for image in self.images.values()) else "docker"
         return choose_runtime(name, matrix, self.python, say)
 
-    def _overridden(self, group: Group) -> Group:
+    def _overridden(self, group: Group, matrix: Matrix) -> Group:
         images = dict(group.images)
         for target, spec in images.items():
             if name := self.images.get(target) or self.images.get(None):
-                images[target] = ImageSpec(name=name, network=spec.network)
+                cuda = spec.cuda if matrix.targets[target].tests_cuda else None
+                images[target] = ImageSpec(name=name, network=spec.network, cuda=cuda)
         workers = group.workers if self.workers is None or group.commands else self.workers
         retries = group.retries if self.retries is None else self.retries
         return replace(group, images=images, workers=workers, retries=retries)

@@ -146,6 +146,28 @@ def test_a_fit_torch_that_leaves_the_gpu_idle_is_only_remarked_on(project):
     assert f'"torch {importlib.metadata.version("torch")}' in (run.out / "events.jsonl").read_text()
 
 
+@pytest.mark.parametrize(
+    ("library", "code", "sign"),
+    [
+        ("torch", USES_THE_GPU, "torch"),
+        ("cupy", "assert int((cupy.arange(3) * 2).sum()) == 6", "libnvrtc"),
+        ("jax", "assert jax.numpy.ones(3).sum().device.platform == 'gpu'", "libcudart"),
+    ],
+    ids=["torch", "cupy", "jax"],
+)
+def test_the_loaded_cuda_is_reported_and_held_against_the_stated_one(project, library, code, sign):
+    if importlib.util.find_spec(library) is None:
+        pytest.skip(f"{library} is not installed")
+    targets = {"old": {"gpu": "any", "image": {"cuda": "11.8"}}, "default": {"gpu": "any"}}
+    project.matrix({"targets": targets})
+    project.suite(f"import {library}\ndef test_a(): {code}")
+    run = project.run()
+    assert (run.statuses, run.findings("other-cuda")) == ({"old/unit": "incomplete", "default/unit": "passed"}, {}), run
+    libraries = run.cells["default/unit"]["cuda_libraries"]
+    (version,) = {version for name, version in libraries.items() if name.startswith(sign)}
+    assert ("." in version, version in run.cells["default/unit"]["loaded_cuda"]) == (True, True), libraries
+
+
 def test_a_hung_kernel_is_a_timeout_and_xfail_hides_no_fault(project):
     matrix(project, timeout=15)
     project.suite(f"""

@@ -69,10 +69,22 @@ def go(page, view):
     expect(page.locator(".tabs [aria-current=page]")).to_contain_text(view.title() or "Overview")
 
 
+def test_the_page_gives_the_loaded_cuda_and_not_the_drivers(visit, project):
+    project.with_gpus("H100")
+    project.matrix({"image": {"cuda": "13.0"}})
+    project.write("tests/torch/__init__.py", "")
+    project.write("tests/torch/version.py", "__version__ = '2.9.1'\ncuda = '12.8'")
+    project.suite("import torch\ndef test_a(): stub_gpu.allocate(1)")
+    page = visit(project.run())
+    expect(page.locator(".grid thead th").first).to_contain_text("CUDA 12.8")
+    go(page, "environment")
+    expect(page.locator("tr", has_text="torch 2.9.1")).to_contain_text("12.8 (stated: 13.0)")
+
+
 def test_the_first_screen_has_the_verdict_and_the_grid(visit, night):
     page = visit(night, viewport={"width": 1280, "height": 720})
     expect(page.locator("h1")).to_have_text("Failed: 6 of 45 tests failed (5 new); 1 fixed.")
-    expect(page.locator(".grid thead th").first).to_have_text("adaL4driver 590.44.01 · CUDA 13.1")
+    expect(page.locator(".grid thead th").first).to_have_text("adaL4driver 590.44.01")
     expect(page.locator(".grid .status")).to_have_text(["failed"] * 3 + ["unavailable", "failed", "passed", "passed"])
     expect(page.locator(".grid")).to_be_in_viewport(ratio=1)
     expect(page.locator(".shifts")).to_contain_text("driver: 580.95.05 → 590.44.01")

@@ -69,7 +69,7 @@ class TryDetails(DeathEvidence, total=False):  # what does not apply is left out
     pool_mib: int  # the peak of torch's and CuPy's allocators
     left_mib: int  # what they hold after a release
     artifacts: str  # for the supervisor: the folder to make `files` of
-    imported: list[str]  # for the supervisor: the folders of the GPU libraries
+    imported: list[str]  # for the supervisor: the paths of the GPU libraries
 
 
 class TryResult(TryDetails):  # how one try of a test went
@@ -261,6 +261,7 @@ class GpuUseMessage(TypedDict):  # a process has touched the GPU, or loaded a GP
     op: Literal["gpu_use"]
     touched: bool
     builds: dict[str, str | None]  # by name, why it cannot use the GPU
+    cuda: dict[str, str]  # by name, its CUDA version
 
 
 class CollectedMessage(TypedDict):
@@ -276,7 +277,7 @@ class CollectedMessage(TypedDict):
     records: bool  # results will have `recorded`
     spares: int
     installed: InstalledPackages
-    imported: list[str]  # for the supervisor: the folders of the GPU libraries
+    imported: list[str]  # for the supervisor: the paths of the GPU libraries
     notices: list[str]
     junit: str | None  # where pytest was told to write its own report
     coverage: NotRequired[CoverageOptions]

@@ -71,6 +71,8 @@ class CellListing(Struct, omit_defaults=True):
     optional: bool = False
     untouched: bool = False  # --changed-since left it out, so a merge does not ask for it
     if_run: bool = False  # a merge shows it only if it ran; never stored
+    cuda: Unmasked[str | None] = None  # the major.minor that the matrix states
+    tests_cuda: bool = False  # the cell is incomplete if its tests load another
 
 
 class WaiverListing(Struct):
@@ -268,6 +270,7 @@ class GpuUseEvent(CellEvent, tag="gpu_use"):
 
     touched: bool
     builds: dict[str, str | None]  # by library and version: why it cannot use the GPU, or None
+    cuda: Unmasked[dict[str, str]] = {}  # likewise, and for libcudart and libnvrtc: its CUDA's major.minor, or major
 
 
 class Attempt(CellEvent, tag="attempt", gc=False):

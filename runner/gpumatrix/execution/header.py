@@ -95,6 +95,8 @@ def listings(matrix: Matrix, choices: Sequence[Choice]) -> list[events.CellListi
             commands=bool(choice.group.commands),
             optional=choice.group.optional,
             untouched=choice.untouched,
+            cuda=cuda.rpartition(".")[0] if (cuda := choice.group.images[choice.target.name].cuda) else None,
+            tests_cuda=choice.target.tests_cuda and cuda == choice.target.image.cuda,
         )
         for choice in choices
     ]

@@ -92,6 +92,7 @@ class Target:
     runners: Runners = key(runner_list, Runners())
     """Tells each CI system, and Slurm, how to find this target's machines."""
     family: str | None = None  # the target as it was written, where lists made several of it
+    tests_cuda: bool = False  # it exists to test its image's CUDA version
 
 
 def target_names(targets: Iterable[Target]) -> dict[str, list[str]]:

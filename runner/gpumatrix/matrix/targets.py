@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,7 +38,18 @@ def read_targets(written: Mapping[str, YamlValue], top_image: YamlMapping | None
         if len(targets) > MAX_TARGETS:
             value.reject(f"with this one, lists make over {MAX_TARGETS} targets, the limit")
             raise value.file.error()
-    return targets
+    return {
+        name: replace(draft, target=replace(draft.target, tests_cuda=_tests_cuda(draft, targets.values())))
+        for name, draft in targets.items()
+    }
+
+
+def _tests_cuda(draft: TargetDraft, drafts: Iterable[TargetDraft]) -> bool:
+    """Whether a list or another GPU target has a different version. A user's own image that states none may not."""
+    images = [other.target.image for other in drafts if other.target.gpu is not None]
+    versions = {image.cuda for image in images if image.cuda or not (image.name or image.base or image.dockerfile)}
+    varies = len(versions) > 1 or any(variant.key == "cuda" for variant in draft.variants)
+    return varies and draft.target.gpu is not None and draft.target.image.cuda is not None
 
 
 def _expand(name: str, value: YamlValue, top_image: YamlMapping | None) -> list[TargetDraft]:

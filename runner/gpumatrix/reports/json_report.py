@@ -23,7 +23,7 @@ _BATCH = 100  # records that are encoded at a time
 _encoder = msgspec.json.Encoder()
 
 
-class CellRecord(Struct):
+class CellRecord(Struct, omit_defaults=True):
     target: str
     group: str
     status: model.CellStatus
@@ -32,13 +32,16 @@ class CellRecord(Struct):
     seconds: float  # wall time, summed over shards
     gpus: tuple[model.GpuInfo, ...]
     driver: str | None  # its GPUs' driver versions, joined by commas
-    cuda: str | None  # likewise
+    cuda: str | None  # the newest CUDA that those drivers support
     runtime: str | None
     image: str | None
     image_digest: str | None
     detail: str | None  # what backs the reason: a traceback, or a build's last lines
     python: str | None
     packages: Mapping[str, str]
+    stated_cuda: str | None = None  # the major.minor of image.cuda
+    loaded_cuda: str | None = None  # what its tests loaded: major.minor, or major if no more is known; joined by commas
+    cuda_libraries: Mapping[str, str] = {}  # that version for each of torch, JAX, CuPy, libcudart and libnvrtc
 
 
 class TryRecord(Struct, gc=False):

@@ -123,6 +123,7 @@ def _suites(verdict: Verdict) -> list[_Suite]:
                 "gpu": ", ".join(sorted({gpu.name for gpu in cell.gpus})),
                 "driver": cell.driver,
                 "cuda": cell.cuda,
+                "loaded_cuda": cell.loaded_cuda,
                 "runtime": cell.runtime,
                 "image": cell.image,
                 "image_digest": cell.image_digest,

@@ -100,7 +100,7 @@ class CellRunner:
             case "proven":
                 self._record(events.ProvenEvent(tuple(container.uuids)))
             case "gpu_use":
-                self._record(events.GpuUseEvent(message["touched"], message["builds"]))
+                self._record(events.GpuUseEvent(message["touched"], message["builds"], message["cuda"]))
             case "notice":
                 self._errors.notice(message["text"])
             case "ready":

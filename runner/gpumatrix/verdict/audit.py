@@ -10,6 +10,7 @@ from datetime import date
 from gpumatrix.events.types import NOT_RUN, Outcome
 from gpumatrix.matrix.model import Waiver
 from gpumatrix.verdict.cells import JudgedCell, used_gpu
+from gpumatrix.verdict.cuda import CellCuda
 from gpumatrix.verdict.merge import MergedTest
 from gpumatrix.verdict.model import Finding, FindingKind, Result
 from gpumatrix.verdict.waivers import applies, covering, is_expired, matches
@@ -25,7 +26,7 @@ def audit(
     findings = []
     used = set()
     per_cell = (finding for judged in cells for finding in _skips_and_leaks(judged))
-    for finding in (*_never_ran(cells), *_no_group(cells, files), *_unused_gpus(cells), *per_cell):
+    for finding in (*_never_ran(cells), *_no_group(cells, files), *_unused_gpus(cells), *_other_cuda(cells), *per_cell):
         waiver = covering(waivers, today, finding.test or "", finding.target, finding.group)
         # A waiver for some targets or groups says nothing of a test that runs nowhere at all.
         if waiver is not None and not (finding.kind is FindingKind.NO_GROUP and (waiver.targets or waiver.groups)):
@@ -93,6 +94,14 @@ def _unused_gpus(cells: Sequence[JudgedCell]) -> Iterator[Finding]:
         ran_whole = cell.whole and cell.counts.keys() - NOT_RUN
         if cell.gpus and ran_whole and judged.merged and not any(map(used_gpu, judged.merged.parts)):
             yield Finding(FindingKind.NO_GPU_USE, None, "no test here touched the GPU", *cell.key, True)
+
+
+def _other_cuda(cells: Sequence[JudgedCell]) -> Iterator[Finding]:
+    """Where the target exists to test that version, the cell's own reason says it."""
+    for judged in cells:
+        cuda = CellCuda(judged.cell.stated_cuda, judged.listing.tests_cuda, judged.cell.cuda_libraries)
+        if not cuda.is_tested and (difference := cuda.difference()):
+            yield Finding(FindingKind.OTHER_CUDA, None, f"{difference}: {cuda.fix}", *judged.cell.key)
 
 
 def _skips_and_leaks(judged: JudgedCell) -> Iterator[Finding]:

@@ -13,6 +13,7 @@ from datetime import date
 from gpumatrix.events.secrets import MASK
 from gpumatrix.events.types import NOT_RUN, RED, Attempt, CellListing, Outcome, PlannedTest
 from gpumatrix.matrix.model import Waiver
+from gpumatrix.verdict.cuda import CellCuda, cuda_of
 from gpumatrix.verdict.merge import MergedCell, MergedTest
 from gpumatrix.verdict.model import CellStatus, CellVerdict, GpuInfo, Result
 from gpumatrix.verdict.runs import CellProblem, RunPart
@@ -56,7 +57,8 @@ def judge_cell(
         if result.outcome in RED and (waiver := covering(waivers, today, result.test, target, group)):
             result.outcome, result.waiver = Outcome.WAIVED, waiver.reason
     counts = Counter([result.outcome for result in results])
-    status, problems = _status(merged, results, counts, parts[-1].listing.allow_empty, in_full)
+    cuda = cuda_of(merged)
+    status, problems = _status(merged, results, counts, cuda, in_full)
     imaged = next((part for part in reversed(parts) if part.image), parts[-1])
     installed = next((part.installed for part in reversed(parts) if part.installed), None)
     cell = CellVerdict(
@@ -75,12 +77,15 @@ def judge_cell(
         packages=installed.packages if installed else {},
         whole=merged.has_plan and merged.whole and not merged.filtered and Outcome.MISSING not in counts,
         jobs=len(parts),
+        stated_cuda=cuda.stated,
+        loaded_cuda=cuda.loaded,
+        cuda_libraries=cuda.libraries,
     )
     return JudgedCell(cell, listing, merged, results)
 
 
 def _status(
-    merged: MergedCell, results: Sequence[Result], counts: Counter[Outcome], allow_empty: bool, in_full: bool
+    merged: MergedCell, results: Sequence[Result], counts: Counter[Outcome], cuda: CellCuda, in_full: bool
 ) -> tuple[CellStatus, list[CellProblem]]:
     problems = sorted(merged.problems, key=lambda problem: problem.status != "failed")
     if not problems and not merged.has_plan:
@@ -93,7 +98,7 @@ def _status(
         problems.append(CellProblem("incomplete", f"{counts[Outcome.MISSING]:,} of its tests got no result"))
     if not problems:
         problems += _too_many_warnings(merged)
-    if not allow_empty:
+    if not merged.parts[-1].listing.allow_empty:
         for test in merged.tests if merged.parts[-1].listing.commands else ():
             if any(attempt.ran_nothing for attempt in test.attempts):
                 problems.append(CellProblem("incomplete", f"{test.attempts[-1].message}: {test.planned.id}"))
@@ -101,7 +106,7 @@ def _status(
             problems.append(CellProblem("incomplete", _why_nothing_ran(results)))
         if not problems and not merged.filtered:
             problems += [CellProblem("incomplete", f"no test was collected in {e}") for e in _empty_entries(merged)]
-    problems = gpu_problems(merged) + problems
+    problems = gpu_problems(merged) + cuda.problems() + problems
     if counts.keys() & RED or any(problem.status == "failed" for problem in problems):
         return CellStatus.FAILED, problems
     if problems:
@@ -247,9 +252,8 @@ def _unusable(merged: MergedCell) -> Iterator[CellProblem]:
         return
     # A suite that used the GPU beside such a library does not need that library to.
     harmless = {build for part in merged.parts if used_gpu(part) for build in part.builds.items()}
-    counted = {id(test.part): test.part for test in merged.tests}.values() or merged.parts[-1:]
     is_a_piece = merged.filtered or not merged.whole
-    for part in counted:
+    for part in merged.counted_parts:
         if is_a_piece and None in part.builds.values():  # the tests that use its sound library may be elsewhere
             continue
         driver = part.run.header.driver

@@ -185,6 +185,7 @@ def environment_of(cell: CellVerdict) -> model.CellEnvironment:
         "GPU": ", ".join(model.models(gpu.name for gpu in cell.gpus)),
         "driver": cell.driver,
         "CUDA": cell.cuda,
+        "loaded CUDA": cell.loaded_cuda,
         "runtime": cell.runtime,
         # The process runtime's image is a folder, whose path differs from one CI job to the next.
         **({} if cell.runtime == "process" else {"image": cell.image, "image digest": cell.image_digest}),

@@ -38,6 +38,11 @@ class MergedCell:
     is_merge: bool
     partial: bool  # filters left out some of the tests that the verdict is about
 
+    @property
+    def counted_parts(self) -> Sequence[RunPart]:
+        """Without those that a retry replaced."""
+        return list({id(test.part): test.part for test in self.tests}.values()) or self.parts[-1:]
+
 
 def merge(parts: Sequence[RunPart], *, all_shards: bool, only: Sequence[str] = ()) -> MergedCell:
     """With `all_shards`, a shard that no run covers is absent; without, it is another job's business."""

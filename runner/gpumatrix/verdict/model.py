@@ -38,6 +38,7 @@ class FindingKind(str, Enum):
     NEVER_RAN = "never-ran"
     NO_GROUP = "no-group"
     NO_GPU_USE = "no-gpu-use"
+    OTHER_CUDA = "other-cuda"
     HIDDEN_SKIP = "hidden-skip"
     STALE_WAIVER = "stale-waiver"
     LEAK = "leak"
@@ -138,7 +139,7 @@ class CellEnvironment(Struct):
 class EnvironmentChange(Struct):
     """One thing that changed underneath some cells."""
 
-    what: str  # GPU, driver, CUDA, runtime, image, image digest, Python, or a package
+    what: str  # GPU, driver, CUDA (the driver's), loaded CUDA, runtime, image, image digest, Python, or a package
     before: str | None
     now: str | None
     is_package: bool
@@ -219,6 +220,9 @@ class CellVerdict:
     packages: Mapping[str, str] = field(default_factory=dict)  # versions, by name
     whole: bool = False  # all of its tests were collected, and all have a result
     jobs: int = 0  # the runs whose seconds those are
+    stated_cuda: str | None = None
+    loaded_cuda: str | None = None  # several are joined by commas
+    cuda_libraries: Mapping[str, str] = field(default_factory=dict)  # the CUDA version of each that was loaded
 
     @property
     def key(self) -> tuple[str, str]:

@@ -39,6 +39,7 @@ class RunPart:
     gpus: set[str] = field(default_factory=set)
     touched_gpu: bool = False  # a process that is no worker was seen to
     builds: dict[str, str | None] = field(default_factory=dict)  # the GPU libraries loaded, and why each is unfit
+    cuda: dict[str, str] = field(default_factory=dict)  # the CUDA version of each library that was loaded
     last_peaks: dict[int, int] = field(default_factory=dict)  # by worker
     covered: list[str] = field(default_factory=list)  # packed pieces of coverage
     started: float | None = None
@@ -127,6 +128,7 @@ def _apply_to_part(part: RunPart, event: events.CellEvent) -> None:
         case events.GpuUseEvent():
             part.touched_gpu |= event.touched
             part.builds |= event.builds
+            part.cuda |= event.cuda
         case events.StartedEvent():
             part.started = event.time
         case events.ProvenEvent():

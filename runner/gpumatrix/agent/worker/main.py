@@ -112,7 +112,7 @@ class MainPlugin:
             "cleans_up": self._safety.cleans_up(session.config),
             "has_context": self._safety.has_context(),
             "installed": {"python": sys.version.split()[0], "packages": installed_in(sys.path)},
-            "imported": gpu_libraries.imported_folders(),
+            "imported": gpu_libraries.loaded_paths(),
             "notices": self._adapters.notices,
             "junit": self._options.junit,
             "records": self._records(session.config),

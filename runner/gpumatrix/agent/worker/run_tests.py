@@ -159,7 +159,7 @@ class TestLoop:
             self._memory.measure_and_release_gpu(details)
         if self._driver is not None:
             details["ended"] = time.monotonic()
-            details["imported"] = gpu_libraries.imported_folders()
+            details["imported"] = gpu_libraries.loaded_paths()
         if self._recorder is not None:
             details["recorded"] = self._recorder.take()
         if self._warnings is not None:

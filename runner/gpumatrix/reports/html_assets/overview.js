@@ -35,18 +35,16 @@ function grid() {
   const models = (cells) => distinct(cells.flatMap((cell) => cell.gpus).map(modelOf)).join(", ");
 
   function heading({ target, cells }) {
-    const cards = cells.flatMap((cell) => cell.gpus);
-    const versions = (label, key) => {
-      const found = distinct(cards.map((gpu) => gpu[key]));
-      return found.length > 0 && `${label}\u00a0${found.join(", ")}`;
-    };
+    const versions = (label, found) => found.length > 0 && `${label}\u00a0${found.join(", ")}`;
+    const drivers = distinct(cells.flatMap((cell) => cell.gpus).map((gpu) => gpu.driver));
+    const loaded = distinct(cells.flatMap((cell) => cell.loaded_cuda?.split(", ") ?? []));
     const ran = cells.some((cell) => cell.summary);
     const th = h(
       "th",
       { scope: "col" },
       h("span.name", target),
       h("span.model", models(cells) || (ran ? "no GPU" : "nothing ran")),
-      h("span.small", dotted(versions("driver", "driver"), versions("CUDA", "cuda"))),
+      h("span.small", dotted(versions("driver", drivers), versions("CUDA", loaded))),
     );
     th.style.width = `${100 / columns.length}%`;
     return th;

@@ -3,6 +3,7 @@
 const FINDINGS = {
   "never-ran": "Skipped or unfit in every cell of this report.",
   "no-group": "No group runs these.",
+  "other-cuda": "These cells loaded another CUDA version than the matrix states.",
   "no-gpu-use": "No test in these GPU cells touched the GPU.",
   "hidden-skip": "These skipped in a way that pytest takes for a pass.",
   "stale-waiver": "These waivers can go, or need renewing.",
@@ -42,7 +43,10 @@ function auditView() {
 
 function environmentView() {
   const same = (cell) =>
-    JSON.stringify([cell.target, cell.runtime, cell.image, cell.image_digest, cell.python, cell.packages]);
+    JSON.stringify([
+      [cell.target, cell.runtime, cell.image, cell.image_digest],
+      [cell.python, cell.packages, cell.stated_cuda, cell.cuda_libraries],
+    ]);
   const settings = [
     ...groupBy(
       report.cells.filter((cell) => cell.runtime),
@@ -56,11 +60,14 @@ function environmentView() {
       "ul.packages",
       installed.map(([name, version]) => h("li.id", `${name} ${version}`)),
     );
+    const { stated_cuda: stated, loaded_cuda: loaded, cuda_libraries: libraries } = cells[0];
+    const differs = stated && stated !== loaded;
     return [
       [h("strong", target), h("div.small", cells.map((cell) => cell.group).join(", "))],
       runtime,
       [h("span.id", image), h("div.small.id", digest)],
       python,
+      loaded && [loaded, differs && ` (stated: ${stated})`, h("div.small", Object.keys(libraries).join(", "))],
       installed.length > 0 && h("details", h("summary", plural(installed.length, "package")), versions),
     ];
   }
@@ -86,7 +93,7 @@ function environmentView() {
         table(["GPU", "Capability", "Memory", "Driver", "Driver's CUDA", "Host"], [...gpus.values()], card, 50),
       ),
     settings.length > 0 &&
-      section("Images", table(["Cells", "Runtime", "Image", "Python", "Installed"], settings, setting, 50)),
+      section("Images", table(["Cells", "Runtime", "Image", "Python", "Loaded CUDA", "Installed"], settings, setting, 50)),
     section("Runs", table(["Started", "Host", "Shard", "Runtime", "Commit"], report.runs, run, 50)),
   ];
 }
