@@ -1,5 +1,5 @@
 # The image in which a target's tests run. gpumatrix builds it from the `image` key of matrix.yaml, and supplies
-# the arguments, requirements/ and run.sh. The project is mounted later, so editing a test rebuilds nothing.
+# the arguments, environment/ and run.sh. The project is mounted later, so editing a test rebuilds nothing.
 #
 # Everything above the architecture flags is the same for all targets, which therefore share those layers.
 # It needs no BuildKit, and any base with apt will do.
@@ -50,19 +50,22 @@ RUN set -euf; \
         rm -rf /var/lib/apt/lists/*; \
     fi
 
-COPY requirements /usr/local/share/gpumatrix/requirements
+# The lock, the requirements and pytest. A lock gets an environment of its own, in env/.
+COPY environment /usr/local/share/gpumatrix
 RUN set -eu; \
     python=$(command -v python3 || command -v python); \
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 9) and "error: the base needs Python 3.9 or newer")'; \
-    cd /usr/local/share/gpumatrix/requirements; \
+    cd /usr/local/share/gpumatrix; \
     export PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PIP_BREAK_SYSTEM_PACKAGES=1; \
-    export PYTHONUTF8=1 PYTHONUNBUFFERED=1; \
-    [ ! -s requirements.txt ] || "$python" -m pip install -r requirements.txt; \
-    "$python" -c 'import pytest' 2>/dev/null || "$python" -m pip install -r pytest.txt
+    export PYTHONUTF8=1 PYTHONUNBUFFERED=1 XDG_CACHE_HOME=/tmp/gpumatrix-cache UV_PYTHON_INSTALL_DIR=/opt/python; \
+    "$python" -m inside.install_environment; \
+    rm -rf /tmp/gpumatrix-cache
+ENV PATH=/usr/local/share/gpumatrix/env/bin:${PATH}
 
 ARG GPUMATRIX_TORCH_CUDA_ARCH_LIST=""
 ARG GPUMATRIX_CUDAARCHS=""
 ENV TORCH_CUDA_ARCH_LIST=${GPUMATRIX_TORCH_CUDA_ARCH_LIST} CUDAARCHS=${GPUMATRIX_CUDAARCHS}
 
 COPY run.sh /usr/local/share/gpumatrix/run.sh
-RUN PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore bash /usr/local/share/gpumatrix/run.sh
+RUN PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore \
+    /usr/local/share/gpumatrix/installing bash /usr/local/share/gpumatrix/run.sh

@@ -13,7 +13,8 @@ from pathspec import PathSpec
 from gpumatrix.checkout.git import changed_files
 from gpumatrix.checkout.pytest_settings import PYTEST_FILES, USUAL_PATTERNS
 from gpumatrix.errors import UsageError
-from gpumatrix.images.recipe import input_rules, pattern_for
+from gpumatrix.images.project import pattern_for
+from gpumatrix.images.recipe import input_rules
 from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.planning.command_lines import read_arguments
 from gpumatrix.planning.survey import named_paths

@@ -178,7 +178,7 @@ def test_what_rebuilds(tmp_path, file, rebuilds, in_git):
     spec = ImageSpec(install=(Install(tmp_path, inputs=("src/*/version.py",)),))
     before = make_recipe(HOPPER, spec, tmp_path)
     address = before.address
-    write(tmp_path / file, "changed")
+    write(tmp_path / file, "# changed")
     after = make_recipe(HOPPER, spec, tmp_path)
     assert (after.address != address, after.parent.address) == (rebuilds, before.parent.address)
 

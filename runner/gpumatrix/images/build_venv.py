@@ -1,6 +1,7 @@
 """Builds for the process runtime, whose image is a virtual environment.
 
-The requirements get one, and the project an overlay: one that sees its base's packages, and installs into itself.
+The lock or the requirements get one. The project's dependencies get an overlay on it, and the project another. An
+overlay sees its base's packages, and installs into itself.
 """
 
 from __future__ import annotations
@@ -11,65 +12,87 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.images.architectures import flags_on_this_machine
-from gpumatrix.images.image import Files, Image, content_address, write_files
+from gpumatrix.images.environment import MODULE, EnvironmentFiles, brings_python, environment_files
+from gpumatrix.images.image import Image, content_address, write_files
 from gpumatrix.images.progress import BuildProgress
-from gpumatrix.images.project import INSTALL_SCRIPT, INSTALL_SETTINGS, SOURCES, project_files
-from gpumatrix.images.requirements import ALL_REQUIREMENTS, PYTEST_REQUIREMENT, gather_requirements
+from gpumatrix.images.project import SOURCES, Layer, project_files
 from gpumatrix.images.store import exclusively, venv_store
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Matrix, Target
 
 _VIRTUALENV = (sys.executable, "-m", "virtualenv", "--quiet", "--no-periodic-update")
+_HOME = "gpumatrix"  # within the virtual environment
 _MAKE_OVERLAY = Path(__file__).with_name("inside") / "make_overlay.py"
 
 
-def prepare_venv(spec: ImageSpec, matrix: Matrix, python: str | None, progress: BuildProgress) -> Image:
+def prepare_venv(target: Target, spec: ImageSpec, matrix: Matrix, python: str | None, progress: BuildProgress) -> Image:
     """With `python`, the user's own interpreter, nothing is installed."""
     if python and spec.python:
         _check_version(python, spec.python)
-    if python or not (spec.requirements or spec.python):
+    if python or not (spec.lock or spec.requirements or spec.python or spec.install):
         return Image(python or sys.executable, None, "present")
-    files = gather_requirements(spec.requirements, matrix.root)
-    address = content_address(f"environment{spec.python or ''}", files)
+    flags = flags_on_this_machine(target, spec) if spec.lock and shutil.which("nvcc") else {}
+    files = environment_files(spec, matrix.root, spec.cuda, flags, container=False)
+    options = [f"--python={spec.python}"] if spec.python and not brings_python(spec) else []
+    if not (spec.lock or spec.requirements or spec.python) and _sees_the_machines_packages():
+        options.append("--system-site-packages")
+    address = content_address(["environment", *options], files.addressed)
     link = venv_store(matrix) / content_address([address, sys.version, sys.base_prefix, platform.machine()], {})
-    image = _stored_environment(link, lambda folder: _install(folder, files, progress, spec.python), progress)
-    return replace(image, address=address)
+    image = _stored_environment(link, lambda folder: _install(folder, files, options, progress), progress)
+    home = link.readlink() / _HOME
+    reference = str(home.joinpath("env").resolve() / "bin" / "python") if spec.lock else image.reference
+    return replace(image, reference=reference, address=address, home=home)
+
+
+def _sees_the_machines_packages() -> bool:
+    """As in a generated pipeline, whose runner may have torch installed. gpumatrix's own are not among them."""
+    settings = Path(sys.prefix, "pyvenv.cfg")
+    return settings.is_file() and "include-system-site-packages = true" in settings.read_text(errors="replace")
 
 
 def with_project(base: Image, target: Target, spec: ImageSpec, matrix: Matrix, progress: BuildProgress) -> Image:
-    """`image.install`: a lasting overlay that holds only the project."""
+    """`image.install`: lasting overlays, of which the last holds only the project."""
     if not spec.install:
         return base
-    files = project_files(spec.install[0], matrix.root, spec.args, at_root=True)
+    files = project_files(spec, matrix.root, at_root=True)
     flags = flags_on_this_machine(target, spec)
     compiler = shutil.which("nvcc")
     # Targets share a project that has nothing to compile.
     for_target = [flags, compiler and os.path.realpath(compiler)] if files.is_compiled else None
-    digest = content_address([base.reference, os.path.realpath(base.reference), for_target], files.addressed)
 
-    def install(folder: Path) -> None:
-        progress.say(f"installing the project in {folder}")
-        make_overlay(base.reference, folder)
-        python = folder / "bin" / "python"
-        # Outside the checkout, which a build tool would otherwise find above it.
-        with tempfile.TemporaryDirectory(prefix="gpumatrix-build-") as scratch:
-            copy = Path(scratch)
-            write_files({**files.others, **files.addressed}, copy)
-            env = _installer_env(python, Path(base.reference)) | flags
-            command = [python, copy / INSTALL_SCRIPT, copy / INSTALL_SETTINGS]
-            progress.run(command, "the project did not install", copy / SOURCES, env)
+    def overlay(below: Image, layer: Layer, what: str) -> Image:
+        def install(folder: Path) -> None:
+            progress.say(f"installing {what} in {folder}")
+            make_overlay(below.reference, folder, needs_pip=not (spec.lock and below.home))
+            python = folder / "bin" / "python"
+            # Outside the checkout, which a build tool would otherwise find above it.
+            with tempfile.TemporaryDirectory(prefix="gpumatrix-build-") as scratch:
+                write_files({**layer.others, **layer.addressed}, Path(scratch))
+                env = _installer_env(python, *map(Path, (below.reference, *below.below))) | flags
+                command: list[str | Path] = [
+                    *([below.home / "installing"] if below.home else []),
+                    python,
+                    *layer.arguments,
+                ]
+                progress.run(command, "the project did not install", Path(scratch, SOURCES), env)
 
-    return replace(_stored_environment(venv_store(matrix) / digest, install, progress), address=digest)
+        digest = content_address([below.reference, os.path.realpath(below.reference), for_target], layer.addressed)
+        image = _stored_environment(venv_store(matrix) / digest, install, progress)
+        return replace(image, address=digest, below=(below.reference, *below.below), home=below.home)
+
+    if files.dependencies:
+        base = overlay(base, files.dependencies, "the project's dependencies")
+    return overlay(base, files.project, "the project")
 
 
-def make_overlay(base: str, folder: Path) -> None:
-    if _run(base, "-c", _MAKE_OVERLAY.read_text(encoding="utf-8"), str(folder)).endswith("no pip"):
+def make_overlay(base: str, folder: Path, *, needs_pip: bool = True) -> None:
+    if _run(base, "-c", _MAKE_OVERLAY.read_text(encoding="utf-8"), str(folder)).endswith("no pip") and needs_pip:
         _run(*_VIRTUALENV, "--python", base, str(folder))
 
 
@@ -91,7 +114,7 @@ def _stored_environment(link: Path, make: Callable[[Path], None], progress: Buil
 
 def _installer_env(*pythons: Path) -> dict[str, str]:
     # pip would take a package on PYTHONPATH as installed, and these settings would put the rest elsewhere.
-    hidden = ("PYTHONPATH", "PIP_USER", "PIP_TARGET", "PIP_PREFIX")
+    hidden = ("PYTHONPATH", "PIP_USER", "PIP_TARGET", "PIP_PREFIX", "GPUMATRIX_PIP", "GPUMATRIX_PROJECT")
     env = {name: value for name, value in os.environ.items() if name not in hidden}
     path = [*(str(python.parent) for python in pythons), env.get("PATH", os.defpath)]
     return env | {"PATH": os.pathsep.join(path), "PYTHONUTF8": "1"}
@@ -127,16 +150,12 @@ def _make_once(link: Path, make: Callable[[Path], None], progress: BuildProgress
         return True
 
 
-def _install(folder: Path, files: Files, progress: BuildProgress, version: str | None) -> None:
+def _install(folder: Path, files: EnvironmentFiles, options: Sequence[str], progress: BuildProgress) -> None:
     progress.say(f"making a virtual environment in {folder}")
-    flags = [f"--python={version}"] if version else []
+    version = next((word.partition("=")[2] for word in options if word.startswith("--python=")), None)
     missing = f"Python {version} is not on PATH, or does not work"
-    progress.run([*_VIRTUALENV, *flags, folder], missing if version else "the virtual environment could not be made")
-    python = folder / "bin" / "python"
-    env = _installer_env(python)
-    pip = [str(python), "-u", "-m", "pip", "install", "--disable-pip-version-check", "--no-input", "-r"]
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        write_files(files, Path(scratch))
-        progress.run([*pip, ALL_REQUIREMENTS], "pip could not install the requirements", Path(scratch), env)
-        if subprocess.run([python, "-I", "-c", "import pytest"], capture_output=True).returncode:
-            progress.run([*pip, PYTEST_REQUIREMENT], "pip could not install pytest", Path(scratch), env)
+    progress.run([*_VIRTUALENV, *options, folder], missing if version else "the virtual environment could not be made")
+    python, home = folder / "bin" / "python", folder / _HOME
+    write_files({**files.others, **files.addressed}, home)
+    progress.run([python, "-m", MODULE], files.failure, home, _installer_env(python))
+    shutil.rmtree(home / "requirements")  # which may hold large wheels

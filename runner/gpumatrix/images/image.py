@@ -26,6 +26,8 @@ class Image:
     address: str | None = None  # the content address of its recipe or else its layers, the same on every machine
     network: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)  # the architecture flags, where no layer holds them
+    below: tuple[str, ...] = ()  # in the process runtime: the interpreters whose packages it sees too, nearest first
+    home: Path | None = None  # in the process runtime: where inside/install_environment.py has left its commands
 
 
 def content_address(settings: object, files: Files) -> str:
@@ -37,8 +39,10 @@ def content_address(settings: object, files: Files) -> str:
 def identity(image: Image, runtime: str) -> str:
     """What an image holds, as text that is alike wherever the same image is."""
     if runtime == "process":
-        installed = Path(image.reference).parent.parent.glob("lib/python*/*-packages/*.dist-info")
-        return content_address(sorted(path.name for path in installed), {})
+        prefixes = [Path(python).parent.parent for python in (image.reference, *image.below)]
+        records = ("lib/python*/*-packages/*.dist-info", "conda-meta/*.json")
+        installed = (path.name for prefix in prefixes for pattern in records for path in prefix.glob(pattern))
+        return content_address(sorted(installed), {})
     return image.address or image.digest or image.reference
 
 
@@ -46,6 +50,12 @@ def address_of(inspected: Mapping[str, Any]) -> str:
     """For an image that has no recipe. Its id will not do, since that depends on the engine's kind of store."""
     env = (inspected.get("Config") or {}).get("Env") or ()
     return content_address([inspected["RootFS"].get("Layers"), sorted(env)], {})
+
+
+def inside_scripts(*modules: str) -> Files:
+    """As the package `inside`."""
+    folder = Path(__file__).with_name("inside")
+    return {f"inside/{name}.py": (folder / f"{name}.py").read_bytes() for name in ("__init__", *modules)}
 
 
 def write_files(files: Files, folder: Path) -> None:

@@ -17,6 +17,7 @@ from gpumatrix.errors import InfrastructureError
 _KEPT_LINES = 30
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _ERROR = re.compile(r"\b(error|fatal|E):|: (command )?not found$", re.IGNORECASE)
+_NOTICE = "gpumatrix: "  # as inside/tools.py marks one
 _STEP = re.compile(r"Step \d+/\d+ : ")
 
 
@@ -77,7 +78,7 @@ class BuildProgress:
                 elif _ERROR.search(line) and not line.startswith("+ "):  # which echoes a command
                     self._last_error = line
                 self._last.append(line)
-                self._log(line)
+                self._log(Notice(line.removeprefix(_NOTICE)) if line.startswith(_NOTICE) else line)
 
     def flush(self) -> None:
         self.feed("\n")

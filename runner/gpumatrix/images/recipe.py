@@ -13,9 +13,11 @@ from pathlib import Path
 from gpumatrix.errors import UsageError
 from gpumatrix.images.architectures import architecture_flags, base_image, cuda_version
 from gpumatrix.images.dockerfile import context_files, ignore_rules, read_needs
+from gpumatrix.images.environment import brings_python, environment_files
 from gpumatrix.images.image import Files, content_address
-from gpumatrix.images.project import INSTALL_SCRIPT, INSTALL_SETTINGS, SOURCES, project_files, rebuild_rules
-from gpumatrix.images.requirements import RequirementsGatherer, gather_requirements
+from gpumatrix.images.locks import lock_paths
+from gpumatrix.images.project import SOURCES, pattern_for, project_files, rebuild_rules
+from gpumatrix.images.requirements import RequirementsGatherer
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Target
 from gpumatrix.text import read_text
@@ -26,11 +28,12 @@ LOCAL_REPOSITORY = "gpumatrix"
 _COMPILERS = ("g++", "python3-dev")
 _INSTALL = f"""\
 ARG BASE_IMAGE
-FROM ${{BASE_IMAGE}}
+FROM ${{{{BASE_IMAGE}}}}
 COPY . /usr/local/src/gpumatrix
 RUN cd /usr/local/src/gpumatrix/{SOURCES} \\
     && export PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PIP_BREAK_SYSTEM_PACKAGES=1 \\
-    && "$(command -v python3 || command -v python)" ../{INSTALL_SCRIPT} ../{INSTALL_SETTINGS} \\
+    && XDG_CACHE_HOME=/usr/local/src/gpumatrix/cache /usr/local/share/gpumatrix/installing \\
+        "$(command -v python3 || command -v python)" {{arguments}} \\
     && rm -rf /usr/local/src/gpumatrix
 """
 
@@ -55,18 +58,20 @@ class Recipe:
 
 
 def make_recipe(target: Target, spec: ImageSpec, root: Path) -> Recipe:
-    below = _without_project(target, spec, root)
-    if not spec.install:
-        return below
-    files = project_files(spec.install[0], root, spec.args)
-    return Recipe(_INSTALL, files.addressed, {}, parent=below, unaddressed=files.others)
+    recipe = _without_project(target, spec, root)
+    if spec.install:
+        files = project_files(spec, root)
+        for layer in filter(None, [files.dependencies, files.project]):
+            dockerfile = _INSTALL.format(arguments=shlex.join(layer.arguments))
+            recipe = Recipe(dockerfile, layer.addressed, {}, parent=recipe, unaddressed=layer.others)
+    return recipe
 
 
 def _without_project(target: Target, spec: ImageSpec, root: Path) -> Recipe:
     if spec.dockerfile is None:
         return _shipped_recipe(target, spec, root)
     own = _own_recipe(target, spec, spec.dockerfile, spec.context or root)
-    if not (spec.requirements or spec.apt or spec.run or spec.install):
+    if not (spec.lock or spec.requirements or spec.apt or spec.run or spec.install):
         return own
     return replace(_shipped_recipe(target, replace(spec, base=LOCAL_REPOSITORY), root), parent=own)
 
@@ -86,16 +91,18 @@ def shipped_dockerfile() -> str:
 
 
 def _shipped_recipe(target: Target, spec: ImageSpec, root: Path) -> Recipe:
-    requirements = gather_requirements(spec.requirements, root)
     cuda = cuda_version(target, spec)
+    may_have_nvcc = spec.base or spec.flavor == "devel"
+    for_nvcc = architecture_flags(target, cuda) if may_have_nvcc else {}
+    environment = environment_files(spec, root, cuda, for_nvcc, container=True)
     apt = set(spec.apt)
     if spec.base is None and cuda:
         apt.update(_COMPILERS)
-    if any(isinstance(text, bytes) and re.search(rb"^[^#\n]*\bgit\+", text, re.M) for text in requirements.values()):
+    if environment.needs_git:
         apt.add("git")
     ours = {
         "BASE_IMAGE": base_image(target, spec),
-        **({"PYTHON_VERSION": spec.python} if spec.python else {}),
+        **({"PYTHON_VERSION": spec.python} if spec.python and not brings_python(spec) else {}),
         "APT_PACKAGES": " ".join(sorted(apt)),
         **{f"GPUMATRIX_{name}": value for name, value in architecture_flags(target, cuda).items()},
     }
@@ -110,11 +117,12 @@ def _shipped_recipe(target: Target, spec: ImageSpec, root: Path) -> Recipe:
     return Recipe(
         re.sub(r"(?m)^FROM .*", lambda line: line[0] + declared, shipped_dockerfile()),
         {
-            **{f"requirements/{name}": source for name, source in requirements.items()},
+            **{f"environment/{name}": source for name, source in environment.addressed.items()},
             # One stream, since the engine does not keep two in order.
             "run.sh": f"exec 2>&1\nset -e -o pipefail\n{script}".encode(),
         },
         {**theirs, **ours, **{f"GPUMATRIX_{name}": value for name, value in flags.items()}},
+        unaddressed={f"environment/{name}": source for name, source in environment.others.items()},
     )
 
 
@@ -151,19 +159,15 @@ def input_rules(target: Target, spec: ImageSpec, root: Path) -> Iterator[tuple[s
     named = [*spec.requirements, *gatherer.names]
     if spec.name and spec.name.endswith(".sif"):
         named.append(Path(spec.name))
-    for install in spec.install:
-        yield tuple(rebuild_rules(install, pattern_for(install.folder, root)))
+    if spec.lock:
+        named += lock_paths(spec, spec.lock, root)
+    if spec.install:
+        yield tuple(rebuild_rules(spec.install, root))
     if spec.dockerfile:
         context = spec.context or root
         named += [spec.dockerfile, Path(f"{spec.dockerfile}.dockerignore"), context / ".dockerignore"]
         yield _copied(target, spec, spec.dockerfile, context, root)
     yield tuple(pattern_for(path, root) or "/**" for path in named)
-
-
-def pattern_for(path: Path, root: Path) -> str:
-    """The pattern for just this file or folder; empty for `root` itself."""
-    relative = os.path.relpath(path, root)
-    return "" if relative == "." else "/" + re.sub(r"[\\*?\[\]]| $", r"\\\g<0>", relative)
 
 
 def _copied(target: Target, spec: ImageSpec, dockerfile: Path, context: Path, root: Path) -> tuple[str, ...]:

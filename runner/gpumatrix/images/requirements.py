@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -40,8 +41,9 @@ def gather_requirements(paths: Sequence[Path], root: Path) -> Files:
 
 
 class RequirementsGatherer:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, is_left_out: Callable[[Path], bool] = lambda path: False) -> None:
         self.root = root
+        self.is_left_out = is_left_out  # of the local packages
         self.files: dict[str, bytes | Path] = {}
         self.constraints: list[str] = []
         self.names: dict[Path, str] = {}
@@ -54,13 +56,17 @@ class RequirementsGatherer:
         if not text.isascii() and (declared := _OTHER_CODING.match(text)):  # pip would read other characters
             raise UsageError(f"{path} declares the encoding {declared[1]}. Save it as UTF-8, without that line.")
         text = _CODING.sub(r"\1charset", text)  # the copy is UTF-8, whatever the original declared
-        lines = [
+        rewritten = self.rewrite(text, path, parents)
+        name = self._name(path)
+        self.files[name] = rewritten.encode()
+        return name
+
+    def rewrite(self, text: str, path: Path, parents: tuple[Path, ...]) -> str:
+        """The text of the file at `path`, with the gathered copies in place of what it names."""
+        return "\n".join(
             self._rewrite(statement, path.parent, f"{path}:{number}", parents) or original
             for number, statement, original in _statements(text)
-        ]
-        name = self._name(path)
-        self.files[name] = "\n".join(lines).encode()
-        return name
+        )
 
     def _name(self, path: Path) -> str:
         label = re.sub(r"[^\w.-]", "_", path.name, flags=re.ASCII) if path.is_file() else "folder"
@@ -112,6 +118,8 @@ class RequirementsGatherer:
             if path.is_absolute() or ";" in (package["rest"] or ""):
                 return None  # it may lie in the base image, or be meant for another platform
             raise UsageError(f"{where}: {place} does not exist. Give its path from {self.root}.")
+        if self.is_left_out(Path(os.path.normpath(found))):
+            return "# the project itself"
         if self.root.is_relative_to(found.resolve()):
             raise UsageError(
                 f"{where}: {statement!r} is the project itself, so each edit would rebuild the image.\n"

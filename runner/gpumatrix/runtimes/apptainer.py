@@ -26,6 +26,7 @@ from gpumatrix.runtimes.container import (
     BOOT_SCRIPT,
     ProcessContainer,
     RunningContainer,
+    activated,
     python_command,
     run_on_terminal,
     starting,
@@ -70,7 +71,7 @@ class ApptainerRuntime(Runtime):
 
     def shell(self, launch: Launch, script: str, env: Mapping[str, str]) -> int:
         with starting("Apptainer") as held:
-            return run_on_terminal(*self._command(launch, ["bash", "-c", script], env, held), self.matrix.root)
+            return run_on_terminal(*self._command(launch, activated("bash", "-c", script), env, held), self.matrix.root)
 
     def _command(
         self, launch: Launch, inside: Sequence[str], extra: Mapping[str, str], held: ExitStack

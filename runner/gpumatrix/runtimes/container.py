@@ -23,6 +23,7 @@ AGENT_FOLDER = "/gpumatrix/agent"  # where a container has the folder of that sc
 _KEPT_STDERR = 8192
 _KILL_SECONDS = 5.0  # a process inside a driver call may not die at once
 
+_ACTIVATE = "/usr/local/share/gpumatrix/activate"  # as images/inside/install_environment.py writes it
 _FIND_PYTHON = """
 python=$(command -v python3 || command -v python) && exec "$python" "$@"
 echo "the image has neither python3 nor python on its PATH ($PATH)." \\
@@ -33,7 +34,12 @@ exit 127
 
 def python_command(*arguments: str) -> list[str]:
     """Runs whichever Python the image has."""
-    return ["/bin/sh", "-c", _FIND_PYTHON, "gpumatrix", *arguments]
+    return activated("/bin/sh", "-c", _FIND_PYTHON, "gpumatrix", *arguments)
+
+
+def activated(*command: str) -> list[str]:
+    """Runs it in the tests' environment, where the image is one that gpumatrix has built."""
+    return ["/bin/sh", "-c", '[ ! -x "$0" ] || exec "$0" "$@"; exec "$@"', _ACTIVATE, *command]
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ from gpumatrix.runtimes.container import (
     BOOT_SCRIPT,
     ContainerExit,
     RunningContainer,
+    activated,
     python_command,
     receive,
     run_on_terminal,
@@ -99,7 +100,7 @@ class DockerRuntime(Runtime):
             terminal = {"TERM": os.environ.get("TERM", "xterm")} if os.isatty(0) and os.isatty(1) else {}
             setup = replace(setup, env={**setup.env, **terminal, **env})
             gpus = next(ways_to_pass(launch.gpus, self._engine.info, self.matrix.mounts))
-            request = {**container_request(launch, setup, gpus, ["bash", "-c", script]), "Tty": bool(terminal)}
+            request = {**container_request(launch, setup, gpus, activated("bash", "-c", script)), "Tty": bool(terminal)}
             with self._created(api, setup, request) as created:
                 code = run_on_terminal([*program, "start", "--attach", "--interactive", created], os.environ)
                 _remove(api, created)

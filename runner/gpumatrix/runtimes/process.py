@@ -23,6 +23,7 @@ from gpumatrix.runtimes.caches import cache_store
 from gpumatrix.runtimes.caller import ROOT, variables_without_secrets
 from gpumatrix.runtimes.container import BOOT_SCRIPT, ProcessContainer, RunningContainer, run_on_terminal, starting
 from gpumatrix.runtimes.interface import Launch, Runtime
+from gpumatrix.runtimes.mounts import PROJECT_VARIABLE
 from gpumatrix.runtimes.scratch import scratch_folder
 
 _CONTAINER_KEYS = ("name", "dockerfile", "context", "base", "apt", "run", "args", "network")
@@ -57,10 +58,12 @@ class ProcessRuntime(Runtime):
         if keys := [f"`{key}`" for key, given in placed.items() if given]:
             self._say_once(f"the process runtime leaves out {', '.join(keys)}: tests see this machine's own files")
         if keys := [
-            f"image.{key}" for key in _CONTAINER_KEYS if getattr(spec, key) and not (key == "args" and spec.install)
+            f"image.{key}"
+            for key in _CONTAINER_KEYS
+            if getattr(spec, key) and not (key == "args" and (spec.install or spec.lock))
         ]:
             log(Notice(f"the process runtime leaves out {', '.join(keys)}: only `--runtime docker` applies them"))
-        image = prepare_venv(spec, matrix, self._python, BuildProgress(log, self._cancellation))
+        image = prepare_venv(target, spec, matrix, self._python, BuildProgress(log, self._cancellation))
         image = with_project(image, target, spec, matrix, BuildProgress(log, self._cancellation))
         return replace(image, env=flags_on_this_machine(target, spec))
 
@@ -68,12 +71,24 @@ class ProcessRuntime(Runtime):
         with starting(launch.image.reference) as held:
             python = self._interpreter(launch, held)
             env = _environment(self.matrix, launch, python)
-            return ProcessContainer([python, str(self._boot)], self.matrix.root, env, held)
+            return ProcessContainer(
+                self._activated(launch, python, [python, str(self._boot)]), self.matrix.root, env, held
+            )
 
     def shell(self, launch: Launch, script: str, env: Mapping[str, str]) -> int:
         with starting("a shell") as held:
-            own = _environment(self.matrix, launch, self._interpreter(launch, held))
-            return run_on_terminal(["bash", "-c", script], {**own, **env}, self.matrix.root)
+            python = self._interpreter(launch, held)
+            command = self._activated(launch, python, ["bash", "-c", script])
+            return run_on_terminal(command, {**_environment(self.matrix, launch, python), **env}, self.matrix.root)
+
+    def _activated(self, launch: Launch, python: str, command: list[str]) -> list[str]:
+        """In a lock's environment, with the overlays still first on PATH."""
+        home = launch.image.home
+        if home is None or not (home / "env").exists():
+            return command
+        first = os.pathsep.join(map(os.path.dirname, (python, launch.image.reference)))
+        activate = ["/usr/bin/env", f"{PROJECT_VARIABLE}={self.matrix.root}", str(home / "activate")]
+        return [*activate, "/bin/sh", "-c", 'PATH=$0:$PATH; exec "$@"', first, *command]
 
     def _interpreter(self, launch: Launch, held: ExitStack) -> str:
         """The image's own, or else a throwaway one on top of it, where the tests may install packages."""
@@ -130,7 +145,7 @@ def _environment(matrix: Matrix, launch: Launch, python: str) -> dict[str, str]:
         if not env.keys() & {"TRITON_CACHE_DIR", "TRITON_HOME"}:
             with suppress(OSError):
                 env["TRITON_CACHE_DIR"] = str(cache_store(matrix) / "triton")
-    folders = dict.fromkeys([os.path.dirname(python), os.path.dirname(launch.image.reference)])
+    folders = dict.fromkeys(map(os.path.dirname, (python, launch.image.reference, *launch.image.below)))
     env["PATH"] = os.pathsep.join([*folders, env.get("PATH", os.defpath)])
     prefix = Path(python).parent.parent
     env.pop("VIRTUAL_ENV", None)

@@ -1,1 +1,4 @@
-"""Scripts that an image's own Python runs. The bytes of the two for the project are part of its content address."""
+"""Scripts that an image's own Python runs, in a container and in a process alike. Their bytes count for its address.
+
+They need only the standard library of Python 3.9, and travel as the package `inside`.
+"""

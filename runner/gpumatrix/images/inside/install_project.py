@@ -1,7 +1,7 @@
-"""Installs the project in this folder, and then keeps of the installed copy only what the build made.
+"""Installs the project's packages from this folder, and then keeps of the installed copy only what the build made.
 
-Its one argument is a JSON file: {"folder", "extras", "options", "env", "checkout", "root"}. All else is left to
-live_project.py, which takes it from the checkout.
+Its one argument is a JSON file, which images/project.py writes. All else is left to live_project.py, which takes it
+from the checkout.
 """
 
 from __future__ import annotations
@@ -13,14 +13,16 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 import sysconfig
 from collections import defaultdict
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote, urlsplit
+
+from .tools import PIP, Failure, pip_install
 
 FORMAT = 1
 MODULE = "_gpumatrix_project"
@@ -29,20 +31,26 @@ _CODE = (".py", *importlib.machinery.EXTENSION_SUFFIXES)
 Digests = dict[PurePosixPath, str]
 
 
-def pip_install(folder: Path, order: dict[str, Any]) -> None:
-    env = {**os.environ, **order["env"]}
+def build_variables(folder: Path) -> dict[str, str]:
+    env = dict(os.environ)
     settings = "".join(path.read_text(errors="replace") for path in folder.glob("*.toml"))
     if re.search("setuptools.scm|hatch.vcs", settings):  # they would ask git, whose history is not here
         env.setdefault("SETUPTOOLS_SCM_PRETEND_VERSION", "0.0.0")
-    pip = [sys.executable, "-u", "-m", "pip", "install", "--disable-pip-version-check", "--no-input"]
-    extras = f"[{','.join(order['extras'])}]" if order["extras"] else ""
-    wants_groups = any(word.startswith("--group") for word in order["options"])
+    return env
+
+
+def pip_options(folder: Path, package: Mapping[str, Any]) -> list[str]:
     # Without `wheel`, a pip before 23.1 runs `setup.py install`, which leaves no record of where the project came from.
     is_legacy = not ((folder / "pyproject.toml").exists() or importlib.util.find_spec("wheel"))
-    options = ["--use-pep517"] * is_legacy + order["options"]
-    for command in [[*pip, "pip>=25.1"]] * wants_groups + [[*pip, *options, f".{extras}"]]:
-        if code := subprocess.run(command, cwd=folder, env=env, stderr=subprocess.STDOUT).returncode:
-            sys.exit(code)
+    return ["--use-pep517"] * is_legacy + list(package["options"])
+
+
+def install(folder: Path, package: Mapping[str, Any], resolves: bool) -> None:
+    # A locked environment may have no pip of its own.
+    pip = [sys.executable, "-u", os.environ["GPUMATRIX_PIP"]] if "GPUMATRIX_PIP" in os.environ else PIP
+    extras = f"[{','.join(package['extras'])}]" if package["extras"] else ""
+    arguments = [*pip_options(folder, package), *["--no-deps"] * (not resolves), f".{extras}"]
+    pip_install(arguments, folder, pip, build_variables(folder))
 
 
 def installed_files(folder: Path) -> tuple[Path, list[PurePosixPath]]:
@@ -126,9 +134,13 @@ def main(order_file: str) -> None:
     top = Path.cwd()
     # Before the build, which makes copies of them.
     sources = {PurePosixPath(path.relative_to(top)): digest(path) for path in top.rglob("*") if path.is_file()}
-    pip_install(top / order["folder"], order)
-    site, files = installed_files(top / order["folder"])
-    units = [describe(site, unit, inside, sources) for unit, inside in by_unit(files).items()]
+    os.environ.update(order["env"])
+    for package in order["packages"]:
+        install(top / package["folder"], package, order["resolves"])
+    units = []
+    for package in order["packages"]:
+        site, files = installed_files(top / package["folder"])
+        units += [describe(site, unit, inside, sources) for unit, inside in by_unit(files).items()]
     manifest = {"version": FORMAT, "root": order["root"], "checkout": order["checkout"], "units": units}
     (site / f"{MODULE}.json").write_text(json.dumps(manifest))
     shutil.copy(Path(__file__).with_name("live_project.py"), site / f"{MODULE}.py")
@@ -137,4 +149,7 @@ def main(order_file: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    try:
+        main(sys.argv[1])
+    except Failure:
+        sys.exit(1)

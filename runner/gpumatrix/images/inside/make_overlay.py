@@ -12,17 +12,20 @@ import venv
 from pathlib import Path
 
 
-def is_python_script(path: Path) -> bool:
-    """Whether this interpreter runs it: by its first line, or by the prelude that installers use for long paths."""
+def python_script(path: Path) -> str | None:
+    """What this interpreter runs for it: by its first line, by the prelude for long paths, or by `write_script`."""
     try:
         with path.open("rb") as stream:
-            first, _, rest = stream.read(512).partition(b"\n")
+            first, _, rest = stream.read(4096).partition(b"\n")
     except OSError:
-        return False
+        return None
     words = first[2:].split() if first.startswith(b"#!") else []
     if not words or b"\0" in first:
-        return False
-    return rest.startswith(b"'''exec'") or os.path.realpath(os.fsdecode(words[0])) == os.path.realpath(sys.executable)
+        return None
+    if rest.startswith(os.fsencode(f"exec {shlex.quote(str(path.with_name('python')))} ")):
+        return shlex.split(os.fsdecode(rest))[2]
+    is_ours = os.path.realpath(os.fsdecode(words[0])) == os.path.realpath(sys.executable)
+    return str(path) if is_ours or rest.startswith(b"'''exec'") else None
 
 
 def write_script(path: Path, *arguments: str) -> None:
@@ -47,8 +50,8 @@ def make(folder: Path) -> None:
         write_script(folder / "bin" / name, "-m", "pip")
     for source in dict.fromkeys(scripts):
         for script in Path(source).glob("*"):
-            if not (folder / "bin" / script.name).exists() and script.is_file() and is_python_script(script):
-                write_script(folder / "bin" / script.name, str(script))
+            if not (folder / "bin" / script.name).exists() and script.is_file() and (runs := python_script(script)):
+                write_script(folder / "bin" / script.name, runs)
     print("ready" if importlib.util.find_spec("pip") else "no pip")
 
 
