@@ -22,7 +22,7 @@ from gpumatrix.errors import GpumatrixError
 from gpumatrix.events import json_files
 from gpumatrix.events.secrets import masker_for
 from gpumatrix.matrix.load import find_matrix, load_matrix
-from gpumatrix.matrix.model import Matrix
+from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.output.folder import is_report
 from gpumatrix.output.runs import runs_in
 from gpumatrix.output.stale import state_dir_of, withdraw
@@ -54,6 +54,11 @@ def sessions(matrix: str | os.PathLike[str] | None = None) -> None:
     tags = {name: [name, *filter(None, [target.family])] for name, target in loaded.targets.items()}
     ran: list[Path] = []  # the test sessions' folders, in this call of nox
 
+    def tags_of_cell(target: str, group: Group) -> list[str]:
+        """What is optional runs only when it is named."""
+        of_group = [] if loaded.targets[target].optional else [group.name, *(() if group.optional else group.tags)]
+        return [*of_group, *(() if group.optional else tags[target])]
+
     @nox.session(name="matrix", python=False)
     def everything(session: nox.Session) -> None:
         """Run all that this machine can, and print the table."""
@@ -69,11 +74,7 @@ def sessions(matrix: str | os.PathLike[str] | None = None) -> None:
     @nox.session(python=False, default=False)
     @nox.parametrize(
         "target,group",
-        [
-            # An optional group runs only when it is named.
-            nox.param(t, g.name, id=f"{t}-{g.name}", tags=[g.name, *(() if g.optional else (*tags[t], *g.tags))])
-            for t, g in cells
-        ],
+        [nox.param(t, g.name, id=f"{t}-{g.name}", tags=tags_of_cell(t, g)) for t, g in cells],
     )
     def test(session: nox.Session, target: str, group: str) -> None:
         """Run one group on one target."""

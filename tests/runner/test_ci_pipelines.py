@@ -36,6 +36,7 @@ RICH = {
             "runners": [runners("one", gpus=1), {"gpus": 8, "github": {"group": "big"}, "gitlab": 8, "buildkite": 8}],
         },
         LONG: {"gpu": "ada", "image": {"registry": "registry.example.invalid/ci"}, "runners": runners("one")},
+        "on": {"gpu": "ada", "optional": True, "runners": [runners("one")]},
     },
     "groups": {
         "1e3": {"tests": "tests", "shards": 3, "paths": [f"src/{i}/" for i in range(70)], "secrets": "HF_TOKEN"},

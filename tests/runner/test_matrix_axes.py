@@ -34,6 +34,19 @@ def test_each_combination_is_a_target_named_for_it(tmp_path):
     assert matrix.waivers[0].targets == tuple(adas)
 
 
+def test_exclude_leaves_out_combinations_also_those_that_could_not_be_built(tmp_path):
+    text = """
+version: 1
+image: {cuda: [12.4, 13.0], args: {V: [1, 2, 3]}, exclude: [{cuda: 13.0, args: {V: [1, 2]}}]}
+targets:
+  ada: {gpu: ada}
+  blackwell: {gpu: blackwell, image: {exclude: {cuda: 12.4}}}
+groups: {g: {tests: t}}
+"""
+    adas = ["ada-cuda12.4-v1", "ada-cuda12.4-v2", "ada-cuda12.4-v3", "ada-cuda13.0-v3"]
+    assert list(load_text(tmp_path, text).targets) == [*adas, "blackwell-cuda13.0-v3"]
+
+
 @pytest.mark.parametrize(
     ("parts", "said"),
     [
@@ -45,6 +58,12 @@ def test_each_combination_is_a_target_named_for_it(tmp_path):
         ({"top": f"image: {{args: {{{', '.join(f'A{i}: [1, 2]' for i in range(60))}}}}}"}, "the limit is 100"),
         ({"top": "image: {cuda: [12.8, 13.0]}", "group": "tests: t, image: {cuda: 12.4}"}, 'overrides "cuda"'),
         ({"group": "tests: t, image: {cuda: [12.8, 13.0]}"}, "not a list"),
+        ({"top": "image: {cuda: [12.8, 13.0], exclude: {cuda: 12.4}}"}, "no combination of the lists"),
+        ({"top": "image: {cuda: [12.8, 13.0], exclude: {cuda: [12.8, 13.0]}}"}, "leaves none of its versions"),
+        ({"top": "image: {cuda: [12.8, 13.0], exclude: {cdua: 12.8}}"}, 'Did you mean "cuda"'),
+        ({"top": "image: {cuda: [12.8, 13.0], exclude: [{}]}"}, "not an empty one"),
+        ({"top": "image: {cuda: [12.8, 13.0], exclude: [cuda12.8]}"}, "expected a mapping such as"),
+        ({"group": "tests: t, image: {exclude: {cuda: 12.8}}"}, "only targets vary"),
     ],
 )
 def test_a_mistake_in_an_axis(tmp_path, parts, said):

@@ -40,11 +40,16 @@ def audit_files(matrix: Matrix, files: Sequence[str]) -> Audit:
         ]
         for group in matrix.groups.values()
     }
+    optional = {
+        name
+        for name, group in matrix.groups.items()
+        if group.optional or all(matrix.targets[target].optional for target in group.targets)
+    }
     return Audit(
         len(named),
         [file for file, waiver in excuses.items() if waiver is None],
         {file: waiver.reason for file, waiver in excuses.items() if waiver},
-        [file for file, groups in named.items() if groups and all(matrix.groups[name].optional for name in groups)],
+        [file for file, groups in named.items() if groups and optional.issuperset(groups)],
         {group: list(dict.fromkeys(paths)) for group, paths in empty.items() if paths},
     )
 

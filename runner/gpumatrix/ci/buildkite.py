@@ -137,8 +137,10 @@ def _jobs_in(step: Document) -> int:
 
 def _steps(jobs: BuildkiteJobs, plan: PipelinePlan | None) -> list[Document]:
     """All that follow the plan step; with no plan, for any build."""
-    due = [c for c in jobs.cells if (c.group.name in plan.groups if plan else not c.group.optional)]
-    on_request = [c for c in jobs.cells if c.group.optional and (plan is None or c.group.name in plan.left_out)]
+    buttons = {cell.name: _buttons(jobs, cell) for cell in jobs.cells}
+    is_due = {c.name: plan.is_due(c.target, c.group.name) if plan else not buttons[c.name] for c in jobs.cells}
+    due = [cell for cell in jobs.cells if is_due[cell.name]]
+    on_request = [cell for cell in jobs.cells if buttons[cell.name] and not is_due[cell.name]]
     builds = [b for b in jobs.builds if plan is None or (not plan.fork and any(cell.build == b for cell in due))]
     planned = [] if plan else [_PLAN_KEY]  # an empty list still frees a step from the block steps above it
     steps = [
@@ -146,14 +148,14 @@ def _steps(jobs: BuildkiteJobs, plan: PipelinePlan | None) -> list[Document]:
         | {"depends_on": planned}
         for build in builds
     ]
-    for group in dict.fromkeys(cell.group.name for cell in on_request):
+    for key, label in {key: label for cell in on_request for key, label in buttons[cell.name].items()}.items():
         # A block step that its `if` omits holds nothing back.
-        block = {"block": f"run {group}", "key": _key("ask", group), "depends_on": planned}
+        block = {"block": label, "key": key, "depends_on": planned}
         steps.append({**block, "blocked_state": "passed", **({} if plan else {"if": _WITHOUT_OPTIONAL})})
     for asks, cells in ((False, due), (True, on_request)):
         for cell in cells:
             after = [_key("build", cell.build.name)] if cell.build and cell.build in builds else []
-            steps.append(_test_step(jobs, cell, [*planned, *after, *[_key("ask", cell.group.name)] * asks]))
+            steps.append(_test_step(jobs, cell, [*planned, *after, *(buttons[cell.name] if asks else ())]))
     if plan or not on_request:
         return [*steps, _report_step(jobs, "gpumatrix-report", planned, due)]
     # A report that waited for a step behind a button would never come.
@@ -162,6 +164,16 @@ def _steps(jobs: BuildkiteJobs, plan: PipelinePlan | None) -> list[Document]:
         _report_step(jobs, "gpumatrix-report", planned, due) | {"if": _WITHOUT_OPTIONAL},
         _report_step(jobs, "gpumatrix-report-all", planned, jobs.cells) | {"if": _WITH_OPTIONAL},
     ]
+
+
+def _buttons(jobs: BuildkiteJobs, cell: CellJob[BuildkiteRunner]) -> dict[str, str]:
+    """The labels, by key, of the block steps that an optional cell waits behind."""
+    target = jobs.matrix.targets[cell.target]
+    name = target.family or target.name
+    return {
+        **({_key("ask", cell.group.name): f"run {cell.group.name}"} if cell.group.optional else {}),
+        **({_key("allow", name): f"run on {name}"} if target.optional else {}),
+    }
 
 
 def _step(jobs: BuildkiteJobs, label: str, key: str, lines: Sequence[str]) -> Document:

@@ -11,7 +11,7 @@ from pathlib import Path
 from gpumatrix.changed_since import left_out_since
 from gpumatrix.ci import buildkite, github
 from gpumatrix.ci.download import NoReport
-from gpumatrix.ci.jobs import OPTIONAL, CiEvent
+from gpumatrix.ci.jobs import OPTIONAL, CiEvent, optional_names
 from gpumatrix.ci.pipelines import SYSTEMS, jobs_for, note
 from gpumatrix.ci.plan import HISTORY_FILE, PLAN_FILE, PipelinePlan
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
@@ -21,6 +21,8 @@ from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.folder import refuse_foreign
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.files import JSON
+
+_ON_REQUEST = "optional: it runs nightly, or on request"
 
 
 def start(matrix: Matrix, system: str, folder: Path, *, dynamic: bool) -> ExitCode:
@@ -47,19 +49,28 @@ def start(matrix: Matrix, system: str, folder: Path, *, dynamic: bool) -> ExitCo
 
 
 def _decide(matrix: Matrix, system: str, event: CiEvent) -> PipelinePlan:
-    optional = [group.name for group in matrix.groups.values() if group.optional]
     asked = "all" if event.nightly else os.environ.get(OPTIONAL) or "none"
-    # On the other systems each optional group has a button of its own.
-    allowed = ["none", "all", *(optional if system == "github" else ())]
+    # On the other systems each optional group or target has a button of its own.
+    allowed = ["none", "all", *(optional_names(matrix) if system == "github" else ())]
     if asked not in allowed:
         raise UsageError(f'{OPTIONAL} is "{asked}"; expected one of {", ".join(allowed)}.')
     left_out = left_out_since(matrix, event.base, note) if event.base and asked != "all" else {}
-    for name in optional:
+    for name in (name for name, group in matrix.groups.items() if group.optional):
         left_out.pop(name, None)
-        if asked != "all" and name != asked:
-            left_out[name] = "optional: it runs nightly, or on request"
+        if asked not in ("all", name):
+            left_out[name] = _ON_REQUEST
+    targets = {
+        name: _ON_REQUEST for name, t in matrix.targets.items() if t.optional and asked not in ("all", name, t.family)
+    }
+    due = [
+        (t, name) for name, g in matrix.groups.items() if name not in left_out for t in g.targets if t not in targets
+    ]
+    if asked not in ("none", "all") and not any(asked in (t, matrix.targets[t].family, name) for t, name in due):
+        raise UsageError(
+            f'"{asked}" alone runs nothing: each of its cells has an optional group and target. Ask for all.'
+        )
     return PipelinePlan(
-        [name for name in matrix.groups if name not in left_out], left_out, event.fork, None if event.base else system
+        list(dict.fromkeys(name for _, name in due)), left_out, event.fork, None if event.base else system, targets
     )
 
 

@@ -107,7 +107,12 @@ def last_report() -> bytes | None:
 
 
 def write_outputs(jobs: Jobs[GithubRunner], plan: PipelinePlan) -> None:
-    due = [(job.id, cell) for job in _test_jobs(jobs) for cell, _ in job.shards if cell.group.name in plan.groups]
+    due = [
+        (job.id, cell)
+        for job in _test_jobs(jobs)
+        for cell, _ in job.shards
+        if plan.is_due(cell.target, cell.group.name)
+    ]
     builds = [_build_id(jobs, cell.build) for _, cell in due if cell.build and not plan.fork]
     outputs = {
         "jobs": list(dict.fromkeys([*builds, *(job_id for job_id, _ in due)])),

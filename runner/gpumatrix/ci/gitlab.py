@@ -116,11 +116,15 @@ def _build_job(jobs: Jobs[GitlabRunner], build: BuildJob) -> Document:
     return {**_job("build", jobs.runner), "needs": (_PLAN_JOB,), **engine, "script": script}
 
 
+def _on_request() -> list[Document]:
+    asked = f'$CI_PIPELINE_SOURCE == "schedule" || ${OPTIONAL} == "all"'
+    return [{"if": asked}, OneLine(when="manual", allow_failure=True)]
+
+
 def _group_template(jobs: Jobs[GitlabRunner], group: Group, triggers: Triggers) -> Document:
     rules: list[Document] = []
     if group.optional:
-        asked = f'$CI_PIPELINE_SOURCE == "schedule" || ${OPTIONAL} == "all"'
-        rules = [{"if": asked}, OneLine(when="manual", allow_failure=True)]
+        rules = _on_request()
     elif group.paths is not None:
         globs = _globs(jobs, group, triggers)
         rules = [{"if": f'{_IS_REQUEST.replace("==", "!=")} || ${OPTIONAL} == "all"'}]
@@ -142,6 +146,7 @@ def _test_job(jobs: Jobs[GitlabRunner], cell: CellJob[GitlabRunner]) -> Document
     shard = '"$CI_NODE_INDEX/$CI_NODE_TOTAL"' if cell.group.shards > 1 else None
     return non_empty(
         extends=f"{_BASE} {cell.group.name}",
+        rules=_on_request() if jobs.matrix.targets[cell.target].optional else [],
         tags=cell.runner.tags,
         image=cell.runner.image,
         needs=(_PLAN_JOB, *([_build_name(cell.build)] if cell.build else [])),

@@ -66,6 +66,13 @@ class CellJob(Generic[R]):
         return f"{self.target}-{self.group.name}"
 
 
+def optional_names(matrix: Matrix) -> list[str]:
+    """The groups and targets that somebody may ask a pipeline for."""
+    groups = [group.name for group in matrix.groups.values() if group.optional]
+    targets = [target.family or target.name for target in matrix.targets.values() if target.optional]
+    return list(dict.fromkeys([*groups, *targets]))
+
+
 class Jobs(Generic[R]):
     """A matrix's jobs on one CI system, whose kind of runner is R."""
 
@@ -89,7 +96,7 @@ class Jobs(Generic[R]):
 
     @property
     def optional(self) -> list[str]:
-        return [group.name for group in self.matrix.groups.values() if group.optional]
+        return optional_names(self.matrix)
 
     def command(self, *words: str) -> str:
         return shlex.join(["gpumatrix", *words, *self._where])

@@ -8,7 +8,7 @@ import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,10 @@ class PipelinePlan:
     left_out: Mapping[str, str]  # the others, with the reason
     fork: bool  # the code is from a fork, so it gets no secret and pushes no image
     system: str | None = None  # which to ask for the last report again at the end; None in a pull request
+    targets_left_out: Mapping[str, str] = field(default_factory=dict)  # with the reason
+
+    def is_due(self, target: str, group: str) -> bool:
+        return group in self.groups and target not in self.targets_left_out
 
     def write(self, folder: Path) -> None:
         (folder / PLAN_FILE).write_text(json.dumps({"version": FORMAT, **asdict(self)}, indent=1) + "\n")
@@ -43,7 +47,8 @@ def read_plan(folder: Path) -> PipelinePlan:
         if stored["version"] != FORMAT:
             raise UsageError(f"{path} is from another gpumatrix. Have every job install the same one, with ci.install.")
         groups, left_out, system = list(stored["groups"]), dict(stored["left_out"]), stored.get("system")
-        return PipelinePlan(groups, left_out, bool(stored["fork"]), system and str(system))
+        targets = dict(stored.get("targets_left_out", {}))
+        return PipelinePlan(groups, left_out, bool(stored["fork"]), system and str(system), targets)
     except (OSError, ValueError, KeyError, TypeError):
         raise UsageError(
             f"{path} is absent or damaged: the pipeline's plan job did not finish, or its artifact has expired. "
@@ -63,7 +68,9 @@ def follow_plan(
     with _registry_login(matrix):
         yield replace(
             request,
-            selection=replace(request.selection, optional=True, left_out=plan.left_out),
+            selection=replace(
+                request.selection, optional=True, left_out=plan.left_out, targets_left_out=plan.targets_left_out
+            ),
             history=request.history or last_report,
             baseline=request.baseline or last_report,
             in_pipeline=True,

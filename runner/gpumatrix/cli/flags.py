@@ -27,7 +27,7 @@ def add_cells(parser: argparse.ArgumentParser) -> None:
     add_repeatable(parser, "--group", "NAME", "only this group, which must run on some target")
     add_repeatable(parser, "--tag", "NAME", "only the groups with this tag")
     parser.add_argument("--all", action="store_true", help="every selected cell must run")
-    parser.add_argument("--optional", action="store_true", help="include the optional groups")
+    parser.add_argument("--optional", action="store_true", help="include the optional groups and targets")
 
 
 def add_changed_since(parser: argparse.ArgumentParser) -> None:

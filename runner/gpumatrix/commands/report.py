@@ -69,9 +69,8 @@ def _with_expected_cells(criteria: Criteria, matrix: Matrix, selection: Selectio
 
     asked = listings(matrix, select(matrix, replace(selection, optional=True)))
     for listing in asked:
-        group = matrix.groups[listing.group]
-        is_asked_for = not group.optional or selection.optional or group.name in selection.groups
-        if listing.state == "selected" and not is_asked_for:
+        target, group = matrix.targets[listing.target], matrix.groups[listing.group]
+        if listing.state == "selected" and selection.lacks_request_for(target, group):
             listing.state, listing.if_run = "deselected", True
             listing.reason = "optional, and none of the folders ran it"
     # `submit` merges runs whose filter it gave them itself.

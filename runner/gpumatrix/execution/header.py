@@ -93,7 +93,7 @@ def listings(matrix: Matrix, choices: Sequence[Choice]) -> list[events.CellListi
             named=choice.named,
             allow_empty=choice.group.allow_empty,
             commands=bool(choice.group.commands),
-            optional=choice.group.optional,
+            optional=choice.group.optional or choice.target.optional,
             untouched=choice.untouched,
             cuda=cuda.rpartition(".")[0] if (cuda := choice.group.images[choice.target.name].cuda) else None,
             tests_cuda=choice.target.tests_cuda and cuda == choice.target.image.cuda,

@@ -8,7 +8,7 @@ from typing import Any
 
 from gpumatrix.matrix.image import ImageSpec, resolve_image
 from gpumatrix.matrix.keys import keys_of, read_keys
-from gpumatrix.matrix.model import Entry, Group
+from gpumatrix.matrix.model import Entry, Group, Target
 from gpumatrix.matrix.targets import TargetDraft
 from gpumatrix.matrix.values import YamlMapping, YamlValue
 
@@ -50,7 +50,6 @@ class _GroupBuilder:
             self._make_commands()
         else:
             self._make_entries()
-        self._check_secrets()
         settings.setdefault("targets", tuple(targets))
         if settings.get("sanitizer"):
             self._keep_to_gpus(targets)
@@ -59,7 +58,15 @@ class _GroupBuilder:
         settings.pop("image", None)
         overrides = [keys.values["image"] for keys in (self.defaults, self.own) if "image" in keys.values]
         images = {each: self._image_on(targets[each], overrides) for each in settings["targets"] if each in targets}
-        return Group(name, images, **settings)
+        with_env = [target for each in images if (target := targets[each].target).env]
+        self._check_secrets(with_env)
+        by_target = {target.name: self._with_variables(target.env) for target in with_env}
+        settings["env"], settings["entries"] = self._with_variables({})
+        return Group(name, images, by_target=by_target, **settings)
+
+    def _with_variables(self, of_target: Mapping[str, str]) -> tuple[dict[str, str], tuple[Entry, ...]]:
+        env = {**self.settings["env"], **of_target, **self.own.values.get("env", {})}
+        return env, tuple(replace(entry, env={**env, **entry.env}) for entry in self.settings.get("entries", ()))
 
     def _make_commands(self) -> None:
         for name in (name for name, key in keys_of(Group).items() if key.pytest_only):
@@ -82,11 +89,11 @@ class _GroupBuilder:
         entries = []
         for keys in settings.pop("tests", ()) or [{}]:
             entry = Entry(**{"name": None, "workdir": settings.get("workdir", "."), **keys})
-            entries.append(replace(entry, args=args + entry.args, env=settings["env"] | entry.env))
+            entries.append(replace(entry, args=args + entry.args))
         settings["entries"] = tuple(entries)
 
-    def _check_secrets(self) -> None:
-        variables = set(self.settings["env"]).union(*(entry.env for entry in self.settings.get("entries", ())))
+    def _check_secrets(self, targets: Sequence[Target]) -> None:
+        variables = set(self.settings["env"]).union(*(one.env for one in (*self.settings.get("entries", ()), *targets)))
         for name in self.settings.get("secrets", ()):
             if name in variables:
                 problem = f'{name} is set in "env" too; a secret comes from the host, so remove it from "env"'

@@ -221,6 +221,47 @@ _network = kinds.matching(r"\w[\w.:-]*", "a network such as host or none", ["hos
 _registry = kinds.matching(r"\w[\w.-]*(:[0-9]+)?(/[a-z0-9._-]+)*/?", "a repository such as ghcr.io/team/ci")
 
 
+_base = kinds.matching(_REFERENCE, "an image such as ubuntu:24.04")
+
+
+@dataclass(frozen=True)
+class Exclusion:
+    """An item of `exclude`: a combination matches if it has one of the values of each key."""
+
+    written: YamlValue
+    variants: tuple[tuple[Variant, ...], ...]
+
+    cuda: ClassVar[Key] = Key(kinds.set_of(_cuda, at_least_one="version"))
+    """The CUDA versions to leave out."""
+    python: ClassVar[Key] = Key(kinds.set_of(_python, at_least_one="version"))
+    """The Python versions to leave out."""
+    base: ClassVar[Key] = Key(kinds.set_of(_base, at_least_one="image"))
+    """The base images to leave out."""
+    name: ClassVar[Key] = Key(kinds.set_of(_prebuilt, at_least_one="image"))
+    """The prebuilt images to leave out."""
+    args: ClassVar[Key] = Key(kinds.variables_of(kinds.set_of(kinds.verbatim, at_least_one="value")))
+    """The values of build arguments to leave out."""
+
+    def matches(self, image: ImageSpec) -> bool:
+        return all(any(variant.holds_in(image) for variant in either) for either in self.variants)
+
+
+@kind('a mapping such as {cuda: "12.8", python: "3.13"}', {"$ref": Exclusion})
+def _exclusion(value: YamlValue, form: str) -> Exclusion | None:
+    if value.key.startswith(("groups.", "defaults.")):
+        raise ValueError('only targets vary; choose those of a group with its "targets"')
+    if not value.is_mapping:
+        raise value.expected(form)
+    mistakes = len(value.file.mistakes)
+    keys = read_keys(value, Exclusion).values
+    named = [("args", *each) for each in keys.pop("args", {}).items()] + [(k, None, v) for k, v in keys.items()]
+    if len(value.file.mistakes) > mistakes:
+        return None
+    if not named:
+        raise ValueError(f"expected {form}, not an empty one")
+    return Exclusion(value, tuple(tuple(Variant(k, argument, v, "") for v in values) for k, argument, values in named))
+
+
 @dataclass(frozen=True)
 class ImageSpec:
     """How to get an image. Paths are absolute, and `cuda` has three parts."""
@@ -244,7 +285,7 @@ class ImageSpec:
     """The system packages to install."""
     run: tuple[str, ...] = _image_key(kinds.commands, ())
     """Shell commands to run while the image is built."""
-    base: str | None = _image_key(_varying(kinds.matching(_REFERENCE, "an image such as ubuntu:24.04")))
+    base: str | None = _image_key(_varying(_base))
     """An image to build on, in place of `nvidia/cuda`."""
     dockerfile: Path | None = _image_key(kinds.existing("file"))
     """A Dockerfile of your own to build the image from. It must exist."""
@@ -258,6 +299,8 @@ class ImageSpec:
     """A repository to pull the image from before building it. `--push` pushes there."""
     name: str | None = _image_key(_varying(_prebuilt))
     """A prebuilt image to use as it is, so that nothing is built."""
+    exclude: ClassVar[Key] = Key(kinds.list_of(_exclusion))
+    """The combinations of the lists' values that get no target."""
 
     @property
     def is_pushed(self) -> bool:
@@ -287,6 +330,7 @@ def resolve_image(layers: Iterable[YamlMapping], target: str, gpu: GpuSpec | Non
         written.update(layer.written)
     if "context" in keys and "dockerfile" not in written:
         written["context"].reject('a context is for a Dockerfile of your own; add "dockerfile", or remove this key')
+    keys.pop("exclude", None)
     image = ImageSpec(**keys)
     if gpu is not None and image.cuda is not None and image.name is None:
         _check_cuda(written["cuda"], image.cuda, target, gpu)

@@ -91,6 +91,11 @@ class Target:
     """Overrides the keys of the top-level `image` for this target."""
     runners: Runners = key(runner_list, Runners())
     """Tells each CI system, and Slurm, how to find this target's machines."""
+    env: Mapping[str, str] = key(kinds.variables, {})
+    """Environment variables for every group on this target. They override those of `defaults`, and a group's own
+    override them."""
+    optional: bool = key(kinds.boolean, False)
+    """An optional target runs only when you name it, or pass `--optional`."""
     family: str | None = None  # the target as it was written, where lists made several of it
     tests_cuda: bool = False  # it exists to test its image's CUDA version
 
@@ -149,6 +154,8 @@ class Group:
     name: str
     images: Mapping[str, ImageSpec] = field(default_factory=dict)  # by target, with the group's `image` applied
     entries: tuple[Entry, ...] = ()  # made of `tests` and `args`; empty exactly when there are commands
+    # For each target that has an `env`: the group's variables and entries with that folded in.
+    by_target: Mapping[str, tuple[Mapping[str, str], tuple[Entry, ...]]] = field(default_factory=dict)
 
     tests: ClassVar[Key] = Key(_sessions, pytest_only=True)
     """What pytest collects: paths, globs, node ids, or module names if `args` has `--pyargs`. They may exist only in
@@ -208,6 +215,13 @@ class Group:
     """The files whose change makes the group run under `--changed-since`. Without this key, every change does."""
     allow_empty: bool = key(kinds.boolean, False)
     """Whether a cell passes although no test ran in it."""
+
+    def on(self, target: Target) -> Group:
+        """As it runs there."""
+        if target.name not in self.by_target:
+            return self
+        env, entries = self.by_target[target.name]
+        return replace(self, env=env, entries=entries)
 
     @property
     def has_sole_worker(self) -> bool:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpumatrix.matrix.image import Variant, resolve_image
+from gpumatrix.matrix.image import Exclusion, Variant, resolve_image
 from gpumatrix.matrix.keys import read_keys
 from gpumatrix.matrix.kinds import NAME
 from gpumatrix.matrix.model import MAX_TARGETS, Target
@@ -27,8 +27,9 @@ class TargetDraft:
 def read_targets(written: Mapping[str, YamlValue], top_image: YamlMapping | None) -> dict[str, TargetDraft]:
     targets = {}
     taken = {name.lower() for name in written}
+    is_used: dict[YamlValue, bool] = {}  # by item of `exclude`
     for written_name, value in written.items():
-        for draft in _expand(written_name, value, top_image):
+        for draft in _expand(written_name, value, top_image, is_used):
             name = draft.target.name
             if draft.variants and (name.lower() in taken or not NAME.fullmatch(name)):
                 problem = "is taken" if name.lower() in taken else "is too long"
@@ -38,6 +39,8 @@ def read_targets(written: Mapping[str, YamlValue], top_image: YamlMapping | None
         if len(targets) > MAX_TARGETS:
             value.reject(f"with this one, lists make over {MAX_TARGETS} targets, the limit")
             raise value.file.error()
+    for item in (item for item, used in is_used.items() if not used):
+        item.reject("no combination of the lists has these values; correct them, or remove this item")
     return {
         name: replace(draft, target=replace(draft.target, tests_cuda=_tests_cuda(draft, targets.values())))
         for name, draft in targets.items()
@@ -52,16 +55,18 @@ def _tests_cuda(draft: TargetDraft, drafts: Iterable[TargetDraft]) -> bool:
     return varies and draft.target.gpu is not None and draft.target.image.cuda is not None
 
 
-def _expand(name: str, value: YamlValue, top_image: YamlMapping | None) -> list[TargetDraft]:
+def _expand(
+    name: str, value: YamlValue, top_image: YamlMapping | None, is_used: dict[YamlValue, bool]
+) -> list[TargetDraft]:
     if not value.is_mapping:
         value.reject(str(value.expected("a mapping such as {gpu: hopper} or {gpu: none}")))
     keys: dict[str, Any] = {"gpu": None} | (read_keys(value, Target).values if value.is_mapping else {})
     layers = [layer for layer in (top_image, keys.pop("image", None)) if layer is not None]
 
-    def draft(*variants: Variant) -> TargetDraft:
+    def draft(*variants: Variant, checked: bool = False) -> TargetDraft:
         own = [replace(layer, values=_pick(layer.values, variants)) for layer in layers]
         full_name = "-".join([name, *(variant.label for variant in variants)])
-        image = resolve_image(own, name, keys["gpu"])
+        image = resolve_image(own, name, keys["gpu"] if checked else None)
         return TargetDraft(Target(full_name, image=image, family=name if variants else None, **keys), own, variants)
 
     # A target that picks another source of its image drops some of the top level's keys, and their lists too.
@@ -69,7 +74,21 @@ def _expand(name: str, value: YamlValue, top_image: YamlMapping | None) -> list[
     if (count := math.prod(map(len, lists))) > MAX_TARGETS:
         value.reject(f"its lists make {count:,} targets, and the limit is {MAX_TARGETS}")
         return [draft()]
-    return [draft(*variants) for variants in itertools.product(*lists)]
+    kept = list(itertools.product(*lists))
+    images = [(variants, draft(*variants).target.image) for variants in kept if variants]
+    for exclusion in _exclusions_in(layers):
+        matching = [variants for variants, image in images if exclusion.matches(image)]
+        is_used[exclusion.written] = is_used.get(exclusion.written, False) or bool(matching)
+        kept = [variants for variants in kept if variants not in matching]
+    if not kept:
+        value.reject('"exclude" leaves none of its versions; exclude less, or remove the target')
+        return [draft()]
+    return [draft(*variants, checked=True) for variants in kept]
+
+
+def _exclusions_in(layers: Sequence[YamlMapping]) -> list[Exclusion]:
+    """A target's add to those of the top level."""
+    return [exclusion for layer in layers for exclusion in layer.values.get("exclude", ())]
 
 
 def _lists_in(layers: Sequence[YamlMapping]) -> list[list[Variant]]:

@@ -54,6 +54,15 @@ class Selection:
     optional: bool = False
     narrowing: Narrowing = field(default_factory=Narrowing)
     left_out: Mapping[str, str] = field(default_factory=dict)  # groups that --changed-since leaves out, and why
+    targets_left_out: Mapping[str, str] = field(default_factory=dict)  # likewise, by a pipeline's plan
+
+    def names(self, target: Target) -> bool:
+        return target.name in self.targets or target.family in self.targets
+
+    def lacks_request_for(self, target: Target, group: Group) -> bool:
+        """Whether the cell is optional, and nothing here asks for it."""
+        unnamed = (group.optional and group.name not in self.groups) or (target.optional and not self.names(target))
+        return unnamed and not self.optional
 
 
 @dataclass(frozen=True)
@@ -83,7 +92,6 @@ def select(matrix: Matrix, selection: Selection) -> list[Choice]:
     groups = matrix.groups.values()
     names = target_names(matrix.targets.values())
     _check_names("target", selection.targets, names)
-    selection = replace(selection, targets=tuple(target for name in selection.targets for target in names[name]))
     _check_names("group", selection.groups, matrix.groups)
     _check_names("tag", selection.tags, [tag for group in groups for tag in group.tags])
     _check_names("entry", selection.narrowing.entries, [e.name for group in groups for e in group.entries if e.name])
@@ -92,9 +100,10 @@ def select(matrix: Matrix, selection: Selection) -> list[Choice]:
         for group in groups:
             if target.name in group.targets:
                 reason = _why_not_wanted(target, group, selection)
-                required = selection.all or target.name in selection.targets
+                required = selection.all or selection.names(target)
                 named = bool(selection.groups or selection.tags)
-                choices.append(Choice(target, group, "deselected" if reason else "selected", reason, required, named))
+                state: Literal["selected", "deselected"] = "deselected" if reason else "selected"
+                choices.append(Choice(target, group.on(target), state, reason, required, named))
     _check_something_is_left(matrix, selection, choices)
     return [_narrowed(_unless_left_out(choice, selection), selection.narrowing) for choice in choices]
 
@@ -124,21 +133,22 @@ def wanted_on(inventory: Inventory, matrix: Matrix, selection: Selection) -> lis
 
 
 def _why_not_wanted(target: Target, group: Group, selection: Selection) -> str | None:
-    if selection.targets and target.name not in selection.targets:
+    if selection.targets and not selection.names(target):
         return "its target was not named"
-    if group.name in selection.groups:
-        return None
-    if (selection.groups or selection.tags) and not {*group.tags} & {*selection.tags}:
+    is_named = group.name in selection.groups or {*group.tags} & {*selection.tags}
+    if (selection.groups or selection.tags) and not is_named:
         return "its group was not named"
     failed_before = (target.name, group.name) in (selection.narrowing.failed or ())
-    if group.optional and not selection.optional and not failed_before:
+    if selection.lacks_request_for(target, group) and not failed_before:
         return "optional: it runs when named, or with --optional"
     return None
 
 
 def _unless_left_out(choice: Choice, selection: Selection) -> Choice:
-    reason = selection.left_out.get(choice.group.name)
-    on_request = choice.group.optional and choice.group.name in selection.groups
+    target, group = choice.target, choice.group
+    reason = selection.targets_left_out.get(target.name) or selection.left_out.get(group.name)
+    # As when somebody presses the button of one of a pipeline's jobs.
+    on_request = group.name in selection.groups and (group.optional or (target.optional and selection.names(target)))
     if reason is None or on_request or choice.state != "selected":
         return choice
     return replace(choice, state="deselected", reason=reason, untouched=True)
@@ -171,12 +181,14 @@ def _check_something_is_left(matrix: Matrix, selection: Selection, choices: list
     wanted = [choice for choice in choices if choice.state == "selected"]
     for name in selection.groups:
         if not any(choice.group.name == name for choice in wanted):
-            raise UsageError(
-                f'Group "{name}" runs on {", ".join(matrix.groups[name].targets)}, '
+            problem = (
                 f"and not on {', '.join(selection.targets)}. Name one of its targets, or add to its `targets`."
+                if selection.targets
+                else "and all of those are optional. Name one with --target, or add --optional."
             )
+            raise UsageError(f'Group "{name}" runs on {", ".join(matrix.groups[name].targets)}, {problem}')
     if not wanted and selection.narrowing.failed is None:
         raise UsageError(
-            "This selection has no cell: the groups are optional, or do not list these targets. "
-            "Name a group with --group, or add --optional."
+            "This selection has no cell: the groups or targets are optional, or the groups do not list these targets. "
+            "Name one with --group or --target, or add --optional."
         )
