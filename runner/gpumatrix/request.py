@@ -100,7 +100,7 @@ class Request:
         for target, spec in images.items():
             if name := self.images.get(target) or self.images.get(None):
                 cuda = spec.cuda if matrix.targets[target].tests_cuda else None
-                images[target] = ImageSpec(name=name, network=spec.network, cuda=cuda)
+                images[target] = ImageSpec(name=name, network=spec.network, cuda=cuda, entrypoint=spec.entrypoint)
         workers = group.workers if self.workers is None or group.commands else self.workers
         retries = group.retries if self.retries is None else self.retries
         return replace(group, images=images, workers=workers, retries=retries)

@@ -1,9 +1,12 @@
 """Images, as `build` and `run` show them."""
 
+import io
 import re
 import uuid
 
 import pytest
+
+from gpumatrix.images.engine import connect
 
 FAMILIES = {"ada": {"gpu": "ada"}, "hopper": {"gpu": "hopper"}}
 
@@ -46,3 +49,18 @@ def test_an_image_without_pytest_says_so(in_docker):
     in_docker.suite("def test_ok(): pass")
     run = in_docker.run("--image", in_docker.base_image)
     assert (run.code, "pytest is not installed" in run.cell["reason"]) == (1, True)
+
+
+@pytest.mark.slow
+def test_the_flags_suit_the_nvcc_of_the_base(in_docker):
+    with connect().client() as api:
+        text = f"FROM {in_docker.base_image}\nENV CUDA_VERSION=12.8.1"
+        list(api.build(fileobj=io.BytesIO(text.encode()), tag="gpumatrix-test-cuda", rm=True))
+    image = {
+        "base": "gpumatrix-test-cuda",
+        "network": "host",
+        "run": 'test "$TORCH_CUDA_ARCH_LIST $CUDAARCHS" = "10.0 100"',
+    }
+    in_docker.matrix({"image": image, "targets": {"blackwell": {"gpu": "blackwell"}}})
+    build = in_docker.call("build")
+    assert build.code == 0, build

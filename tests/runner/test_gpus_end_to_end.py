@@ -308,3 +308,11 @@ def test_a_gpu_that_takes_one_process_gets_one_at_a_time(project):
         print(json.dumps(hello(Job(choice), [gpu.uuid])), file=agent.stdin, flush=True)
         said = (json.loads(line)["op"] for line in agent.stdout)
         assert next(op for op in said if op in ("proven", "ready")) == "proven"
+
+
+def test_jetson_orin_whose_uuid_has_no_prefix_passes_the_proof(project):
+    fleet = project.with_gpus("Orin")
+    project.matrix({"targets": {"orin": {"gpu": "8.7"}}})
+    project.suite("def test_gpu(): stub_gpu.allocate(1)")
+    run = project.run()
+    assert run.code == 0 and run.results["test_gpu"]["gpus"] == fleet.uuids, run

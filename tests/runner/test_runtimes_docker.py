@@ -12,6 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from docker import APIClient
+from docker.errors import APIError
 
 from gpumatrix.agent import ownership
 from gpumatrix.errors import InfrastructureError
@@ -223,13 +225,57 @@ cuda.cuInit(0); cuda.cuDeviceGetCount(ctypes.byref(count)); print(count.value)" 
 def test_an_engine_whose_toolkit_is_missing_passes_the_driver_itself(bench, monkeypatch):
     fleet = Fleet(bench.folder / "fleet", ["L4", "H100", "H100"])
     monkeypatch.setenv("LD_LIBRARY_PATH", str(fleet.folder))
-    engine = replace(connect(), info={**connect().info, "Runtimes": {"nvidia": {}}})
+    write(bench.folder / "bin/nvidia-container-runtime-hook", "").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{bench.folder / 'bin'}")
     launch = bench.launch(gpus=tuple(Gpu(name, "H100", (9, 0), 1, minor=200) for name in fleet.uuids[1:]))
-    container = bench.runtime(engine=engine, mounts=(Mount(fleet.folder, "/fleet"),)).start(launch)
+    runtime = bench.runtime(mounts=(Mount(fleet.folder, "/fleet"),))
+    assert runtime.shell(launch, f"exit $({COUNT_GPUS})", {}) == 2
+    container = runtime.start(launch)
     assert ask(container, f"echo $CUDAARCHS; {COUNT_GPUS}") == "90\n2"
     container.stop(30)
     container = bench.runtime().start(launch)
     ask(container, "python3 -c \"import ctypes; ctypes.CDLL('libcuda.so.1').cuInit\"")
+    container.stop(30)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "invoking the NVIDIA Container Runtime Hook directly (e.g. specifying the docker --gpus flag) is not supported",
+        "nvidia-container-cli: mount error: failed to add device rules: operation not permitted",
+    ],
+    ids=["cdi mode", "rootless"],
+)
+def test_a_toolkit_whose_hook_refuses_is_asked_through_its_runtime(bench, monkeypatch, refusal):
+    create, asked = APIClient.create_container_from_config, []
+
+    def with_a_toolkit(api, config):
+        if config["HostConfig"]["DeviceRequests"]:
+            raise APIError("", explanation=refusal)
+        asked.append(config["HostConfig"].pop("Runtime"))
+        return create(api, config)
+
+    monkeypatch.setattr(APIClient, "create_container_from_config", with_a_toolkit)
+    engine = replace(connect(), info={**connect().info, "Runtimes": {"nvidia": {}}})
+    container = bench.runtime(engine=engine).start(bench.launch(gpus=(Gpu("GPU-a", "H100", (9, 0), 1),)))
+    assert (ask(container, "echo $NVIDIA_VISIBLE_DEVICES"), asked) == ("GPU-a", ["nvidia"])
+    container.stop(30)
+
+
+def test_the_toolkits_variables_are_there_as_the_container_is_made(in_docker):
+    env = {"NVIDIA_DRIVER_CAPABILITIES": "all", "OTHER": "1"}
+    in_docker.matrix(env=env, commands="tr '\\0' '\\n' < /proc/1/environ > first")
+    run = in_docker.run()
+    assert run.code == 0, run
+    assert "NVIDIA_DRIVER_CAPABILITIES=all" in in_docker.lines("first") and "OTHER=1" not in in_docker.lines("first")
+
+
+def test_a_mounted_device_is_passed_as_one(bench):
+    mounts = (Mount(Path("/dev/zero"), "/dev/more/zero"), Mount(Path("/dev/null"), "/etc/issue"))
+    container = bench.runtime(mounts=mounts).start(bench.launch())
+    assert ask(container, "cat /etc/issue; head -c 3 /dev/more/zero | wc -c") == "3"
+    devices = bench.api.inspect_container(bench.containers()[0])["HostConfig"]["Devices"]
+    assert [device["PathInContainer"] for device in devices] == ["/dev/more/zero"]
     container.stop(30)
 
 

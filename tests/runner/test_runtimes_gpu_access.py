@@ -1,17 +1,18 @@
 """The requests for GPUs, against the shape that the SDK's own types give the Engine API."""
 
 import pytest
-from docker.types import DeviceRequest, HostConfig
+from docker.types import DeviceRequest, HostConfig, Ulimit
 from docker.types import Mount as ApiMount
 
 from gpumatrix.hardware.gpus import Gpu
+from gpumatrix.images.architectures import architecture_flags
 from gpumatrix.images.engine import Engine
 from gpumatrix.images.image import Image
 from gpumatrix.runtimes.caller import Caller
 from gpumatrix.runtimes.docker import DockerSetup, container_request, docker_setup
-from gpumatrix.runtimes.gpu_access import GpuAccess, device_nodes, ways_to_pass
+from gpumatrix.runtimes.gpu_access import GpuAccess, container_env, device_nodes, ways_to_pass
 from gpumatrix.runtimes.interface import Launch
-from support.containers import matrix_in, write
+from support.containers import BLACKWELL, matrix_in, write
 
 GPUS = (Gpu("GPU-a", "H100", (9, 0), 1, minor=2), Gpu("GPU-b", "H100", (9, 0), 1, minor=10))
 ELF_64, ELF_32 = b"\x7fELF\x02", b"\x7fELF\x01"
@@ -113,3 +114,40 @@ def test_on_a_rootless_engine_the_caller_is_root(tmp_path):
     engine = Engine("", {"SecurityOptions": ["name=seccomp,profile=builtin", "name=rootless"]}, {})
     setup = docker_setup(matrix_in(tmp_path), engine, Caller(1000, 1000, "me", (27,)), None, {}, tmp_path)
     assert (setup.user, setup.groups, setup.hand_back) == ("0:0", (), None)
+
+
+@pytest.mark.parametrize("device", ["dxg", "nvmap"], ids=["WSL", "Jetson"])
+def test_where_one_device_is_all_the_gpus_cuda_hides_the_others(tmp_path, device):
+    write(tmp_path / "dev" / device, "")
+    info = {"Runtimes": {"nvidia": {}}, "DiscoveredDevices": [{"ID": "nvidia.com/gpu=all"}]}
+    ways = [request(GPUS[1:], info, way) for way in ways_to_pass(GPUS[1:], info, ())]
+    assert [env["CUDA_VISIBLE_DEVICES"] for _, env in ways] == ["GPU-b"] * 4
+    (hook, _), (runtime, env), (cdi, _), (nodes, _) = ways
+    assert [host["DeviceRequests"][0]["DeviceIDs"] for host in (hook, cdi)] == [["all"], ["nvidia.com/gpu=all"]]
+    assert (runtime["Runtime"], runtime["DeviceRequests"], env["NVIDIA_VISIBLE_DEVICES"]) == ("nvidia", [], "all")
+    if device == "dxg":
+        assert nodes["Devices"][0]["PathOnHost"].endswith("/dxg")
+        assert ApiMount("/usr/lib/wsl", "/usr/lib/wsl", "bind", read_only=True) in nodes["Mounts"]
+
+
+@pytest.mark.parametrize(("version", "drivers"), [("5.3.2", []), ("5.4.0", ["cdi"]), ("6.0.0-dev", ["cdi"])])
+def test_podman_gets_cdi_once_it_heeds_the_request(tmp_path, monkeypatch, version, drivers):
+    spec = write(tmp_path / "cdi/nvidia.yaml", "devices:\n- name: GPU-a\n- name: GPU-b")
+    monkeypatch.setattr("gpumatrix.runtimes.gpu_access.PODMAN_CDI_FOLDERS", [spec.parent])
+    host, _ = request(GPUS, {"BuildahVersion": "1", "ServerVersion": version})
+    assert [asked["Driver"] for asked in host["DeviceRequests"]] == drivers
+
+
+def test_several_gpus_get_what_nccl_asks_for():
+    launch = Launch(Image("x", None, "present"), GPUS, "cell")
+    host = container_request(launch, DockerSetup("1:1", (), {}), GpuAccess({}), ["true"], lock_memory=True)[
+        "HostConfig"
+    ]
+    expected = HostConfig("1.41", cap_add=["SYS_NICE"], ulimits=[Ulimit(name="memlock", soft=-1, hard=-1)])
+    assert (host["CapAdd"], host["Ulimits"]) == (expected["CapAdd"], expected["Ulimits"])
+
+
+def test_a_prebuilt_images_flags_suit_its_own_cuda():
+    image = Image("x", None, "present", env=architecture_flags(BLACKWELL, None))
+    env = container_env(image, {"CUDA_VERSION": "12.8.1.012"}, {}, GpuAccess({}))
+    assert env == {"TORCH_CUDA_ARCH_LIST": "10.0", "CUDAARCHS": "100"}

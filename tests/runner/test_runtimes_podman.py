@@ -34,6 +34,8 @@ def test_users_endings_and_the_shell(in_podman, tmp_path, monkeypatch):
     image = runtime.prepare(CPU, ImageSpec(name=in_podman.base_image, network="host"), print)
     container = runtime.start(Launch(image, (), "label", user="4321"))
     assert ask(container, "touch ~/new $TORCH_HOME/new; id -u") == "4321"
+    with connect().client() as api:
+        assert api.inspect_container(container._id)["HostConfig"]["PidsLimit"] == -1
     tell(container, "print('last'); sys.exit('went wrong')")
     assert (read_all(container), container.stop(30)) == (b"last\n", ContainerExit(1, detail="went wrong"))
 

@@ -25,6 +25,7 @@ from gpumatrix.runtimes.caches import KeyedCaches
 from gpumatrix.runtimes.container import RunningContainer
 from gpumatrix.runtimes.interface import Launch, Runtime
 from gpumatrix.scheduling.ports import ContainerEnded, GpuSampled, ImageReady, Received, Update
+from gpumatrix.scheduling.sessions import environment
 
 _SAMPLE_EVERY = 0.025
 _GRACE_SECONDS = 10.0  # the agent lets its processes unwind before it ends
@@ -34,7 +35,8 @@ _MOST_UNREAD = 64  # past this an agent waits, so that a noisy suite cannot fill
 def launch_for(choice: Choice, image: Image, gpus: Sequence[Gpu], caches: Path | None = None) -> Launch:
     group = choice.group
     disposable, sanitized = bool(group.setup or group.commands), bool(group.sanitizer)
-    return Launch(image, tuple(gpus), choice.label, group.user, group.memory_limit, disposable, sanitized, caches)
+    env = environment(choice, {})
+    return Launch(image, tuple(gpus), choice.label, group.user, group.memory_limit, disposable, sanitized, caches, env)
 
 
 @dataclass

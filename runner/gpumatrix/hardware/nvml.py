@@ -36,7 +36,7 @@ def read_cards() -> list[Card]:
 
 def _read_card(index: int) -> Card:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    uuid, name = pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle)
+    uuid, name = _uuid(handle), pynvml.nvmlDeviceGetName(handle)
     capability, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle), _minor(handle)
     parent = uuid if _in_mig_mode(handle) else None
     pieces = _slices(handle) if parent else [handle]
@@ -44,13 +44,19 @@ def _read_card(index: int) -> Card:
         return Card(uuid, problem=f"GPU {index} ({name}) is in MIG mode and has no slice")
     gpus, handles = [], {}
     for piece in pieces:
-        own_uuid, own_name = pynvml.nvmlDeviceGetUUID(piece), pynvml.nvmlDeviceGetName(piece)
+        own_uuid, own_name = _uuid(piece), pynvml.nvmlDeviceGetName(piece)
         if (mode := _compute_mode(piece)) != pynvml.NVML_COMPUTEMODE_PROHIBITED:
             one_process = mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS
             gpus.append(Gpu(own_uuid, own_name, capability, _total_mib(piece), minor, parent, one_process))
             handles[own_uuid] = piece
     problem = None if gpus else f"GPU {index} ({name}) is in the compute mode PROHIBITED"
     return Card(uuid, tuple(gpus), problem, handles=handles)
+
+
+def _uuid(handle: object) -> str:
+    """As CUDA_VISIBLE_DEVICES takes it. Jetson Orin's comes without the prefix."""
+    uuid: str = pynvml.nvmlDeviceGetUUID(handle)
+    return uuid if uuid.startswith(("GPU-", "MIG-")) else f"GPU-{uuid}"
 
 
 def _compute_mode(handle: object) -> int:

@@ -8,10 +8,11 @@ import platform
 import shutil
 import struct
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.images.architectures import architecture_flags
@@ -147,7 +148,12 @@ def _on_engine(name: str) -> tuple[Engine, str, str] | None:
 @dataclass(frozen=True)
 class Sif:
     digest: str  # the id that it got when it was made
-    workdir: str  # the WORKDIR of the Docker image that it was made from, which Apptainer itself ignores
+    config: Mapping[str, Any]  # that of the Docker image that it was made from
+
+    @property
+    def workdir(self) -> str:
+        """Apptainer itself ignores it."""
+        return self.config.get("WorkingDir") or "/"
 
 
 def read_sif(path: Path) -> Sif:
@@ -158,16 +164,16 @@ def read_sif(path: Path) -> Sif:
                 raise InfrastructureError(f"{path} is not an Apptainer image. Make one with `apptainer build`.")
             if path.stat().st_size < start + size:
                 raise InfrastructureError(f"{path} is cut off. Copy it again.")
-            workdir = "/"
+            config = {}
             file.seek(table)
-            with suppress(ValueError, AttributeError, struct.error):
+            with suppress(ValueError, TypeError, struct.error):
                 rows = file.read(min(count, _MOST_DESCRIPTORS) * _DESCRIPTOR.size)
                 for used, place, length, name in _DESCRIPTOR.iter_unpack(rows):
                     if used and name.rstrip(b"\0") == b"oci-config.json":
                         file.seek(place)
-                        workdir = json.loads(file.read(min(length, _MOST_CONFIG_BYTES))).get("WorkingDir") or "/"
+                        config = dict(json.loads(file.read(min(length, _MOST_CONFIG_BYTES))))
     except OSError as error:
         raise InfrastructureError(
             f"cannot read the image {path}: {error.strerror}. Correct its path, or copy it there."
         ) from error
-    return Sif(f"sif:{uuid.UUID(bytes=identity)}", workdir)
+    return Sif(f"sif:{uuid.UUID(bytes=identity)}", config)

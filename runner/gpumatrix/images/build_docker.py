@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import os
 import re
 import tarfile
@@ -10,6 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from typing import IO, Any
 
 from docker import APIClient
@@ -18,7 +20,7 @@ from docker.types.daemon import CancellableStream
 from docker.utils import parse_repository_tag
 
 from gpumatrix.errors import InfrastructureError, UsageError
-from gpumatrix.images.architectures import architecture_flags
+from gpumatrix.images.architectures import architecture_flags, for_compiler
 from gpumatrix.images.engine import (
     IMAGE_LABEL,
     TRANSFER_SECONDS,
@@ -27,7 +29,9 @@ from gpumatrix.images.engine import (
     hang_up,
     inspect_image,
     is_podman,
+    read_in_image,
 )
+from gpumatrix.images.entrypoint import Activation, find_activation
 from gpumatrix.images.image import Files, Image, Origin, address_of
 from gpumatrix.images.progress import BuildProgress
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, Recipe, make_recipe, repository
@@ -49,7 +53,7 @@ def prepare_image(
         raise UsageError(f"Docker cannot run {spec.name}, which is an Apptainer image. Use `--runtime apptainer`.")
     progress.cancellation.check()
     with engine.trying("prepare the image"), engine.client(TRANSFER_SECONDS) as api:
-        builder = _Builder(engine, api, progress, _network(api, spec.network, progress), ProjectImages(matrix))
+        builder = _Builder(engine, api, progress, _network(api, spec.network, progress), ProjectImages(matrix), spec)
         if spec.name is None:
             return builder.from_recipe(make_recipe(target, spec, matrix.root), spec.registry, push)
         if push:
@@ -73,13 +77,20 @@ def _network(api: APIClient, wanted: str | None, progress: BuildProgress) -> str
 
 class _Builder:
     def __init__(
-        self, engine: Engine, api: APIClient, progress: BuildProgress, network: str | None, made: ProjectImages
+        self,
+        engine: Engine,
+        api: APIClient,
+        progress: BuildProgress,
+        network: str | None,
+        made: ProjectImages,
+        spec: ImageSpec,
     ) -> None:
         self._engine = engine
         self._api = api
         self._progress = progress
         self._network = network
         self._made = made
+        self._spec = spec
 
     def prebuilt(self, name: str) -> Image:
         if self._find(name):
@@ -120,7 +131,24 @@ class _Builder:
 
     def _image(self, reference: str, origin: Origin) -> Image:
         inspected = inspect_image(self._api, reference)
-        return Image(reference, inspected["Id"], origin, address_of(inspected), self._network)
+        activation = self._activation(inspected)
+        return Image(reference, inspected["Id"], origin, address_of(inspected), self._network, activation=activation)
+
+    def _activation(self, inspected: Mapping[str, Any]) -> Activation:
+        read = partial(read_in_image, self._api, inspected["Id"])
+        return find_activation(inspected.get("Config") or {}, read, self._spec.entrypoint)
+
+    def _fitted_to_base(self, dockerfile: str, args: dict[str, str]) -> tuple[str, dict[str, str]]:
+        """Our own Dockerfile, with its steps in the base's environment, and its flags for the base's nvcc."""
+        base = args["BASE_IMAGE"]
+        if not self._find(base) and self._pull(base):
+            return dockerfile, args  # the build says why
+        inspected = inspect_image(self._api, base)
+        if (activation := self._activation(inspected)).words:
+            shell = json.dumps(activation.around(["/bin/sh", "-c"]))
+            dockerfile = re.sub(r"(?m)^FROM \$\{BASE_IMAGE\}.*", lambda line: f"{line[0]}\nSHELL {shell}", dockerfile)
+        env = dict(line.partition("=")[::2] for line in (inspected.get("Config") or {}).get("Env") or ())
+        return dockerfile, for_compiler(args, self._spec.cuda or env.get("CUDA_VERSION"))
 
     def _find(self, reference: str) -> str | None:
         try:
@@ -142,9 +170,12 @@ class _Builder:
         args = dict(recipe.args)
         if recipe.parent:
             args["BASE_IMAGE"] = self.from_recipe(recipe.parent, None).reference
+        dockerfile = recipe.dockerfile
+        if recipe.parent or self._spec.dockerfile is None:
+            dockerfile, args = self._fitted_to_base(dockerfile, args)
         self._progress.say(f"building {tag}")
         with tempfile.TemporaryFile() as context:
-            _pack(recipe.dockerfile, {**recipe.unaddressed, **recipe.files}, context)
+            _pack(dockerfile, {**recipe.unaddressed, **recipe.files}, context)
             if replace(recipe).address != recipe.address:  # worked out anew
                 raise InfrastructureError("the image's files changed while it was being built. Run this again.")
             context.seek(0)

@@ -6,13 +6,14 @@ import json
 import os
 import shutil
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from gpumatrix.errors import InfrastructureError
+from gpumatrix.images.entrypoint import LONGEST_SCRIPT
 
 if TYPE_CHECKING:
     from docker import APIClient
@@ -112,6 +113,29 @@ def connect() -> Engine:
 
 def inspect_image(api: APIClient, reference: str) -> dict[str, Any]:
     return dict(api.inspect_image(reference))  # type: ignore[no-untyped-call]
+
+
+def read_in_image(api: APIClient, image: str, paths: Sequence[str]) -> str:
+    """The start of the first of these files that the image has, from a container that is never started."""
+    import io
+    import tarfile
+
+    from docker.errors import NotFound
+
+    container = api.create_container(image, entrypoint=["-"], labels={OWNER_LABEL: this_owner()})["Id"]
+    try:
+        for path in paths:
+            with suppress(NotFound):
+                blocks, about = api.get_archive(container, path)
+                content = b"".join(blocks)
+                if target := about["linkTarget"]:
+                    content = b"".join(api.get_archive(container, target)[0])
+                with tarfile.open(fileobj=io.BytesIO(content)) as archive:
+                    if (entry := archive.next()) and entry.isfile() and (file := archive.extractfile(entry)):
+                        return file.read(LONGEST_SCRIPT).decode(errors="replace")
+        return ""
+    finally:
+        api.remove_container(container, v=True, force=True)
 
 
 def engine_errors() -> tuple[type[Exception], ...]:

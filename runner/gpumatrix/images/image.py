@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from gpumatrix.errors import UsageError
+from gpumatrix.images.entrypoint import Activation
 
 Origin = Literal["built", "pulled", "present"]
 Files = Mapping[str, bytes | Path]  # by their name in the build: the content, or where it lies
@@ -28,6 +29,7 @@ class Image:
     env: Mapping[str, str] = field(default_factory=dict)  # the architecture flags, where no layer holds them
     below: tuple[str, ...] = ()  # in the process runtime: the interpreters whose packages it sees too, nearest first
     home: Path | None = None  # in the process runtime: where inside/install_environment.py has left its commands
+    activation: Activation = field(default_factory=Activation)  # from its ENTRYPOINT
 
 
 def content_address(settings: object, files: Files) -> str:

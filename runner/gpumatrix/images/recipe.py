@@ -113,6 +113,7 @@ def _shipped_recipe(target: Target, spec: ImageSpec, root: Path) -> Recipe:
         if name in theirs:
             raise UsageError(f"image.args cannot set {name}. Use image.{key}.")
     declared = "".join(f"\nARG {name}" for name in sorted(theirs))
+    declared += "" if spec.entrypoint is None else f"\n# entrypoint: {spec.entrypoint}"  # it changes what is built
     script = "".join(f"printf '+ %s\\n' {quoted}\neval {quoted}\n" for quoted in map(shlex.quote, spec.run))
     return Recipe(
         re.sub(r"(?m)^FROM .*", lambda line: line[0] + declared, shipped_dockerfile()),

@@ -293,6 +293,9 @@ class ImageSpec:
     """The build folder of your `dockerfile`. It must exist."""
     args: Mapping[str, str] = _image_key(kinds.variables_of(_varying(Kind("one value", YamlValue.verbatim))), {})
     """The build arguments. A list as an argument's value makes a target of each item."""
+    entrypoint: bool | None = _image_key(kinds.boolean)
+    """Whether the image's `ENTRYPOINT` sets up the environment for builds and tests. By default it does if it is a
+    script that ends by running its arguments, or a command such as `conda run`."""
     network: str | None = _image_key(_network)
     """The network that the build and the containers use."""
     registry: str | None = _image_key(_registry)

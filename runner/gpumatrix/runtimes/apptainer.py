@@ -10,11 +10,12 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.build_apptainer import prepare_sif, read_sif
+from gpumatrix.images.entrypoint import LONGEST_SCRIPT, find_activation
 from gpumatrix.images.image import Image
 from gpumatrix.images.progress import BuildProgress
 from gpumatrix.matrix.image import ImageSpec
@@ -31,7 +32,7 @@ from gpumatrix.runtimes.container import (
     run_on_terminal,
     starting,
 )
-from gpumatrix.runtimes.gpu_access import NO_GPUS, by_device_nodes, container_env
+from gpumatrix.runtimes.gpu_access import NO_GPUS, by_device_nodes, container_env, under_entrypoint
 from gpumatrix.runtimes.interface import Launch, Runtime
 from gpumatrix.runtimes.mounts import HOME_FOLDER, container_folders
 from gpumatrix.runtimes.scratch import scratch_folder
@@ -40,6 +41,7 @@ from gpumatrix.runtimes.scratch import scratch_folder
 _EXEC = ("apptainer", "--silent", "exec", "--cleanenv", "--no-eval", "--no-mount", "home,cwd,tmp,hostfs")
 _PRIVATE = {"home": HOME_FOLDER, "cache": CACHE_FOLDER, "tmp": "/tmp", "var": "/var/tmp"}
 _WITH_HOME = 'export HOME="$1"; shift; exec "$@"'  # Apptainer lets nobody else set it
+_FIRST_FILE = f'for path; do [ ! -f "$path" ] || exec head -c {LONGEST_SCRIPT} "$path"; done'
 _PASSED_IN = ("APPTAINERENV_", "SINGULARITYENV_")
 
 
@@ -62,7 +64,14 @@ class ApptainerRuntime(Runtime):
         if spec.network not in (None, "default", "host", "none"):
             log(f'Apptainer has no network "{spec.network}", so the tests use this machine\'s')
         image = prepare_sif(target, spec, self.matrix, BuildProgress(log, self._cancellation))
-        return replace(image, network=spec.network)
+        config = read_sif(Path(image.reference)).config
+        activation = find_activation(config, partial(self._read, image.reference), spec.entrypoint)
+        return replace(image, network=spec.network, activation=activation)
+
+    def _read(self, image: str, paths: Sequence[str]) -> str:
+        command = [*_EXEC, *self._probe(image).flags, "--pwd", "/", image, "/bin/sh", "-c", _FIRST_FILE, "sh", *paths]
+        done = subprocess.run(command, env=_host_env(os.environ), stdin=subprocess.DEVNULL, capture_output=True)
+        return done.stdout.decode(errors="replace")
 
     def start(self, launch: Launch) -> RunningContainer:
         with starting("Apptainer") as held:
@@ -101,9 +110,9 @@ class ApptainerRuntime(Runtime):
         # They are mounted in this order, and an outer one would hide an inner one.
         for mount in sorted((*folders.mounts, *gpus.mounts), key=lambda mount: len(mount.destination)):
             command += ["--mount", _bind(mount)]
-        command += [image, "/bin/sh", "-c", _WITH_HOME, "gpumatrix", home, *inside]
         user = "root" if as_root else caller.name
         own = {**folders.env, "USER": user, "LOGNAME": user, **extra}
+        command += [image, "/bin/sh", "-c", _WITH_HOME, "gpumatrix", home, *under_entrypoint(launch, inside, own, gpus)]
         # As variables, since anyone on the machine can read a command line.
         passed = container_env(launch.image, probe.env, own, gpus)
         # What Apptainer unpacks for itself then goes with the rest, even if it is killed.

@@ -32,6 +32,7 @@ from gpumatrix.images.engine import (
     explain,
     hang_up,
     inspect_image,
+    is_podman,
     owner_is_dead,
     this_owner,
 )
@@ -52,7 +53,7 @@ from gpumatrix.runtimes.container import (
     run_on_terminal,
     shut,
 )
-from gpumatrix.runtimes.gpu_access import NO_GPUS, GpuAccess, container_env, ways_to_pass
+from gpumatrix.runtimes.gpu_access import NO_GPUS, GpuAccess, container_env, is_refusal, under_entrypoint, ways_to_pass
 from gpumatrix.runtimes.interface import Launch, Runtime
 from gpumatrix.runtimes.mounts import HOME_FOLDER, container_folders
 
@@ -61,7 +62,6 @@ _HEADER = struct.Struct(">BxxxI")  # each frame of an attached stream starts wit
 _STDOUT = 1
 _REMOVAL_SECONDS = 30
 _CLOCK_SLACK = 2  # file times are coarser than the clock
-_UNSUPPORTED_GPU_REQUEST = ("could not select device driver", "unresolvable CDI devices")
 
 
 class DockerRuntime(Runtime):
@@ -71,6 +71,7 @@ class DockerRuntime(Runtime):
         super().__init__(matrix, boot)
         self._engine = engine
         self._caller = caller or Caller.current()
+        self._may_lock_memory = not engine.has_security_option("rootless")
 
     def prepare(self, target: Target, spec: ImageSpec, log: Callable[[str], None], *, push: bool = False) -> Image:
         return prepare_image(self._engine, target, spec, self.matrix, BuildProgress(log, self._cancellation), push)
@@ -79,28 +80,42 @@ class DockerRuntime(Runtime):
         command = python_command(f"{AGENT_FOLDER}/{self._boot.name}")
         with self._engine.trying("start a container"), ExitStack() as stack:
             api = stack.enter_context(self._engine.client())
-            setup = self._setup(api, launch)
-            ways = ways_to_pass(launch.gpus, self._engine.info, self.matrix.mounts)
-            while True:
-                gpus = next(ways)
-                try:
-                    with self._created(api, setup, container_request(launch, setup, gpus, command)) as created:
-                        container = DockerContainer(api, created, lambda: self._hand_back(launch, setup))
-                except APIError as error:
-                    if not (gpus.requests and any(words in explain(error) for words in _UNSUPPORTED_GPU_REQUEST)):
-                        raise
+            container = self._start(api, launch, self._setup(api, launch), command)[0]
+            stack.pop_all()
+            return container
+
+    def _start(
+        self, api: APIClient, launch: Launch, setup: DockerSetup, command: Sequence[str]
+    ) -> tuple[DockerContainer, GpuAccess]:
+        """An engine tells what it cannot give only by refusing to start a container."""
+        ways = ways_to_pass(launch.gpus, self._engine.info, self.matrix.mounts)
+        gpus = next(ways)
+        while True:
+            may_lock = self._may_lock_memory
+            request = container_request(launch, setup, gpus, command, lock_memory=may_lock)
+            try:
+                with self._created(api, setup, request) as created:
+                    return DockerContainer(api, created, lambda: self._hand_back(launch, setup)), gpus
+            except APIError as error:
+                if may_lock and "rlimit" in explain(error).lower():  # the engine is itself in a container
+                    self._may_lock_memory = False
+                elif (gpus.requests or gpus.runtime) and is_refusal(explain(error)):
+                    gpus = next(ways)
                 else:
-                    stack.pop_all()
-                    return container
+                    raise
 
     def shell(self, launch: Launch, script: str, env: Mapping[str, str]) -> int:
         program = self._engine.command_line("a shell in a container")
         with self._engine.trying("start a container"), self._engine.client() as api:
-            setup = self._setup(api, launch)
+            setup, gpus = self._setup(api, launch), NO_GPUS
+            if launch.gpus:  # the engine's own program would only print a refusal
+                trial, gpus = self._start(api, launch, setup, ["/bin/sh", "-c", ":"])
+                trial.stop(_REMOVAL_SECONDS)
             terminal = {"TERM": os.environ.get("TERM", "xterm")} if os.isatty(0) and os.isatty(1) else {}
             setup = replace(setup, env={**setup.env, **terminal, **env})
-            gpus = next(ways_to_pass(launch.gpus, self._engine.info, self.matrix.mounts))
-            request = {**container_request(launch, setup, gpus, activated("bash", "-c", script)), "Tty": bool(terminal)}
+            command = activated("bash", "-c", script)
+            request = container_request(launch, setup, gpus, command, lock_memory=self._may_lock_memory)
+            request["Tty"] = bool(terminal)
             with self._created(api, setup, request) as created:
                 code = run_on_terminal([*program, "start", "--attach", "--interactive", created], os.environ)
                 _remove(api, created)
@@ -218,6 +233,9 @@ def docker_setup(
         host_config["UsernsMode"] = "host"
     if engine.has_security_option("selinux"):  # which would keep the container from the checkout and the GPUs
         host_config["SecurityOpt"] = ["label=disable"]
+    # Podman's default is 2,048 threads, which a few workers on a large machine exceed. Docker has none.
+    if is_podman(engine.info) and (not rootless or engine.info.get("CgroupDriver") == "systemd"):
+        host_config["PidsLimit"] = -1
     folders = container_folders(matrix, agent, home, image_env, None if is_root or is_caller else who, keyed=keyed)
     return DockerSetup(
         user=user or own,
@@ -232,9 +250,17 @@ def docker_setup(
     )
 
 
-def container_request(launch: Launch, setup: DockerSetup, gpus: GpuAccess, command: Sequence[str]) -> dict[str, Any]:
+def container_request(
+    launch: Launch, setup: DockerSetup, gpus: GpuAccess, command: Sequence[str], *, lock_memory: bool = False
+) -> dict[str, Any]:
     """The body of the Engine API's POST /containers/create."""
-    env = container_env(launch.image, setup.image_env, setup.env, gpus)
+    # The toolkit reads its variables as the container is made.
+    for_toolkit = {name: value for name, value in launch.env.items() if name.startswith("NVIDIA_")}
+    env = container_env(launch.image, setup.image_env, {**for_toolkit, **setup.env}, gpus)
+    command = under_entrypoint(launch, command, env, gpus)
+    devices = {mount: _devices_in(mount) for mount in setup.mounts}
+    nodes = {place: node for found in devices.values() for place, node in found.items()}
+    nodes |= {node: node for node in gpus.devices}
     if setup.hand_back:
         env[ownership.VARIABLE] = json.dumps(setup.hand_back)
     host: dict[str, Any] = {
@@ -247,10 +273,19 @@ def container_request(launch: Launch, setup: DockerSetup, gpus: GpuAccess, comma
         "Mounts": [
             {"Type": "bind", "Source": str(mount.source), "Target": mount.destination, "ReadOnly": mount.read_only}
             for mount in (*setup.mounts, *gpus.mounts)
+            if not devices.get(mount)
         ],
-        "Devices": [{"PathOnHost": node, "PathInContainer": node, "CgroupPermissions": "rw"} for node in gpus.devices],
+        "Devices": [
+            {"PathOnHost": node, "PathInContainer": place, "CgroupPermissions": "rw"} for place, node in nodes.items()
+        ],
         "DeviceRequests": list(gpus.requests),
     }
+    if gpus.runtime:
+        host["Runtime"] = gpus.runtime
+    if launch.gpus:  # NCCL binds memory to NUMA nodes, which Docker allows only with this
+        host["CapAdd"] = ["SYS_NICE"]
+    if len(launch.gpus) > 1 and lock_memory:  # and it pins the memory through which GPUs talk
+        host["Ulimits"] = [{"Name": "memlock", "Soft": -1, "Hard": -1}]
     if launch.memory_limit is not None:
         host["Memory"] = host["MemorySwap"] = launch.memory_limit
     return {
@@ -270,6 +305,17 @@ def container_request(launch: Launch, setup: DockerSetup, gpus: GpuAccess, comma
         "AttachStderr": True,
         "Tty": False,
         "HostConfig": host,
+    }
+
+
+def _devices_in(mount: Mount) -> dict[str, str]:
+    """Its device nodes, by their place in the container. Mounted as files, they could be seen but not opened."""
+    if mount.read_only or PurePosixPath("/dev") not in PurePosixPath(mount.destination).parents:
+        return {}
+    return {
+        str(PurePosixPath(mount.destination, path.relative_to(mount.source))): str(path)
+        for path in (mount.source, *mount.source.glob("*"))
+        if path.is_char_device()
     }
 
 

@@ -1,4 +1,4 @@
-"""The three ways to give a container its GPUs: NVIDIA's toolkit, CDI, or the device nodes and the driver's files."""
+"""The ways to give a container its GPUs: NVIDIA's toolkit, CDI, or the device nodes and the driver's files."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,10 +18,24 @@ from gpumatrix.images.architectures import for_compiler
 from gpumatrix.images.engine import is_podman
 from gpumatrix.images.image import Image
 from gpumatrix.matrix.model import Mount
+from gpumatrix.runtimes.interface import Launch
 
 DEVICES = Path("/dev")
+WSL = Path("/usr/lib/wsl")
+PODMAN_CDI_FOLDERS = ("/etc/cdi", "/var/run/cdi")  # which it does not tell
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_SHARED_NODES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools")
+_SHARED_NODES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "dxg")
+_REFUSALS = (
+    "could not select device driver",
+    "unresolvable CDI devices",
+    "invoking the NVIDIA Container Runtime Hook directly",
+    # A rootless engine, unless the toolkit is set to no-cgroups.
+    "failed to add device rules",
+    "devices.allow",
+    # A runtime that is still listed, and no longer installed.
+    '"nvidia-container-runtime": executable file not found',
+    "nvidia-container-runtime: no such file",
+)
 _DRIVER_FOLDER = "/gpumatrix/driver"
 # A version is required: the toolkit's stubs, which only serve to link against, have none.
 _DRIVER_LIBRARY = re.compile(r"lib(cuda|cudadebugger|nvcuvid|nvoptix|nvidia-(?!container)[\w-]+)\.so\.[\d.]+")
@@ -32,8 +46,9 @@ class GpuAccess:
     env: Mapping[str, str]
     requests: tuple[Mapping[str, Any], ...] = ()
     devices: tuple[str, ...] = ()
-    mounts: tuple[Mount, ...] = ()  # the driver's files, under _DRIVER_FOLDER
+    mounts: tuple[Mount, ...] = ()  # the driver's files
     library_path: tuple[str, ...] = ()
+    runtime: str = ""  # empty for the engine's default
 
 
 # CUDA images ask for all GPUs, and get them where nvidia is the engine's default runtime.
@@ -47,22 +62,40 @@ def ways_to_pass(gpus: Sequence[Gpu], info: Mapping[str, Any], mounts: Sequence[
         yield NO_GPUS
         return
     uuids = [gpu.uuid for gpu in gpus]
-    has_toolkit = "nvidia" in (info.get("Runtimes") or ()) or shutil.which("nvidia-container-runtime-hook")
-    if has_toolkit and not is_podman(info):  # which drops such a request in silence
+    # WSL and Jetson have one device for all their GPUs, so only CUDA can hide the others. Elsewhere the variable stays
+    # unset, since much code takes it to hold numbers.
+    is_one_device = any((DEVICES / name).exists() for name in ("dxg", "nvmap"))
+    names, hiding = (["all"], {"CUDA_VISIBLE_DEVICES": ",".join(uuids)}) if is_one_device else (uuids, {})
+    has_runtime = "nvidia" in (info.get("Runtimes") or ())
+    if (has_runtime or shutil.which("nvidia-container-runtime-hook")) and not is_podman(
+        info
+    ):  # which drops the request
+        env = {"NVIDIA_VISIBLE_DEVICES": ",".join(names), **hiding}
         # Any further capability would replace the image's NVIDIA_DRIVER_CAPABILITIES.
-        request = {"Driver": "nvidia", "DeviceIDs": uuids, "Capabilities": [["gpu"]]}
+        request = {"Driver": "nvidia", "DeviceIDs": names, "Capabilities": [["gpu"]]}
         # When systemd reloads, it takes away the devices that only the toolkit's hook knew of.
         has_own_nodes = all(gpu.minor is not None and gpu.parent is None for gpu in gpus)
         nodes = device_nodes(gpus) if has_own_nodes and info.get("CgroupDriver") == "systemd" else ()
-        yield GpuAccess({"NVIDIA_VISIBLE_DEVICES": ",".join(uuids)}, (request,), nodes)
-    if _in_cdi_specs(uuids, info):
-        yield GpuAccess(_VOID, ({"Driver": "cdi", "DeviceIDs": [f"nvidia.com/gpu={uuid}" for uuid in uuids]},))
+        yield GpuAccess(env, (request,), nodes)
+        if has_runtime:  # in the toolkit's cdi and csv modes its hook refuses, and only its runtime works
+            yield GpuAccess(env, (), nodes, runtime="nvidia")
+    if _in_cdi_specs(names, info):
+        request = {"Driver": "cdi", "DeviceIDs": [f"nvidia.com/gpu={name}" for name in names]}
+        yield GpuAccess({**_VOID, **hiding}, (request,))
     yield by_device_nodes(gpus, mounts)
 
 
 def by_device_nodes(gpus: Sequence[Gpu], mounts: Sequence[Mount]) -> GpuAccess:
     visible = ",".join(gpu.uuid for gpu in gpus)
-    return GpuAccess({**_VOID, "CUDA_VISIBLE_DEVICES": visible}, (), device_nodes(gpus), *_driver_mounts(mounts))
+    files, library_path = _driver_mounts(mounts)
+    if (DEVICES / "dxg").exists():  # WSL's libcuda only loads the real one from Windows' drivers
+        files, library_path = (*files, Mount(WSL, str(WSL), read_only=True)), (*library_path, str(WSL / "lib"))
+    return GpuAccess({**_VOID, "CUDA_VISIBLE_DEVICES": visible}, (), device_nodes(gpus), files, library_path)
+
+
+def is_refusal(message: str) -> bool:
+    """Whether the engine says that it lacks this way, so that the next may work."""
+    return any(words in message for words in _REFUSALS)
 
 
 def container_env(
@@ -79,6 +112,12 @@ def container_env(
     return env
 
 
+def under_entrypoint(launch: Launch, command: Sequence[str], own: Iterable[str], gpus: GpuAccess) -> list[str]:
+    """In the environment of the image's ENTRYPOINT, which may move a cache, but not take other GPUs or lose these."""
+    kept = [name for name in own if name in launch.env or name.startswith("GPUMATRIX_")]
+    return launch.image.activation.around(command, [*kept, *NO_GPUS.env], gpus.library_path)
+
+
 def device_nodes(gpus: Sequence[Gpu]) -> tuple[str, ...]:
     if (DEVICES / "nvidiactl").exists() and not (DEVICES / "nvidia-uvm").exists():
         # After a boot, CUDA's first use makes that node in this way, which it cannot do from a container.
@@ -92,14 +131,16 @@ def device_nodes(gpus: Sequence[Gpu]) -> tuple[str, ...]:
     return tuple(str(node) for node in dict.fromkeys(nodes) if node.exists())
 
 
-def _in_cdi_specs(uuids: Sequence[str], info: Mapping[str, Any]) -> bool:
+def _in_cdi_specs(names: Sequence[str], info: Mapping[str, Any]) -> bool:
     known = [str(device.get("ID")) for device in info.get("DiscoveredDevices") or ()]
-    for folder in info.get("CDISpecDirs") or ():
+    version = [int(number) for number in re.findall(r"\d+", str(info.get("ServerVersion")))]
+    podman_takes_cdi = is_podman(info) and version >= [5, 4]  # an older one drops the request in silence
+    for folder in PODMAN_CDI_FOLDERS if podman_takes_cdi else info.get("CDISpecDirs") or ():
         for spec in Path(folder).glob("*"):
             with suppress(OSError):
                 text = spec.read_text(errors="replace")
                 known += [f"nvidia.com/gpu={name}" for name in re.findall(r"name\"?:\s*[\"']?([\w-]+)", text)]
-    return all(f"nvidia.com/gpu={uuid}" in known for uuid in uuids)
+    return all(f"nvidia.com/gpu={name}" in known for name in names)
 
 
 def _driver_mounts(mounts: Sequence[Mount]) -> tuple[tuple[Mount, ...], tuple[str, ...]]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpumatrix.errors import InfrastructureError, UsageError
@@ -34,6 +34,7 @@ class Launch:
     disposable: bool = False  # the group runs commands, and what they install must not outlive the container
     sanitized: bool = False  # its tests run under compute-sanitizer
     keyed_caches: Path | None = None  # the cell's folder for the caches that can go stale
+    env: Mapping[str, str] = field(default_factory=dict)  # the cell's, which the agent is told later
 
 
 class Runtime(ABC):

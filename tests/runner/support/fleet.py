@@ -47,6 +47,7 @@ PRESETS = {
     "B200": Card("NVIDIA B200", (10, 0), 183359),
     "RTX5090": Card("NVIDIA GeForce RTX 5090", (12, 0), 32607),
     "GB10": Card("NVIDIA GB10", (12, 1), 122880, unified=True),
+    "Orin": Card("Orin (nvgpu)", (8, 7), 62840, unified=True),
 }
 SLICE_MIB = {"1g.10gb": 9984, "2g.20gb": 20096, "3g.40gb": 40448}
 

@@ -83,7 +83,8 @@ int nvmlDeviceGetName(long handle, char *into, unsigned size) {
 
 int nvmlDeviceGetUUID(long handle, char *into, unsigned size) {
     ENTER_DEVICE;
-    return give_text(into, size, gpu->uuid);
+    int is_orin = gpu->major == 8 && gpu->minor == 7; /* whose UUID has no prefix */
+    return give_text(into, size, gpu->uuid + (is_orin ? strlen("GPU-") : 0));
 }
 
 int nvmlDeviceGetMinorNumber(long handle, unsigned *minor) {
