@@ -88,13 +88,10 @@ def test_only_its_own_name_is_a_nox_tag_for_it(project):
     assert (tags["test(rare-py3.12-unit)"], tags["test(rare-py3.12-slow)"]) == ({"rare", "rare-py3.12"}, set())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("system", "button"),
-    [
-        (DynamicBuildkite, "on ada"),
-        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(Buildkite, "on ada"), (Gitlab, "unit")]),
-        pytest.param(Github, "ada", marks=pytest.mark.slow),
-    ],
+    [(DynamicBuildkite, "on ada"), (Buildkite, "on ada"), (Gitlab, "unit"), (Github, "ada")],
 )
 def test_a_pipeline_runs_an_optional_target_at_night_and_on_request(tmp_path, system, button):
     site = system(tmp_path)
@@ -109,5 +106,4 @@ def test_a_pipeline_runs_an_optional_target_at_night_and_on_request(tmp_path, sy
     assert (push.green, push.started, push.statuses["ada/unit"]) == (True, ["h100"], "deselected")
     site.run(optional=button)
     assert [runner for _, _, runner, _ in site.executed()] == ["h100", "l4"]
-    if system is not DynamicBuildkite:  # which is here to be quick
-        assert site.run("schedule").statuses == {"ada/unit": "passed", "hopper/unit": "passed"}
+    assert site.run("schedule").statuses == {"ada/unit": "passed", "hopper/unit": "passed"}

@@ -193,7 +193,8 @@ def _check_matrix(matrix: Matrix, choices: Sequence[Choice]) -> Iterator[Check]:
         if not os.path.exists(mount.source):
             text = f"`mounts` names {mount.source}, which does not exist"
             found.append(Check("matrix", "problem", text, "Make it, or correct it."))
-    for name in dict.fromkeys(name for group in groups for name in group.secrets if name not in os.environ):
+    secrets = [name for c in choices for name in (*c.group.secrets, *c.group.images[c.target.name].secrets)]
+    for name in dict.fromkeys(name for name in secrets if name not in os.environ):
         found.append(Check("matrix", "warning", f"the secret {name} is not set", f"Export {name} before a run."))
     yield from found or [Check("matrix", "ok", str(matrix.path))]
 

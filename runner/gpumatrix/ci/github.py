@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -125,7 +126,7 @@ def write_outputs(jobs: Jobs[GithubRunner], plan: PipelinePlan) -> None:
 def _test_jobs(jobs: Jobs[GithubRunner]) -> list[_TestJob]:
     alike: dict[object, list[tuple[CellJob[GithubRunner], OneLine]]] = {}
     for cell in jobs.cells:
-        key = cell.target, cell.runner, cell.build, frozenset(cell.group.secrets), cell.minutes
+        key = cell.target, cell.runner, cell.build, frozenset(_secrets_of(cell)), cell.minutes
         alike.setdefault(key, []).extend((cell, job) for job in _matrix_items(cell.group))
     test_jobs = []
     seen: Counter[str] = Counter()
@@ -176,11 +177,12 @@ def _plan_job(jobs: Jobs[GithubRunner]) -> Document:
 def _build_job(jobs: Jobs[GithubRunner], build: BuildJob) -> Document:
     specs = [cell.group.images[cell.target] for cell in jobs.cells if cell.build == build]
     login, on_github = _login(registry_hosts(specs))
+    env = login | _from_secrets(name for spec in specs for name in spec.secrets)
     return {
         **_job(f"build {', '.join(build.targets)}", jobs.runner, jobs.minutes, "write" * on_github),
         "needs": ("plan",),
         "if": _is_due(_build_id(jobs, build)),
-        "steps": [_checkout(jobs), _download_plan(), _run(jobs, "Build and push", jobs.build(build), login)],
+        "steps": [_checkout(jobs), _download_plan(), _run(jobs, "Build and push", jobs.build(build), env)],
     }
 
 
@@ -193,7 +195,7 @@ def _test_job(jobs: Jobs[GithubRunner], test_job: _TestJob) -> Document:
         "GPUMATRIX_SHARDS": "${{ matrix.job.of }}",
         **NO_SUMMARY,
         **login,
-        **{name: f"${{{{ secrets.{name} }}}}" for name in first.group.secrets},
+        **_from_secrets(_secrets_of(first)),
     }
     folder = "$GPUMATRIX_GROUP-$GPUMATRIX_SHARD-$GITHUB_RUN_ATTEMPT"
     command = jobs.test(
@@ -268,7 +270,16 @@ def _login(hosts: list[str]) -> tuple[dict[str, str], bool]:
     """The variables for a registry, and whether that is GitHub's own, for which the job's token will do."""
     if hosts == ["ghcr.io"]:
         return {USER: "${{ github.actor }}", PASSWORD: "${{ github.token }}"}, True
-    return {name: f"${{{{ secrets.{name} }}}}" for name in (USER, PASSWORD) if hosts}, False
+    return _from_secrets((USER, PASSWORD) if hosts else ()), False
+
+
+def _secrets_of(cell: CellJob[GithubRunner]) -> list[str]:
+    """Those of its image too, unless another job builds that."""
+    return [*cell.group.secrets, *(() if cell.build else cell.group.images[cell.target].secrets)]
+
+
+def _from_secrets(names: Iterable[str]) -> dict[str, str]:
+    return {name: f"${{{{ secrets.{name} }}}}" for name in names}
 
 
 def _checkout(jobs: Jobs[GithubRunner], **more: Any) -> Document:

@@ -61,8 +61,7 @@ def follow_plan(
     plan: PipelinePlan, folder: Path, request: Request, matrix: Matrix, newest_report: Path | None
 ) -> Iterator[Request]:
     """Gives the request as the plan changes it, and keeps the job logged in to the registry meanwhile."""
-    secrets = [name for group in matrix.groups.values() for name in group.secrets] if plan.fork else []
-    for name in (TOKEN, *secrets):  # tests that run as processes would inherit them
+    for name in (TOKEN, *(matrix.secrets if plan.fork else ())):  # builds and tests would inherit them
         os.environ.pop(name, None)
     last_report = newest_report or (folder / HISTORY_FILE if (folder / HISTORY_FILE).exists() else None)
     with _registry_login(matrix):

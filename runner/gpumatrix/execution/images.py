@@ -33,12 +33,15 @@ def prepare_images(
         target, spec = choice.target, choice.group.images[choice.target.name]
         key = repr((target.name, spec))
         if key not in known:
-            with closing(_BuildLog(runtime.matrix, target.name, progress, mask)) as log:
+            unset = [f"the secret {name} is not set here" for name in spec.secrets if not os.environ.get(name)]
+            with closing(_BuildLog(runtime.matrix, target.name, progress, mask, unset)) as log:
                 try:
                     known[key] = runtime.prepare(target, spec, log.add, push=push)
                     log.succeeded = True
                 except GpumatrixError as error:
-                    error.args = (mask(str(error)),)
+                    reason, newline, detail = mask(str(error)).partition("\n")
+                    hint = f" ({'; '.join(unset)})" if unset and log.started else ""
+                    error.args = (reason + hint + newline + detail,)
                     known[key] = error
         yield choice, known[key]
 
@@ -46,9 +49,12 @@ def prepare_images(
 class _BuildLog:
     """It starts with the first line of output, so an image that is there already leaves no trace."""
 
-    def __init__(self, matrix: Matrix, target: str, progress: Progress, mask: Callable[[str], str]) -> None:
+    def __init__(
+        self, matrix: Matrix, target: str, progress: Progress, mask: Callable[[str], str], unset: Sequence[str]
+    ) -> None:
         self._matrix, self._target, self._progress, self._mask = matrix, target, progress, mask
-        self._started = False
+        self._unset = unset
+        self.started = False
         self._file: BinaryIO | None = None
         self.succeeded = False
 
@@ -57,8 +63,10 @@ class _BuildLog:
         if isinstance(line, Notice):
             self._progress.say(f"[{self._target}] {text}")
         else:
-            if not self._started:
-                self._started = True
+            if not self.started:
+                self.started = True
+                for secret in self._unset:
+                    self._progress.say(f"[{self._target}] {secret}, so a build goes without it")
                 self._progress.build_started(self._target, self._open())
             self._progress.build_line(text)
         if self._file is not None:
@@ -68,7 +76,7 @@ class _BuildLog:
     def close(self) -> None:
         if self._file is not None:
             self._file.close()
-        if self._started:
+        if self.started:
             self._progress.build_finished(self.succeeded)
 
     def _open(self) -> Path | None:

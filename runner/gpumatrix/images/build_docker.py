@@ -168,6 +168,12 @@ class _Builder:
 
     def _build(self, recipe: Recipe, tag: str) -> None:
         args = dict(recipe.args)
+        secrets = {mounted: name for mounted, name in recipe.secrets.items() if os.environ.get(name)}
+        if secrets and is_podman(self._engine.info):
+            raise InfrastructureError(
+                "Podman's service takes secrets only within the build's context, from which some releases copy them "
+                "into the image.\nBuild it with Docker and pull it from image.registry, or use `--runtime process`."
+            )
         if recipe.parent:
             args["BASE_IMAGE"] = self.from_recipe(recipe.parent, None).reference
         dockerfile = recipe.dockerfile
@@ -180,7 +186,7 @@ class _Builder:
                 raise InfrastructureError("the image's files changed while it was being built. Run this again.")
             context.seek(0)
             if recipe.buildkit and not is_podman(self._engine.info):  # whose own builder knows those features
-                self._build_with_cli(context, args, tag, recipe.address)
+                self._build_with_cli(context, args, secrets, tag, recipe.address)
             elif problem := self._follow(
                 lambda: self._api.build(
                     fileobj=context,
@@ -201,8 +207,12 @@ class _Builder:
                 self._progress.feed(f"error: {problem}\n")
                 raise self._progress.failure("the image did not build", problem)
 
-    def _build_with_cli(self, context: IO[bytes], args: Mapping[str, str], tag: str, address: str) -> None:
-        command = [*self._engine.command_line("a Dockerfile that uses BuildKit"), "build", "--progress=plain"]
+    def _build_with_cli(
+        self, context: IO[bytes], args: Mapping[str, str], secrets: Mapping[str, str], tag: str, address: str
+    ) -> None:
+        purpose = "a build with image.secrets" if secrets else "a Dockerfile that uses BuildKit"
+        command = [*self._engine.command_line(purpose), "build", "--progress=plain"]
+        command += [f"--secret=id={mounted},env={name}" for mounted, name in secrets.items()]
         command += [f"--file={_DOCKERFILE}", f"--tag={tag}", f"--label={IMAGE_LABEL}={address}"]
         command += [f"--build-arg={name}={value}" for name, value in args.items()]
         command += [f"--network={self._network}"] if self._network else []

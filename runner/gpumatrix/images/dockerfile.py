@@ -1,4 +1,4 @@
-"""Reads a project's own Dockerfile: what it needs of the builder, and which files it takes from its context."""
+"""Reads a project's own Dockerfile: its stages, what it needs of the builder, and the files that it copies."""
 
 from __future__ import annotations
 
@@ -11,7 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
+from gpumatrix.errors import UsageError, did_you_mean
 from gpumatrix.text import read_text
 
 _HEREDOC = re.compile(r"(?:^|\s)\d*<<-?([\"']?)([A-Za-z_]\w*)\1")
@@ -24,7 +26,71 @@ _BUILDKIT_VARIABLE = re.compile(r"\b(TARGET|BUILD)(PLATFORM|OS|ARCH|VARIANT)\b")
 class DockerfileNeeds:
     sources: list[str] = field(default_factory=list)  # patterns, relative to the context
     arguments: set[str] = field(default_factory=set)
+    secrets: set[str] = field(default_factory=set)  # their ids
     buildkit: bool = False
+
+
+class _Instruction(NamedTuple):
+    keyword: str
+    flags: list[str]
+    rest: str
+    line: int  # where it starts, from 0
+
+    def mounts(self) -> list[dict[str, str]]:
+        return [
+            dict(option.partition("=")[::2] for option in flag.removeprefix("--mount=").replace('"', "").split(","))
+            for flag in self.flags
+            if flag.startswith("--mount=")
+        ]
+
+
+@dataclass
+class _Stage:
+    name: str | None
+    line: int
+    uses: list[str]  # names and numbers of stages, and images
+
+
+def only_stage(text: str, wanted: str, given: Mapping[str, str], file: str) -> str:
+    """The Dockerfile that ends in this stage, less the stages that it does not need.
+
+    With `--target`, the classic builder would still run every earlier stage, and so need its files.
+    """
+    stages = _stages(text, given)
+    places = {stage.name: place for place, stage in enumerate(stages) if stage.name}
+    if wanted.lower() not in places:
+        known = f"It has {', '.join(places)}." if places else "Name one with `FROM ... AS name`."
+        raise UsageError(f'image.stage: {file} has no stage "{wanted}".{did_you_mean(wanted, list(places))} {known}')
+    needed = [places[wanted.lower()]]
+    places |= {str(place): place for place in range(len(stages))}
+    for place in needed:
+        for used in stages[place].uses:
+            # Where a variable cannot be worked out, it may be any earlier stage.
+            found = range(place) if "$" in used else [places[used]] if used in places else []
+            needed += [other for other in found if other not in needed]
+    lines = text.split("\n")
+    kept = lines[: stages[0].line]
+    for place, stage in enumerate(stages[: max(needed) + 1]):
+        end = stages[place + 1].line if place + 1 < len(stages) else None
+        kept += lines[stage.line : end] if place in needed else ["FROM scratch"]  # the others keep their numbers
+    return "\n".join([*kept, *[f"FROM {wanted.lower()}"] * (max(needed) != needed[0]), ""])
+
+
+def _stages(text: str, given: Mapping[str, str]) -> list[_Stage]:
+    stages: list[_Stage] = []
+    values: dict[str, str | None] = {}  # of the arguments before the first stage, which are all that FROM sees
+    for step in _instructions(text):
+        if step.keyword == "FROM":
+            base, *naming = step.rest.split() or [""]
+            name = naming[-1].lower() if naming else None
+            stages.append(_Stage(name, step.line, [_expand(base, values).lower()]))
+        elif stages:
+            copied = [flag.removeprefix("--from=").strip("\"'") for flag in step.flags if flag.startswith("--from=")]
+            stages[-1].uses += [used.lower() for used in (*copied, *(m["from"] for m in step.mounts() if "from" in m))]
+        elif step.keyword == "ARG":
+            for name, _, value in (word.partition("=") for word in _words(step.rest)):
+                values[name] = given.get(name, _expand(value, values))
+    return stages
 
 
 def read_needs(text: str, given: Mapping[str, str]) -> DockerfileNeeds:
@@ -33,11 +99,10 @@ def read_needs(text: str, given: Mapping[str, str]) -> DockerfileNeeds:
         buildkit=bool(re.search(r"^#\s*syntax\s*=", text, re.M | re.I) or _BUILDKIT_VARIABLE.search(text))
     )
     values: dict[str, str | None] = {}  # None for a variable with more than one value
-    for keyword, rest in _instructions(text):
-        flags: list[str] = []
-        while flag := re.match(r"(--\S+)\s*", rest):
-            flags.append(flag[1])
-            rest = rest[flag.end() :]
+    for step in _instructions(text):
+        keyword, flags, rest, _ = step
+        for mount in (mount for mount in step.mounts() if mount.get("type") == "secret"):
+            needs.secrets.add(mount.get("id") or posixpath.basename(mount.get("target") or mount.get("dst", "")))
         if keyword in ("ARG", "ENV"):
             words = _words(rest)
             if keyword == "ENV" and words and "=" not in words[0]:
@@ -52,42 +117,42 @@ def read_needs(text: str, given: Mapping[str, str]) -> DockerfileNeeds:
                     values[name] = value if values.get(name, value) == value else None
         elif keyword in ("RUN", "COPY", "ADD"):
             needs.buildkit |= bool(_HEREDOC.search(rest)) or any(not re.match("--(from|chown)=", f) for f in flags)
-            for source in _sources(keyword, flags, rest):
+            for source in _sources(step):
                 source = _expand(source, values)
                 if not _REMOTE.match(source):
                     needs.sources.append("." if "$" in source else _clean_source(source))
     return needs
 
 
-def _instructions(text: str) -> Iterator[tuple[str, str]]:
+def _instructions(text: str) -> Iterator[_Instruction]:
     escape = "`" if re.search(r"^#\s*escape\s*=\s*`", text, re.M | re.I) else "\\"
-    lines = iter(text.split("\n"))
-    pending = ""
-    for line in lines:
+    lines = enumerate(text.split("\n"))
+    pending, start = "", 0
+    for number, line in lines:
         line = line.rstrip()
         if not line or line.lstrip().startswith("#"):
             continue
+        start = start if pending else number
         pending += line.removesuffix(escape)
         if line.endswith(escape):
             continue
         words = re.sub(r"(?i)^\s*ONBUILD\s", "", pending).split(maxsplit=1)
         pending = ""
         if len(words) == 2:
-            yield words[0].upper(), words[1]
+            flags, rest = [], words[1]
+            while flag := re.match(r"(--\S+)\s*", rest):
+                flags.append(flag[1])
+                rest = rest[flag.end() :]
+            yield _Instruction(words[0].upper(), flags, rest, start)
             for _, end in _HEREDOC.findall(words[1]):
                 if re.search(rf"^\s*{end}\s*$", text, re.M):
-                    next((line for line in lines if line.strip() == end), None)
+                    next((line for _, line in lines if line.strip() == end), None)
 
 
-def _sources(keyword: str, flags: Sequence[str], rest: str) -> list[str]:
-    if keyword != "RUN":
-        return [] if any(flag.startswith("--from=") for flag in flags) else _words(rest)[:-1]
-    mounts = [
-        dict(option.partition("=")[::2] for option in flag.removeprefix("--mount=").replace('"', "").split(","))
-        for flag in flags
-        if flag.startswith("--mount=")
-    ]
-    binds = [mount for mount in mounts if mount.get("type", "bind") == "bind" and "from" not in mount]
+def _sources(step: _Instruction) -> list[str]:
+    if step.keyword != "RUN":
+        return [] if any(flag.startswith("--from=") for flag in step.flags) else _words(step.rest)[:-1]
+    binds = [mount for mount in step.mounts() if mount.get("type", "bind") == "bind" and "from" not in mount]
     return [mount.get("source") or mount.get("src") or "." for mount in binds]
 
 

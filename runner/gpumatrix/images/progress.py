@@ -18,7 +18,10 @@ _KEPT_LINES = 30
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _ERROR = re.compile(r"\b(error|fatal|E):|: (command )?not found$", re.IGNORECASE)
 _NOTICE = "gpumatrix: "  # as inside/tools.py marks one
-_STEP = re.compile(r"Step \d+/\d+ : ")
+_STEP = re.compile(r"Step \d+/\d+ : |#\d+ \[")
+_BUILDKIT_PREFIX = re.compile(r"^#\d+ \d+\.\d+ ")
+# From here on, BuildKit repeats the step's output, and quotes the whole instruction several times.
+_BUILDKIT_RECAP = re.compile(r"#\d+ ERROR: (executor failed running|process .* did not complete successfully)")
 
 
 class Notice(str):
@@ -60,6 +63,7 @@ class BuildProgress:
         self._last: deque[str] = deque(maxlen=_KEPT_LINES)
         self._unfinished = ""
         self._last_error: str | None = None
+        self._in_recap = False
 
     def say(self, line: str) -> None:
         self.flush()
@@ -72,7 +76,11 @@ class BuildProgress:
         """Take output that may be cut anywhere."""
         *lines, self._unfinished = re.split(r"[\r\n]", self._unfinished + text)
         for line in lines:
-            if line := _COLOUR.sub("", line).rstrip():
+            line = _BUILDKIT_PREFIX.sub("", _COLOUR.sub("", line)).rstrip()
+            self._in_recap |= bool(_BUILDKIT_RECAP.match(line))
+            if self._in_recap:
+                self._log(line)
+            elif line:
                 if _STEP.match(line):
                     self._last_error = None
                 elif _ERROR.search(line) and not line.startswith("+ "):  # which echoes a command
@@ -100,7 +108,7 @@ class BuildProgress:
     ) -> None:
         """Run a command, and raise `failure(what)` if it fails."""
         self.cancellation.check()
-        self._last_error = None
+        self._last_error, self._in_recap = None, False
         with subprocess.Popen(
             command,
             cwd=cwd,

@@ -11,8 +11,9 @@ from functools import cached_property
 from pathlib import Path
 
 from gpumatrix.errors import UsageError
+from gpumatrix.images import build_secrets
 from gpumatrix.images.architectures import architecture_flags, base_image, cuda_version
-from gpumatrix.images.dockerfile import context_files, ignore_rules, read_needs
+from gpumatrix.images.dockerfile import context_files, ignore_rules, only_stage, read_needs
 from gpumatrix.images.environment import brings_python, environment_files
 from gpumatrix.images.image import Files, content_address
 from gpumatrix.images.locks import lock_paths
@@ -47,6 +48,7 @@ class Recipe:
     parent: Recipe | None = None  # is built first, and becomes BASE_IMAGE
     env: Mapping[str, str] = field(default_factory=dict)  # the architecture flags, where no layer holds them
     unaddressed: Files = field(default_factory=dict)  # sent to the build too, though no change to them rebuilds
+    secrets: Mapping[str, str] = field(default_factory=dict)  # the host's variables, by the id that a step mounts
 
     @cached_property
     def address(self) -> str:
@@ -63,17 +65,20 @@ def make_recipe(target: Target, spec: ImageSpec, root: Path) -> Recipe:
         files = project_files(spec, root)
         for layer in filter(None, [files.dependencies, files.project]):
             dockerfile = _INSTALL.format(arguments=shlex.join(layer.arguments))
-            recipe = Recipe(dockerfile, layer.addressed, {}, parent=recipe, unaddressed=layer.others)
+            recipe = _with_secrets(
+                Recipe(dockerfile, layer.addressed, {}, parent=recipe, unaddressed=layer.others), spec
+            )
     return recipe
 
 
 def _without_project(target: Target, spec: ImageSpec, root: Path) -> Recipe:
     if spec.dockerfile is None:
-        return _shipped_recipe(target, spec, root)
+        return _with_secrets(_shipped_recipe(target, spec, root), spec)
     own = _own_recipe(target, spec, spec.dockerfile, spec.context or root)
     if not (spec.lock or spec.requirements or spec.apt or spec.run or spec.install):
         return own
-    return replace(_shipped_recipe(target, replace(spec, base=LOCAL_REPOSITORY), root), parent=own)
+    ours = _shipped_recipe(target, replace(spec, base=LOCAL_REPOSITORY), root)
+    return _with_secrets(replace(ours, parent=own), spec)
 
 
 def repository(registry: str | None) -> str:
@@ -134,9 +139,9 @@ def _offered_arguments(target: Target, spec: ImageSpec) -> dict[str, str]:
 
 
 def _own_recipe(target: Target, spec: ImageSpec, dockerfile: Path, context: Path) -> Recipe:
-    text = read_text(dockerfile, "image.dockerfile")
     flags = architecture_flags(target, spec.cuda)
     offered = _offered_arguments(target, spec)
+    text = _own_text(dockerfile, spec.stage, {**offered, **spec.args})
     needs = read_needs(text, {**offered, **spec.args})
     if spec.python and "PYTHON_VERSION" not in needs.arguments:
         raise UsageError(f"image.python would change nothing. Have {dockerfile.name} use `ARG PYTHON_VERSION`.")
@@ -149,7 +154,26 @@ def _own_recipe(target: Target, spec: ImageSpec, dockerfile: Path, context: Path
     # Only what it declares, so that targets share a Dockerfile that does not care which GPU it is for.
     args = {**{name: value for name, value in offered.items() if name in needs.arguments}, **spec.args}
     env = {name: value for name, value in flags.items() if name not in spec.args}
-    return Recipe(text, files, args, needs.buildkit, env=env)
+    secrets = build_secrets.variables_by_id(needs.secrets, spec.secrets) if needs.secrets else {}
+    return Recipe(text, files, args, needs.buildkit, env=env, secrets=secrets)
+
+
+def _own_text(dockerfile: Path, stage: str | None, given: Mapping[str, str]) -> str:
+    text = read_text(dockerfile, "image.dockerfile")
+    return only_stage(text, stage, given, dockerfile.name) if stage else text
+
+
+def _with_secrets(recipe: Recipe, spec: ImageSpec) -> Recipe:
+    """For gpumatrix's own steps."""
+    if not spec.secrets:
+        return recipe
+    return replace(
+        recipe,
+        dockerfile=build_secrets.with_variables(recipe.dockerfile, spec.secrets),
+        files={**recipe.files, build_secrets.SCRIPT_NAME: build_secrets.SCRIPT},
+        buildkit=True,
+        secrets={name: name for name in spec.secrets},
+    )
 
 
 def input_rules(target: Target, spec: ImageSpec, root: Path) -> Iterator[tuple[str, ...]]:
@@ -173,7 +197,7 @@ def input_rules(target: Target, spec: ImageSpec, root: Path) -> Iterator[tuple[s
 
 def _copied(target: Target, spec: ImageSpec, dockerfile: Path, context: Path, root: Path) -> tuple[str, ...]:
     given = {**_offered_arguments(target, spec), **spec.args}
-    sources = read_needs(read_text(dockerfile, "image.dockerfile"), given).sources
+    sources = read_needs(_own_text(dockerfile, spec.stage, given), given).sources
     start = pattern_for(context, root)
     rules = [f"{start}/{'**' if source == '.' else source}" for source in sources]
     for rule in ignore_rules(context, dockerfile) if rules else ():

@@ -22,9 +22,9 @@ _APT_PACKAGE = r"[a-z0-9][\w.+:=~*/-]*"
 _INSTALLING_KEYS = ("python", "lock", "requirements", "install", "apt", "run")
 # For each source of an image: the keys that mean nothing beside it, and why.
 EXCLUDES = {
-    "name": ["dockerfile", "base", "flavor", *_INSTALLING_KEYS, "context", "args", "registry"],
+    "name": ["dockerfile", "base", "flavor", *_INSTALLING_KEYS, "context", "stage", "args", "secrets", "registry"],
     "dockerfile": ["name", "base", "flavor", "apt", "run"],
-    "base": ["name", "dockerfile", "context", "flavor"],
+    "base": ["name", "dockerfile", "context", "stage", "flavor"],
 }
 _WHY_EXCLUDED = {
     "name": 'a prebuilt image is used as it is; to build on top of one, give it as "base"',
@@ -291,6 +291,10 @@ class ImageSpec:
     """A Dockerfile of your own to build the image from. It must exist."""
     context: Path | None = _image_key(kinds.existing("folder"))
     """The build folder of your `dockerfile`. It must exist."""
+    stage: str | None = _image_key(kinds.matching(r"[A-Za-z][\w.-]*", "the name of a stage, as it follows AS"))
+    """The stage of your `dockerfile` to build, as with `docker build --target`. By default it is the last."""
+    secrets: tuple[str, ...] = _image_key(kinds.set_of(kinds.secret_name), ())
+    """Variables of the host that the build may read. They reach no layer, no log and no test."""
     args: Mapping[str, str] = _image_key(kinds.variables_of(_varying(Kind("one value", YamlValue.verbatim))), {})
     """The build arguments. A list as an argument's value makes a target of each item."""
     entrypoint: bool | None = _image_key(kinds.boolean)
@@ -331,8 +335,11 @@ def resolve_image(layers: Iterable[YamlMapping], target: str, gpu: GpuSpec | Non
     for layer in layers:
         _override(keys, layer)
         written.update(layer.written)
-    if "context" in keys and "dockerfile" not in written:
-        written["context"].reject('a context is for a Dockerfile of your own; add "dockerfile", or remove this key')
+    for name in ("context", "stage"):
+        if name in keys and "dockerfile" not in written:
+            written[name].reject(f'a {name} is for a Dockerfile of your own; add "dockerfile", or remove this key')
+    for name in sorted(keys.get("args", {}).keys() & keys.get("secrets", ())):
+        written["secrets"].reject(f'{name} is set in "args" too, which the image would show; remove it from "args"')
     keys.pop("exclude", None)
     image = ImageSpec(**keys)
     if gpu is not None and image.cuda is not None and image.name is None:
@@ -347,6 +354,7 @@ def _override(keys: dict[str, Any], layer: YamlMapping) -> None:
         keys.pop(name, None)
         if name == "dockerfile":
             keys.pop("context", None)
+            keys.pop("stage", None)
     if source := next((source for source in EXCLUDES if source in given), None):
         _drop_for(source, keys)
     elif "name" in keys and given.keys() & {"cuda", "flavor"}:
@@ -368,7 +376,7 @@ def _override(keys: dict[str, Any], layer: YamlMapping) -> None:
 def _drop_for(source: str, keys: dict[str, Any]) -> None:
     """Forgets what was inherited for another source."""
     # These stay, since the process runtime needs them whatever the image.
-    stale = set(EXCLUDES[source]) - {"python", "lock", "requirements", "install"}
+    stale = set(EXCLUDES[source]) - {"python", "lock", "requirements", "install", "secrets"}
     if source != "dockerfile":
         stale.add("cuda")  # it was the version of another image
     for name in stale:

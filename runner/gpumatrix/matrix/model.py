@@ -357,8 +357,9 @@ class Matrix:
 
     @property
     def secrets(self) -> frozenset[str]:
-        """The names that any group declares, whether or not it is selected."""
-        return frozenset(name for group in self.groups.values() for name in group.secrets)
+        """The names that any group or image declares, whether or not it is selected."""
+        of_images = (spec.secrets for group in self.groups.values() for spec in group.images.values())
+        return frozenset().union(*(group.secrets for group in self.groups.values()), *of_images)
 
     @property
     def state_dir(self) -> Path:

@@ -26,7 +26,7 @@ from gpumatrix.runtimes.interface import Launch, Runtime
 from gpumatrix.runtimes.mounts import PROJECT_VARIABLE
 from gpumatrix.runtimes.scratch import scratch_folder
 
-_CONTAINER_KEYS = ("name", "dockerfile", "context", "base", "apt", "run", "args", "entrypoint", "network")
+_CONTAINER_KEYS = ("name", "dockerfile", "context", "stage", "base", "apt", "run", "args", "entrypoint", "network")
 _PROBE = """
 import sys
 if sys.version_info < (3, 9):
