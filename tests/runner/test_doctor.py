@@ -2,6 +2,7 @@
 
 import collections
 import json
+import re
 import shutil
 import subprocess
 
@@ -61,6 +62,54 @@ def test_the_driver_is_held_against_each_targets_cuda(project):
     assert "warning target minor: it uses CUDA 12.8.1, and the driver supports up to 12.4" in said
     assert "problem target major: it uses CUDA 13.0.3" in said
     assert 'Update the driver to 580 or later, or give the target `image: {cuda: "12.4.1"}`' in said
+
+
+def on_driver_570(project, card):
+    project.with_gpus(card)
+    project.env |= Fleet(project.root.parent / "old", [card], driver="570.86.15", cuda="12.8").env
+
+
+@pytest.mark.parametrize(
+    ("card", "has_toolkit", "line"),
+    [
+        ("H100", True, r"ok target any: CUDA 13.0.\d runs on this driver through the toolkit's forward compatibility"),
+        ("H100", False, "problem target any: it uses CUDA 13.0.* Toolkit would also run it on this driver."),
+        ("RTX5090", True, "problem target any: it uses CUDA 13.0.* packages built for that.$"),
+    ],
+)
+def test_a_data_centre_gpu_runs_a_newer_cuda_under_the_toolkit(in_docker, card, has_toolkit, line):
+    on_driver_570(in_docker, card)
+    if has_toolkit:
+        hook = in_docker.write("bin/nvidia-container-runtime-hook", "")
+        hook.chmod(0o755)
+        in_docker.env["PATH"] += f":{hook.parent}"
+    in_docker.matrix({"image": {"cuda": "13.0"}, "targets": {"any": {"gpu": "any"}}})
+    assert re.search(f"(?m)^{line}", said := doctor(in_docker)[1]), said
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "text"),
+    [
+        ("requirements", "requirements.txt", "torch==2.9.1+cu130"),
+        ("lock", "environment.yml", "dependencies: [cuda-version=13.0]"),
+    ],
+)
+def test_the_driver_is_held_against_the_cuda_that_packages_bring(project, key, name, text):
+    on_driver_570(project, "H100")
+    project.write(name, text)
+    project.matrix({"image": {"cuda": "12.8", key: name}})
+    code, said = doctor(project)
+    assert code == 3
+    assert re.search("problem target hopper: .* installs packages for CUDA 13.* -> Update the driver to 580", said)
+
+
+def test_a_lock_that_the_matrix_ignores(project):
+    project.write("ci/environment.yml", "dependencies: [pytest]")
+    code, said = doctor(project)
+    assert code == 0
+    assert re.search("warning lock: the matrix ignores ci/environment.yml, .* Add `lock: ci/environment.yml`", said)
+    project.matrix({"image": {"lock": "ci/environment.yml"}})
+    assert "ignores" not in doctor(project)[1]
 
 
 def test_a_gpu_that_cuda_does_not_show(project):

@@ -1,13 +1,18 @@
 """`gpumatrix init`, on miniature projects of the usual shapes."""
 
+import platform
+import subprocess
+
 import pytest
 import yaml
 
 from gpumatrix.cli import main
+from gpumatrix.images.architectures import DEFAULT_CUDA
 from gpumatrix.matrix.load import load_matrix
 from support.fleet import Fleet
 
 TEST = "def test_a(): pass\n"
+SUBDIR = f"linux-{platform.machine().replace('x86_64', '64')}"
 PACKAGE = """
 build-system = {requires = ["hatchling"], build-backend = "hatchling.build"}
 [project]
@@ -97,7 +102,7 @@ def test_a_project_that_cannot_be_read_gets_no_files(bare, files, words):
             {"tiles": {"tests": "src/tiles/tests"}, "top-level": {"tests": "test_b.py"}},
         ),
         (["my checks/a_test.py"], {"my-checks": {"tests": "my checks"}}),
-        (["tests/test_a.py", "addon/setup.py", "addon/tests/test_b.py"], {"tests": {"tests": "tests"}}),
+        (["tests/test_a.py", "setup.py", "addon/setup.py", "addon/tests/test_b.py"], {"tests": {"tests": "tests"}}),
     ],
 )
 def test_folders_of_tests(init, files, groups):
@@ -186,9 +191,40 @@ def test_the_first_run_is_green(init, bare, files):
     assert (finished.code, finished.outcomes) == (0, {"test_a": "passed"}), finished
 
 
-def test_lists_that_are_not_read_are_named(init, capsys):
-    init({"environment.yml": "", "pyproject.toml": "tool.poetry.group.dev = {}", "tests/test_a.py": TEST})
-    assert "\nNot read: environment.yml, tool.poetry.group in pyproject.toml." in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ({"Pipfile": ""}, "Pipfile. List what the tests need"),
+        ({"pyproject.toml": "tool.poetry.group.dev = {}"}, "tool.poetry.group in pyproject.toml. Run `poetry lock`"),
+        ({"pixi.toml": ""}, "pixi.toml. Run `pixi lock`"),
+        ({"uv.lock": "<<<<<<< HEAD"}, "uv.lock: Invalid statement"),
+        ({"poetry.lock": "package = 3"}, "poetry.lock is not as poetry writes it."),
+        ({"environment.yml": "dependencies: ["}, "environment.yml is not as conda writes it."),
+        ({"pixi.lock": "environments: {default: {packages: {osx-64: []}}}"}, "has no environment for linux-"),
+    ],
+)
+def test_lists_that_are_not_read_are_named(init, capsys, files, said):
+    assert "lock" not in init({**files, "tests/test_a.py": TEST})["image"]
+    assert said in capsys.readouterr().out.rpartition("\nNot read: ")[2]
+
+
+def test_several_packages_are_installed_in_order_with_their_tests(init):
+    files = {
+        "libs/app/pyproject.toml": PACKAGE.replace("tiles", "app") + 'dependencies = ["Tiles>=1"]',
+        "libs/app/tests/test_a.py": TEST,
+        "libs/app/tests/sample/setup.py": "",
+        "libs/tiles/pyproject.toml": PACKAGE + "optional-dependencies = {test = [], test-cu12 = [], test-cu13 = []}",
+        "tests/test_b.py": TEST,
+    }
+    written = init(files)
+    assert written["image"]["install"] == ["libs/tiles[test,test-cu13]", "libs/app"]
+    assert [group["tests"] for group in written["groups"].values()] == ["libs/app/tests", "tests"]
+
+
+def test_a_package_that_is_not_installed_is_named(init, capsys):
+    written = init({"pyproject.toml": PACKAGE, "kernels/setup.py": "setup()", "tests/test_a.py": TEST})
+    assert written["image"]["install"] is True
+    assert "\nNot installed: kernels." in capsys.readouterr().out
 
 
 def test_in_the_folder_of_tests_it_points_to_the_top(bare):
@@ -215,3 +251,188 @@ def test_an_application_gets_its_dependencies_and_is_not_installed(init, bare):
     image = init({"pyproject.toml": pyproject, "tests/test_a.py": TEST})["image"]
     assert "install" not in image
     assert bare.lines(image["requirements"]) == ["numpy", "pytest", "matplotlib", "h5py"]
+
+
+def uv_lock(*tables, packages=(), top="", source="editable"):
+    """Of the project `tiles`. Each table is one of its own, with one package in each of its lists."""
+    text = f'version = 1\n{top}\n[[package]]\nname = "tiles"\nsource = {{{source} = "."}}\n'
+    for table, lists in zip(("dev-dependencies", "optional-dependencies"), tables, strict=False):
+        text += "".join(f'{table}.{name} = [{{name = "{need}"}}]\n' for name, need in lists.items())
+    for name, version in packages:
+        text += f'[[package]]\nname = "{name}"\nversion = "{version}"\nsource = {{registry = "index"}}\n'
+    return text
+
+
+def pixi_lock(platform=SUBDIR, **environments):
+    def entry(name):
+        return {"pypi": "./"} if name == "." else {"conda": f"https://example.invalid/{name}-h0.conda"}
+
+    return yaml.safe_dump(
+        {
+            "platforms": [{"name": platform, "subdir": SUBDIR}],
+            "environments": {
+                name.replace("_", "-"): {"packages": {platform: list(map(entry, packages.split()))}}
+                for name, packages in environments.items()
+            },
+        }
+    )
+
+
+def conda(*packages):
+    return yaml.safe_dump({"channels": ["conda-forge"], "dependencies": list(packages)})
+
+
+TORCHES = [("torch", "2.9.1+cpu"), ("torch", "2.9.1+cu128"), ("torch", "2.9.1+cu130")]
+FOR_EACH_CUDA = uv_lock({"dev": "pytest"}, {"cpu": "torch", "cu128": "torch", "cu130": "torch"}, packages=TORCHES)
+POETRY_LOCK = '[extras]\ncuda12 = ["cupy-cuda12x"]\nplots = ["matplotlib"]\n[metadata]\npython-versions = "~3.11"'
+LOCKED = {
+    "uv's default group": ({"uv.lock": uv_lock({"dev": "pytest"}, {"dev": "pytest"})}, {"lock": "uv.lock"}),
+    "a group for tests": (
+        {"uv.lock": uv_lock({"dev": "ruff", "docs": "sphinx", "test": "pytest"})},
+        {"lock": {"file": "uv.lock", "groups": "test"}},
+    ),
+    "pytest under another name": (
+        {"uv.lock": uv_lock({"dev": "ruff"}, {"all": "numpy", "checks": "pytest-cov"})},
+        {"lock": {"file": "uv.lock", "extras": "checks"}},
+    ),
+    "default groups of its own": (
+        {
+            "uv.lock": uv_lock({"dev": "pytest", "docs": "sphinx"}),
+            "pyproject.toml": PACKAGE + '[tool.uv]\ndefault-groups = ["docs"]',
+        },
+        {"lock": {"file": "uv.lock", "groups": "dev"}},
+    ),
+    "an extra for each CUDA": ({"uv.lock": FOR_EACH_CUDA}, {"lock": {"file": "uv.lock", "extras": "cu130"}}),
+    "the CUDA of the locked wheels": (
+        {"uv.lock": uv_lock(packages=[("nvidia-cuda-runtime-cu12", "12.8.90"), ("helper-cu13", "1")])},
+        {"cuda": "12.8.1", "lock": "uv.lock"},
+    ),
+    "dependencies that are compiled": (
+        {
+            "uv.lock": uv_lock({}, {"cuda": "flash-attn"}, packages=[("flash-attn", "2.8")]),
+            "pyproject.toml": PACKAGE + '[tool.uv]\nno-build-isolation-package = ["flash_attn"]',
+        },
+        {"flavor": "devel", "lock": {"file": "uv.lock", "extras": "cuda"}},
+    ),
+    "an application": ({"uv.lock": uv_lock(source="virtual")}, {"lock": "uv.lock", "install": None}),
+    "a workspace": (
+        {
+            "uv.lock": uv_lock(top='manifest.members = ["a", "tiles"]')
+            + '[[package]]\nname = "a"\nsource = {editable = "libs/a"}\ndev-dependencies.test = [{name = "pytest"}]',
+            "pyproject.toml": PACKAGE + 'dependencies = ["a"]',
+            "libs/a/pyproject.toml": PACKAGE.replace("tiles", "a"),
+        },
+        {"lock": {"file": "uv.lock", "groups": "test"}, "install": ["libs/a", "."]},
+    ),
+    "pytest beside the lock": (
+        {"uv.lock": uv_lock(), "requirements.txt": "numpy", "requirements-test.txt": "pytest"},
+        {"lock": "uv.lock", "requirements": "requirements-test.txt"},
+    ),
+    "Poetry's optional group": (
+        {
+            "poetry.lock": POETRY_LOCK,
+            "pyproject.toml": PACKAGE + '[tool.poetry.group]\ntest = {optional = true, dependencies.pytest = "*"}',
+        },
+        {"cuda": "12.9.1", "python": "3.11", "lock": {"file": "poetry.lock", "groups": "test", "extras": "cuda12"}},
+    ),
+    "Poetry with no package": (
+        {
+            "poetry.lock": 'metadata.python-versions = "^3.10"',
+            "pyproject.toml": '[tool.poetry]\npackage-mode = false\ngroup.test.dependencies.pytest = "*"',
+        },
+        {"lock": "poetry.lock", "install": None},
+    ),
+    "pixi's environment for tests on a GPU": (
+        {
+            "pixi.lock": pixi_lock(
+                "p1",
+                default="python-3.12 .",
+                dev_cuda="pytest-9 cuda-version-12.9 .",
+                tests="pytest-9 .",
+                tests_cuda="pytest-9 cuda-version-12.9 .",
+                tests_cuda_py311="pytest-9 cuda-version-12.9 .",
+            )
+        },
+        {"cuda": "12.9.1", "lock": {"file": "pixi.lock", "environment": "tests-cuda"}},
+    ),
+    "pixi without the project": ({"pixi.lock": pixi_lock(default="pytest-9")}, {"lock": "pixi.lock", "install": None}),
+    "a pylock.toml for tests": (
+        {"pylock.toml": 'packages = [{name = "six"}]', "pylock.test.toml": 'packages = [{name = "pytest"}]'},
+        {"lock": "pylock.test.toml"},
+    ),
+    "a pylock.toml with groups": (
+        {"pylock.toml": """packages = [{name = "pytest", marker = "'test' in dependency_groups"}]"""},
+        {"lock": {"file": "pylock.toml", "groups": "test"}},
+    ),
+    "a conda file for each CUDA and machine": (
+        {
+            f"conda/environments/all_cuda-{cuda.replace('.', '')}_{machine}.yaml": conda(
+                "pytest", "hatchling >=1", f"cuda-version={cuda}"
+            )
+            for cuda in ("12.9", "13.3")
+            for machine in ("aarch64", "x86_64")
+        },
+        {
+            "cuda": "13.3.0",
+            "lock": f"conda/environments/all_cuda-133_{platform.machine()}.yaml",
+            "install": {"options": "--no-build-isolation"},
+        },
+    ),
+    "conda files that are not for tests": (
+        {
+            "environment.yml": conda("numpy"),
+            "ci/environment.yml": conda("cuda-version>=12", {"pip": ["pytest", "-e .."]}),
+            "docs/environment.yml": conda("pytest"),
+            "ci/env-osx.yml": conda("pytest"),
+            "env.yaml": "DEBUG: 1",
+        },
+        {"lock": "ci/environment.yml"},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", LOCKED)
+def test_the_environment_of_a_lock(init, kind):
+    files, image = LOCKED[kind]
+    expected = {key: value for key, value in {"cuda": DEFAULT_CUDA[0], "install": True, **image}.items() if value}
+    assert init({"pyproject.toml": PACKAGE, **files, "tests/test_a.py": TEST})["image"] == expected
+
+
+def test_it_says_what_it_took_and_what_it_left(init, capsys):
+    files = {"uv.lock": FOR_EACH_CUDA, "environment.yml": conda("pytest"), "requirements.txt": "", "test_a.py": TEST}
+    written = init({**files, "Dockerfile": "RUN pip install pytest"})
+    said = (
+        "\nTook cu130 in uv.lock, for CUDA 13.0.\nLeft: cpu, cu128 in uv.lock; environment.yml; requirements.txt; Dock"
+    )
+    assert said in capsys.readouterr().out
+    assert written["targets"]["cpu"]["image"] == {"lock": {"file": "uv.lock", "extras": "cpu"}}
+
+
+def test_a_group_that_conflicts_with_a_default_one_is_left_out(init, capsys):
+    lock = uv_lock({"dev": "pytest", "cu130": "torch"}, top='conflicts = [[{group = "dev"}, {group = "cu130"}]]')
+    assert init({"uv.lock": lock, "test_a.py": TEST})["image"]["lock"] == "uv.lock"
+    assert "Left out: cu130 in uv.lock, since it conflicts with dev." in capsys.readouterr().out
+
+
+def test_a_lock_that_git_ignores_is_named(init, bare, capsys):
+    bare.write("tests/test_a.py", TEST)
+    subprocess.run("git init -q && git add .", shell=True, cwd=bare.root, check=True)
+    assert "lock" not in init({"uv.lock": uv_lock(), ".gitignore": "uv.lock"})["image"]
+    assert "Not read: uv.lock, which git ignores." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("lock", "image", "warns"),
+    [
+        (FOR_EACH_CUDA, {"cuda": "12.8.1", "lock": {"file": "uv.lock", "extras": "cu128"}}, False),
+        (uv_lock(packages=[("nvidia-cuda-runtime", "13.0.96")]), {"cuda": DEFAULT_CUDA[0], "lock": "uv.lock"}, True),
+    ],
+    ids=["a choice", "no choice"],
+)
+def test_a_lock_on_an_older_driver(bare, lock, image, warns):
+    bare.env.pop("CUDA_VISIBLE_DEVICES")
+    bare.env |= Fleet(bare.root.parent / "fleet", ["H100"], driver="570.86.15", cuda="12.8").env
+    bare.write("tests/test_a.py", TEST)
+    bare.write("uv.lock", lock)
+    assert ("CUDA 13.0, which uv.lock needs, is newer than this driver's 12.8." in bare.call("init").output) == warns
+    assert yaml.safe_load((bare.root / "matrix.yaml").read_text())["image"] == image

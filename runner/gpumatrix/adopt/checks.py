@@ -11,12 +11,18 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
+from gpumatrix.adopt.audit import project_files
+from gpumatrix.adopt.dependencies import cuda_major_in
+from gpumatrix.adopt.driver import is_forward_compatible, usual_cuda
+from gpumatrix.adopt.environments import locked_cuda
+from gpumatrix.adopt.lock_choice import choose_lock, lock_setting
+from gpumatrix.adopt.matrix_text import setting
 from gpumatrix.agent.protocol import HelloMessage, MessageReader, ToHost, encode
 from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.events.secrets import masker_for
@@ -80,6 +86,7 @@ def run_checks(request: Request, build: bool) -> Iterator[Check]:
         else:
             choices = wanted_on(inventory, matrix, request.selection)
             yield from _check_matrix(matrix, choices)
+            yield from () if request.python else _check_locks(matrix, choices, inventory)
     except UsageError as error:
         matrix = None
         yield Check("matrix", "problem", str(error), "Correct that; the targets are checked once the matrix loads.")
@@ -103,10 +110,18 @@ def run_checks(request: Request, build: bool) -> Iterator[Check]:
             yield Check("runtime", "ok", runtime.name)
     except GpumatrixError as error:
         yield _from_error("runtime", error)
-    yield from _check_targets(choices, inventory, in_images=runtime is None or runtime.name != "process")
+    engine = engine if runtime and runtime.name == "docker" else None
+    yield from _check_targets(choices)
+    in_images = runtime is None or runtime.name != "process"
+    checks = (
+        check
+        for choice in choices
+        if choice.state == "selected" and choice.gpus
+        for check in _check_cuda(matrix, choice, inventory, engine, in_images, installs=not request.python)
+    )
+    yield from dict.fromkeys(checks)
     if runtime is None:
         return
-    engine = engine if runtime.name == "docker" else None
     try:
         for _, cells in groupby((c for c in choices if c.state == "selected"), key=lambda c: c.target.name):
             yield _try_target(matrix, next(cells), runtime, engine, build)
@@ -199,6 +214,16 @@ def _check_matrix(matrix: Matrix, choices: Sequence[Choice]) -> Iterator[Check]:
     yield from found or [Check("matrix", "ok", str(matrix.path))]
 
 
+def _check_locks(matrix: Matrix, choices: Sequence[Choice], inventory: Inventory) -> Iterator[Check]:
+    specs = [spec for group in matrix.groups.values() for spec in group.images.values()]
+    # An image of the project's own may well install the lock.
+    if not any(spec.lock for spec in specs) and not all(spec.name or spec.dockerfile for spec in specs):
+        if taken := choose_lock(matrix.root, project_files(matrix), usual_cuda(inventory)).taken:
+            text = f"the matrix ignores {taken.file}, so the tests may get other packages than the project's own"
+            line = " ".join(setting("lock", lock_setting(taken)).split())
+            yield Check("lock", "warning", text, f"Add `{line}` to `image`. `gpumatrix init --print` shows the whole.")
+
+
 def _missing_tests(matrix: Matrix, group: Group) -> Iterator[Check]:
     if matrix.mount is False or group.setup:  # the image has them, or setup may make them
         return
@@ -209,7 +234,7 @@ def _missing_tests(matrix: Matrix, group: Group) -> Iterator[Check]:
                 yield Check("matrix", "problem", text, f"Give its path from {matrix.root}.")
 
 
-def _check_targets(choices: Sequence[Choice], inventory: Inventory, *, in_images: bool) -> Iterator[Check]:
+def _check_targets(choices: Sequence[Choice]) -> Iterator[Check]:
     can_run = any(choice.state == "selected" for choice in choices)
     for name in dict.fromkeys(choice.target.name for choice in choices):
         cells = [choice for choice in choices if choice.target.name == name]
@@ -219,30 +244,66 @@ def _check_targets(choices: Sequence[Choice], inventory: Inventory, *, in_images
             fatal = not can_run or any(choice.required for choice in absent)
             fix = "Run it on a machine that fits" + ("." if can_run else ", or add a target that fits this one.")
             yield Check(f"target {name}", "problem" if fatal else "warning", f"{which}{absent[0].reason}", fix)
-        here = [choice for choice in cells if choice.state == "selected" and choice.gpus]
-        for cuda, choice in {_cuda_of(choice, in_images): choice for choice in here}.items():
-            if cuda and inventory.cuda:
-                yield _check_cuda(choice, cuda, inventory.cuda)
 
 
-def _cuda_of(choice: Choice, in_images: bool) -> str | None:
-    """None where the image is the project's own, and the matrix does not state its version."""
-    spec = choice.group.images[choice.target.name]
-    return cuda_version(choice.target, spec) if in_images and not (spec.name or spec.dockerfile) else spec.cuda
+def _check_cuda(
+    matrix: Matrix, choice: Choice, inventory: Inventory, engine: Engine | None, in_images: bool, *, installs: bool
+) -> Iterator[Check]:
+    """Holds the driver against the image's CUDA, and against the one that its packages bring."""
+    if not (inventory.cuda and inventory.driver):
+        return
+    subject, spec = f"target {choice.target.name}", choice.group.images[choice.target.name]
+    most = inventory.cuda
+    # Of an image that is the project's own, only the matrix can state the version.
+    cuda = cuda_version(choice.target, spec) if in_images and not (spec.name or spec.dockerfile) else spec.cuda
+    if cuda and cuda_release(cuda) <= cuda_release(most):
+        yield Check(subject, "ok", f"the driver supports CUDA {cuda}")
+    elif cuda:
+        is_nvidias = not (spec.name or spec.dockerfile or spec.base)
+        could_run = is_nvidias and is_forward_compatible(cuda, inventory.driver, choice.gpus)
+        if not (could_run and engine and _has_toolkit(choice, engine, matrix)):
+            yield _too_new(subject, cuda, most, choice, could_run)
+            return
+        yield Check(subject, "ok", f"CUDA {cuda} runs on this driver through the toolkit's forward compatibility")
+        most = cuda
+    source, brought = _packages_cuda(spec, matrix.root) if installs else ("", None)
+    if brought and (major := cuda_release(brought)[0]) > cuda_release(most)[0]:
+        text = f"{source} installs packages for CUDA {brought}, and the driver supports up to {most}"
+        fix = f"Update the driver{_first_driver(major)}, or choose packages built for CUDA {cuda_release(most)[0]}."
+        yield Check(subject, "problem", text, fix)
 
 
-def _check_cuda(choice: Choice, cuda: str, driver_cuda: str) -> Check:
-    subject, major = f"target {choice.target.name}", cuda_release(cuda)[0]
-    if cuda_release(cuda) <= cuda_release(driver_cuda):
-        return Check(subject, "ok", f"the driver supports CUDA {cuda}")
+def _has_toolkit(choice: Choice, engine: Engine, matrix: Matrix) -> bool:
+    try:
+        return bool(next(ways_to_pass(choice.gpus, engine.info, matrix.mounts)).requests)
+    except InfrastructureError:  # there is no way at all, which trying the target reports
+        return False
+
+
+def _packages_cuda(spec: ImageSpec, root: Path) -> tuple[str, str | None]:
+    """What names it, and the version."""
+    with suppress(UsageError):  # the checks of the matrix report an unreadable file
+        if spec.lock and (cuda := locked_cuda(spec.lock)):
+            return spec.lock.file.name, cuda
+        texts = (text for text in gather_requirements(spec.requirements, root).values() if isinstance(text, bytes))
+        return "image.requirements", cuda_major_in(b"\n".join(texts).decode())
+    return "", None
+
+
+def _first_driver(major: int) -> str:
+    return f" to {_FIRST_DRIVER[major]} or later" if major in _FIRST_DRIVER else ""
+
+
+def _too_new(subject: str, cuda: str, driver_cuda: str, choice: Choice, toolkit_would_do: bool) -> Check:
+    major = cuda_release(cuda)[0]
     text = f"it uses CUDA {cuda}, and the driver supports up to {driver_cuda}"
     older = newest_cuda(driver_cuda, [gpu.capability for gpu in choice.gpus])
     otherwise = f', or give the target `image: {{cuda: "{older}"}}` and packages built for that.' if older else "."
+    otherwise += " Docker with the NVIDIA Container Toolkit would also run it on this driver." * toolkit_would_do
     if major == cuda_release(driver_cuda)[0]:
         text += ": compiled code runs, but the container may refuse to start, and PTX may not load"
         return Check(subject, "warning", text, f"Update the driver{otherwise}")
-    wanted = f" to {_FIRST_DRIVER[major]} or later" if major in _FIRST_DRIVER else ""
-    return Check(subject, "problem", text, f"Update the driver{wanted}{otherwise}")
+    return Check(subject, "problem", text, f"Update the driver{_first_driver(major)}{otherwise}")
 
 
 def _try_target(matrix: Matrix, choice: Choice, runtime: Runtime, engine: Engine | None, build: bool) -> Check:

@@ -8,21 +8,29 @@ import platform
 import posixpath
 import re
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
 
 from gpumatrix.adopt.suites import TEST_FOLDERS, is_auxiliary
 from gpumatrix.checkout.pytest_settings import section
 from gpumatrix.text import read_text
 
-_FOR_TESTS = ("test", "tests", "testing", "ci", "dev", "develop", "development")
+ONLY_FOR_TESTS = ("test", "tests", "testing")
+FOR_TESTS = (*ONLY_FOR_TESTS, "ci", "dev", "develop", "development")
 _PYTHONS = ("3.12", "3.13", "3.11", "3.14", "3.10", "3.9")  # first the one of the base image
 _FOR_RUNNING = ("", "base", "common", "main", "runtime", "cuda", "gpu")
-_OTHER_TOOLS_FILES = ("environment.yml", "environment.yaml", "Pipfile", "pixi.toml")
-_OTHER_TOOLS_TABLES = ("tool.poetry.group", "tool.poetry.dev-dependencies", "tool.pdm.dev-dependencies", "tool.pixi")
+_UNREAD_FILES = ("Pipfile", "pdm.lock", "conda-lock.yml")
+# The tables of pyproject.toml that only this tool installs, from its lock.
+_TOOLS_TABLES = {
+    "uv": ("tool.uv.sources", "tool.uv.workspace"),
+    "poetry": ("tool.poetry.group", "tool.poetry.dev-dependencies"),
+    "pixi": ("tool.pixi",),
+}
 _CUDA_BASE = re.compile(
     r"(?:nvidia/cuda:|pytorch/pytorch:\S*cuda|^\s*ARG\s+CUDA_VERSION=\W?)(\d+\.\d+(?:\.\d+)?)", re.M
 )
@@ -36,6 +44,7 @@ class Package:
     """What pip would install from the project."""
 
     folder: str
+    name: str
     extras: Collection[str]
     groups: Collection[str]  # its dependency groups
     dependencies: str  # as text, to look for names in
@@ -52,16 +61,38 @@ class Dockerfile:
     has_pytest: bool
 
 
-def find_package(root: Path, files: Sequence[str]) -> Package | None:
-    below = {posixpath.dirname(f) for f in files if re.fullmatch(r"[^/]+/(pyproject\.toml|setup\.py)", f)}
-    inner = [package for folder in below if not is_auxiliary(folder) and (package := _package_in(root, folder))]
-    return _package_in(root, ".") or (inner[0] if len(inner) == 1 else None)
+def name_of(requirement: str) -> str:
+    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip())[0])
 
 
-def _package_in(root: Path, folder: str) -> Package | None:
+def words_of(text: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", text.lower()))
+
+
+def find_packages(root: Path, files: Sequence[str]) -> list[Package]:
+    """The one in the top folder, if any, and those below it."""
+    folders = {posixpath.dirname(f) for f in files if re.fullmatch(r"([^/]+/){1,2}(pyproject\.toml|setup\.py)", f)}
+    below = [folder for folder in sorted(folders) if not (is_auxiliary(folder) or words_of(folder) & {*TEST_FOLDERS})]
+    return [package for folder in (".", *below) if (package := package_in(root, folder))]
+
+
+def in_build_order(packages: Sequence[Package]) -> list[Package]:
+    """Each after those that it needs."""
+    by_folder, needs = {package.folder: package for package in packages}, {}
+    for package in packages:
+        named = set(map(name_of, [*re.findall(r"[\w.-]+", package.dependencies), *package.build_needs]))
+        needs[package.folder] = [other.folder for other in packages if other.name in named - {package.name}]
+    try:
+        return [by_folder[folder] for folder in TopologicalSorter(needs).static_order()]
+    except CycleError:
+        return list(packages)
+
+
+def package_in(root: Path, folder: str) -> Package | None:
     pyproject, script = root / folder / "pyproject.toml", root / folder / "setup.py"
     project, build = (section(pyproject, name) or {} for name in ("project", "build-system"))
-    if not (script.is_file() or build or project.get("name")):
+    poetry = section(pyproject, "tool.poetry") or {}
+    if not (script.is_file() or build or project.get("name") or poetry.get("name")):
         return None
     code = read_text(script, "the project's setup.py") if script.is_file() else ""
     extras = {
@@ -75,9 +106,10 @@ def _package_in(root: Path, folder: str) -> Package | None:
     options = section(root / folder / "setup.cfg", "options") or {}
     needed = re.search(r"install_requires\s*=\s*\[.*?\]\s*[,)]", code, re.DOTALL)
     python = re.search(r"""python_requires\s*=\s*["']([^"']*)""", code)
-    is_packaged = (section(pyproject, "tool.poetry") or {}).get("package-mode") is not False
+    is_packaged = poetry.get("package-mode") is not False
     return Package(
         folder,
+        name_of(str(project.get("name") or poetry.get("name") or posixpath.basename(folder))),
         extras,
         list(section(pyproject, "dependency-groups") or ()),
         str(project.get("dependencies") or options.get("install_requires") or (needed[0] if needed else "")),
@@ -111,15 +143,27 @@ def listed_in(pyproject: Path, cuda_major: int) -> list[str]:
     return found
 
 
-def unread_lists(root: Path, files: Collection[str]) -> list[str]:
-    """The places where other tools keep dependencies, which pip does not install."""
+def unread_lists(root: Path, files: Collection[str]) -> Iterator[str]:
+    """The places where other tools keep dependencies that no lock file holds, each with the fix."""
     pyproject = root / "pyproject.toml"
-    found = [file for file in _OTHER_TOOLS_FILES if file in files]
-    tables = [table for table in _OTHER_TOOLS_TABLES if section(pyproject, table)]
+    lists = {tool: [t for t in tables if section(pyproject, t)] for tool, tables in _TOOLS_TABLES.items()}
     if (section(pyproject, "tool.poetry") or {}).get("package-mode") is False:
-        tables += ["tool.poetry.dependencies"] * bool(section(pyproject, "tool.poetry.dependencies"))
-    tables += ["tool.uv.dev-dependencies"] * ("dev-dependencies" in (section(pyproject, "tool.uv") or ()))
-    return found + [f"{table} in pyproject.toml" for table in tables]
+        lists["poetry"] += ["tool.poetry.dependencies"] * bool(section(pyproject, "tool.poetry.dependencies"))
+    lists["uv"] += ["tool.uv.dev-dependencies"] * ("dev-dependencies" in (section(pyproject, "tool.uv") or ()))
+    for tool, tables in lists.items():
+        lock = f"{tool}.lock"
+        if lock in files:
+            continue
+        if (root / lock).exists():
+            yield f"{lock}, which git ignores. Commit it, and name it in `image.lock`."
+        elif f"{tool}.toml" in files and tool == "pixi":
+            yield f"pixi.toml. Run `pixi lock`, and name {lock} in `image.lock`."
+        elif tables:
+            yield f"{', '.join(tables)} in pyproject.toml. Run `{tool} lock`, and name {lock} in `image.lock`."
+    others = [file for file in _UNREAD_FILES if file in files]
+    others += ["tool.pdm.dev-dependencies in pyproject.toml"] * bool(section(pyproject, "tool.pdm.dev-dependencies"))
+    if others:
+        yield f"{', '.join(others)}. List what the tests need from there in `image.requirements`."
 
 
 def _items(value: object) -> list[object]:
@@ -147,14 +191,15 @@ def _keys_in(code: str) -> set[str]:
 
 def for_tests(names: Collection[str], cuda_major: int | None) -> list[str]:
     """Among extras or dependency groups: the one for tests, and the one for this CUDA."""
-    tests = [name for kind in _FOR_TESTS for name in (f"{kind}-cu{cuda_major}", kind) if name in names]
+    tests = [kind for kind in FOR_TESTS if kind in names or f"{kind}-cu{cuda_major}" in names]
+    tests = [name for kind in tests[:1] for name in (kind, f"{kind}-cu{cuda_major}") if name in names]
     kinds = (f"cu{cuda_major}", f"cuda{cuda_major}", f"cuda{cuda_major}x", "cuda", "gpu")
     cuda = [name for name in kinds if name in names]
-    return tests[:1] + cuda[:1]
+    return tests + cuda[:1]
 
 
-def find_requirements(files: Sequence[str], suites: Collection[str]) -> list[str]:
-    """Those to run the project, and then those for its tests."""
+def find_requirements(files: Sequence[str], suites: Collection[str]) -> tuple[list[str], list[str]]:
+    """Those to run the project, and those for its tests."""
     kinds: dict[str, str] = {}
     for file in sorted((file for file in files if file.endswith(".txt")), key=len):
         folder = posixpath.dirname(file)
@@ -163,15 +208,15 @@ def find_requirements(files: Sequence[str], suites: Collection[str]) -> list[str
             kinds.setdefault("test", file)
         elif "requirements" in words and folder in ("", "requirements"):
             kinds.setdefault("-".join(word for word in words if word != "requirements"), file)
-    tests = [kinds[kind] for kind in _FOR_TESTS if kind in kinds]
-    return [kinds[kind] for kind in _FOR_RUNNING if kind in kinds] + tests[:1]
+    tests = [kinds[kind] for kind in FOR_TESTS if kind in kinds]
+    return [kinds[kind] for kind in _FOR_RUNNING if kind in kinds], tests[:1]
 
 
 def find_dockerfile(root: Path, files: Sequence[str]) -> Dockerfile | None:
     """The one that is most likely meant for tests on NVIDIA GPUs."""
     found = []
     for file in files:
-        words = set(re.split(r"[-_./]", file.lower())) - {""}
+        words = words_of(file)
         usual = words <= {"dockerfile", "docker", "ci", "test", "tests", "dev", "devcontainer", "cuda", "gpu"}
         if "dockerfile" in words and usual and (root / file).is_file():
             text = re.sub(r"(?m)^\s*#.*", "", read_text(root / file, "a Dockerfile"))
@@ -180,20 +225,20 @@ def find_dockerfile(root: Path, files: Sequence[str]) -> Dockerfile | None:
     return max(found, key=lambda one: (one.cuda is not None, one.has_pytest, -len(one.path)), default=None)
 
 
-def python_for(package: Package) -> str | None:
+def python_for(requires_python: str) -> str | None:
     """None if both the base image's Python and gpumatrix's own will do."""
     try:
-        allowed = SpecifierSet(package.requires_python)
+        allowed = SpecifierSet(requires_python)
     except InvalidSpecifier:
         return None
     fitting = [version for version in _PYTHONS if f"{version}.99" in allowed]
     return None if _PYTHONS[0] in fitting and platform.python_version() in allowed else next(iter(fitting), None)
 
 
-def cuda_major_in(requirements: str) -> int | None:
+def cuda_major_in(requirements: str) -> str | None:
     """From names such as cupy-cuda12x and torch==2.8.0+cu128, if they agree."""
     majors = set(_CUDA_MAJOR.findall(re.sub(r"(?m)(^|\s)#.*", "", requirements)))
-    return int(majors.pop()) if len(majors) == 1 else None
+    return majors.pop() if len(majors) == 1 else None
 
 
 @dataclass

@@ -32,8 +32,8 @@ def is_auxiliary(file: str) -> bool:
     return top in _AUXILIARY or top.startswith(".")
 
 
-def find_groups(root: Path, files: Sequence[str]) -> Groups:
-    """What plain pytest would run, where the project says; else its folders of tests."""
+def find_groups(root: Path, files: Sequence[str], installed: Sequence[str] = ()) -> Groups:
+    """What plain pytest would run, where the project says; else its own and the `installed` packages' tests."""
     configured = {posixpath.dirname(file) or "." for file in files if posixpath.basename(file) in PYTEST_FILES}
     for folder in sorted(configured, key=lambda folder: folder != "."):
         settings = settings_in(root / folder) if folder in (".", *TEST_FOLDERS) else None
@@ -41,7 +41,8 @@ def find_groups(root: Path, files: Sequence[str]) -> Groups:
             return groups
     patterns = pytest_settings(root).python_files
     tests = [file for file in files if is_test_file(file, patterns)]
-    projects = tuple(posixpath.dirname(file) + "/" for file in files if posixpath.basename(file) in PACKAGE_FILES)
+    folders = {posixpath.dirname(file) for file in files if posixpath.basename(file) in PACKAGE_FILES}
+    projects = tuple(f"{folder}/" for folder in folders.difference(installed))
     own = [file for file in tests if not is_auxiliary(file)] or tests
     own = [file for file in own if not file.startswith(projects) or file.startswith(TEST_FOLDERS)] or own
     # A package's test_utils.py may hold only helpers, and a group with no test is incomplete.

@@ -44,23 +44,33 @@ def section(file: Path, name: str) -> Mapping[str, Any] | None:
     """A section of an INI file, or a dotted table of a TOML file. None if either is absent."""
     if not file.is_file():
         return None
+    if file.suffix == ".toml":
+        found: Any = read_toml(file)
+        for key in name.split("."):
+            found = found.get(key) if isinstance(found, dict) else None
+        return found if isinstance(found, dict) else None
     import iniconfig
 
+    try:
+        return iniconfig.IniConfig(file.name, read_text(file, "the project's settings")).sections.get(name)
+    except iniconfig.ParseError as error:
+        raise _unreadable(file, error) from None
+
+
+def read_toml(file: Path) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
-    text = read_text(file, "the project's settings")
     try:
-        if file.suffix == ".toml":
-            found: Any = tomllib.loads(text)
-            for key in name.split("."):
-                found = found.get(key) if isinstance(found, dict) else None
-            return found if isinstance(found, dict) else None
-        return iniconfig.IniConfig(file.name, text).sections.get(name)
-    except (tomllib.TOMLDecodeError, iniconfig.ParseError, RecursionError) as error:
-        raise UsageError(f"Cannot read {file}: {' '.join(str(error).split())}. Correct it.") from None
+        return tomllib.loads(read_text(file, "the project's settings"))
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise _unreadable(file, error) from None
+
+
+def _unreadable(file: Path, error: Exception) -> UsageError:
+    return UsageError(f"Cannot read {file}: {' '.join(str(error).split())}. Correct it.")
 
 
 def settings_by_folder(matrix: Matrix) -> dict[str, PytestSettings]:

@@ -22,7 +22,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> ExitCode:
     from gpumatrix.adopt.audit import audit_files, project_files
     from gpumatrix.adopt.first_matrix import EXTRA_REQUIREMENTS, make_draft
-    from gpumatrix.adopt.suites import find_groups
     from gpumatrix.checkout.pytest_settings import pytest_settings
     from gpumatrix.hardware.inventory import read_inventory
     from gpumatrix.matrix.load import FILE_NAME, load_matrix
@@ -32,14 +31,15 @@ def main(options: argparse.Namespace) -> ExitCode:
     path = _new_matrix_path(options.matrix, may_exist=options.print)
     root = path.parent.resolve()
     files = project_files(Matrix(root / path.name, {}, {}))
-    groups = find_groups(root, files)
-    if not groups:
+    inventory = read_inventory(os.environ)
+    draft = make_draft(root, files, inventory)
+    if not draft.groups:
         patterns = " or ".join(pytest_settings(root).python_files)
         raise UsageError(f"No file in {root} is named {patterns}. Run `gpumatrix init` in the project's top folder.")
-    inventory = read_inventory(os.environ)
-    draft = make_draft(root, files, groups, inventory)
     if options.print:
         SafeStream(sys.stdout).write(draft.text)
+        for note in draft.notes:
+            say_on_stderr(note)
         if draft.packages:
             say_on_stderr(f"{EXTRA_REQUIREMENTS} must list {', '.join(draft.packages)}.")
         return ExitCode.GREEN
@@ -50,11 +50,7 @@ def main(options: argparse.Namespace) -> ExitCode:
         lines.append(f"Wrote {EXTRA_REQUIREMENTS}." if wrote else f"{EXTRA_REQUIREMENTS} exists, and is left as it is.")
     if not _create(path, draft.text):
         raise UsageError(f"{path} appeared while init was reading the project, and is left as it is.")
-    lines += [f"Wrote {path}.", *_write_noxfile(root, path.name)]
-    if draft.unread:
-        lines.append(
-            f"Not read: {', '.join(draft.unread)}. List what the tests need from there in `image.requirements`."
-        )
+    lines += [f"Wrote {path}.", *_write_noxfile(root, path.name), *draft.notes]
     if inventory.broken:
         lines.append(f"No GPU was seen: {inventory.broken}")
     flag = "" if path == Path(FILE_NAME) else f" --matrix {shlex.quote(str(path))}"
