@@ -23,6 +23,7 @@ from gpumatrix.adopt.driver import is_forward_compatible, usual_cuda
 from gpumatrix.adopt.environments import locked_cuda
 from gpumatrix.adopt.lock_choice import choose_lock, lock_setting
 from gpumatrix.adopt.matrix_text import setting
+from gpumatrix.adopt.staleness import CHECKS, is_stale
 from gpumatrix.agent.protocol import HelloMessage, MessageReader, ToHost, encode
 from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.events.secrets import masker_for
@@ -36,7 +37,7 @@ from gpumatrix.images.engine import Engine, EngineUnavailable, connect
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, make_recipe
 from gpumatrix.images.requirements import gather_requirements
 from gpumatrix.images.store import sif_store, user_cache
-from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.matrix.image import ImageSpec, Lock
 from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.matrix.nvidia import cuda_release, newest_cuda
 from gpumatrix.planning.selection import Choice, wanted_on
@@ -215,13 +216,27 @@ def _check_matrix(matrix: Matrix, choices: Sequence[Choice]) -> Iterator[Check]:
 
 
 def _check_locks(matrix: Matrix, choices: Sequence[Choice], inventory: Inventory) -> Iterator[Check]:
+    chosen = (choice.group.images[choice.target.name].lock for choice in choices)
+    for lock in {lock.file: lock for lock in chosen if lock and lock.tool in CHECKS}.values():
+        yield _check_freshness(lock, os.path.relpath(lock.file, matrix.root))
     specs = [spec for group in matrix.groups.values() for spec in group.images.values()]
     # An image of the project's own may well install the lock.
-    if not any(spec.lock for spec in specs) and not all(spec.name or spec.dockerfile for spec in specs):
-        if taken := choose_lock(matrix.root, project_files(matrix), usual_cuda(inventory)).taken:
-            text = f"the matrix ignores {taken.file}, so the tests may get other packages than the project's own"
-            line = " ".join(setting("lock", lock_setting(taken)).split())
-            yield Check("lock", "warning", text, f"Add `{line}` to `image`. `gpumatrix init --print` shows the whole.")
+    if any(spec.lock for spec in specs) or all(spec.name or spec.dockerfile for spec in specs):
+        return
+    if taken := choose_lock(matrix.root, project_files(matrix), usual_cuda(inventory)).taken:
+        text = f"the matrix ignores {taken.file}, so the tests may get other packages than the project's own"
+        line = " ".join(setting("lock", lock_setting(taken)).split())
+        yield Check("lock", "warning", text, f"Add `{line}` to `image`. `gpumatrix init --print` shows a whole one.")
+
+
+def _check_freshness(lock: Lock, name: str) -> Check:
+    try:
+        if not is_stale(lock):
+            return Check("lock", "ok", f"{name} is up to date")
+    except InfrastructureError as error:
+        fix = f"See that `{' '.join(CHECKS[lock.tool])}` works, or leave the check to the build."
+        return Check("lock", "warning", f"{name} was not checked, since {error}", fix)
+    return Check("lock", "problem", f"{name} is out of date", f"Run `{lock.tool} lock`, and commit the result.")
 
 
 def _missing_tests(matrix: Matrix, group: Group) -> Iterator[Check]:
