@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from pathlib import Path
+from typing import Any
 
 from gpumatrix.errors import UsageError
 
@@ -18,6 +20,21 @@ def read_text(path: Path, what: str) -> str:
     if "\0" in text:
         raise UsageError(f"{path} ({what}) is not a text file. Save it as UTF-8.")
     return text
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    """Empty if it is absent."""
+    if not file.is_file():
+        return {}
+    if sys.version_info >= (3, 11) and file.name != "pixi.toml":  # pixi takes TOML 1.1, and tomllib does not
+        import tomllib as toml
+    else:
+        import tomli as toml  # type: ignore[no-redef, unused-ignore]
+
+    try:
+        return toml.loads(read_text(file, "the project's settings"))
+    except (toml.TOMLDecodeError, RecursionError) as error:
+        raise UsageError(f"Cannot read {file}: {' '.join(str(error).split())}. Correct it.") from None
 
 
 def decode(data: bytes, path: Path) -> str:

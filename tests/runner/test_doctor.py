@@ -91,16 +91,35 @@ def test_a_data_centre_gpu_runs_a_newer_cuda_under_the_toolkit(in_docker, card, 
     ("key", "name", "text"),
     [
         ("requirements", "requirements.txt", "torch==2.9.1+cu130"),
+        ("requirements", "requirements.txt", "torch"),
         ("lock", "environment.yml", "dependencies: [cuda-version=13.0]"),
     ],
 )
 def test_the_driver_is_held_against_the_cuda_that_packages_bring(project, key, name, text):
     on_driver_570(project, "H100")
     project.write(name, text)
-    project.matrix({"image": {"cuda": "12.8", key: name}})
+    project.matrix({"image": {key: name}})
     code, said = doctor(project)
     assert code == 3
-    assert re.search("problem target hopper: .* installs packages for CUDA 13.* -> Update the driver to 580", said)
+    assert re.search("problem target hopper: .* is for CUDA 13.* -> Update the driver to 580", said)
+    project.matrix({"image": {"cuda": "12.8", key: name}})
+    assert doctor(project)[0] == (0 if text == "torch" else 3)
+
+
+def test_the_driver_is_held_against_the_torch_of_the_given_python(project):
+    on_driver_570(project, "H100")
+    project.write("site/torch/__init__.py", "raise SystemExit")
+    project.write("site/torch/version.py", "__version__ = '2.11.0'\ncuda = '13.0'")
+    project.env["PYTHONPATH"] += f":{project.root}/site"
+    code, said = doctor(project, "--python", "python")
+    assert (code, "problem target hopper: torch 2.11.0 is for CUDA 13.0, and" in said) == (3, True), said
+
+
+def test_a_group_that_the_lock_lacks(project):
+    project.write("pylock.toml", 'dependency-groups = ["test"]')
+    project.matrix({"image": {"lock": {"file": "pylock.toml", "groups": "gone"}}})
+    code, said = doctor(project)
+    assert (code, 'pylock.toml has no group "gone" -> Choose from test.' in said) == (2, True), said
 
 
 def test_a_lock_that_the_matrix_ignores(project):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import pytest
 import yaml
 
-from support.services import require_service
+from support.services import use_lock_tools
 
 SIX = "1.16.0"  # not the newest
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -26,11 +26,11 @@ requires-python = ">=3.10"
 """
 TILES = PACKAGE.format(name="tiles")
 PACKAGES = """
-import glob, json, os, sys
+import glob, json, os
 from importlib import metadata
 
 def installed():
-    records = glob.glob(os.path.join(sys.prefix, "conda-meta", "*.json"))
+    records = glob.glob(os.path.join(os.environ.get("CONDA_PREFIX", ""), "conda-meta", "*.json"))
     return {
         "python": {found.metadata["Name"].lower(): found.version for found in metadata.distributions()},
         "conda": sorted(map(os.path.basename, records)),
@@ -115,7 +115,7 @@ KINDS = {
         {"pyproject.toml": TILES + 'dependencies = ["six", "mdurl"]', "environment.yml": CONDA},
         None,
         "micromamba create --yes --prefix $PWD/../env --file environment.yml",
-        "../env/bin/python",
+        "micromamba run --prefix $PWD/../env python",
     ),
 }
 
@@ -129,8 +129,8 @@ def make(project, kind, tmp_path_factory):
     """With a matrix from `init`. Only a lock keeps `six` old, where the tool has one."""
     (project.root / "matrix.yaml").unlink()
     shared = tmp_path_factory.getbasetemp() / "lock-tools"
-    project.env = {name: value for name, value in project.env.items() if name != "VIRTUAL_ENV"} | {
-        "PATH": os.pathsep.join([require_service("locks"), project.env["PATH"]]),
+    use_lock_tools(project)
+    project.env = {key: value for key, value in project.env.items() if key not in ("VIRTUAL_ENV", "CONDA_PREFIX")} | {
         "XDG_CACHE_HOME": str(shared),
         "MAMBA_ROOT_PREFIX": str(shared / "mamba"),
         "MAMBA_REGISTER_ENVS": "false",
@@ -184,7 +184,7 @@ def test_doctor_finds_a_stale_lock_and_leaves_it_as_it_is(project, tmp_path_fact
 
 
 def test_doctor_says_that_it_could_not_check_a_lock(project):
-    project.write("pixi.toml", "")
+    project.write("pyproject.toml", "")
     project.write("pixi.lock", "")
     project.matrix({"image": {"lock": "pixi.lock"}})
     project.env["PATH"] = os.defpath

@@ -11,9 +11,11 @@ import yaml
 
 from gpumatrix.changed_since import Triggers
 from gpumatrix.errors import UsageError
+from gpumatrix.images.locks import lock_files
 from gpumatrix.images.recipe import make_recipe
 from gpumatrix.matrix.load import load_matrix
 from support.containers import write_wheel
+from support.services import use_lock_tools
 
 SEEN = """
     import importlib.metadata
@@ -39,7 +41,7 @@ def package(project, folder, name, dependencies=(), more=""):
 
 
 def tool(project, *command):
-    assert shutil.which(command[0], path=project.env["PATH"]), f"{command[0]} is not on PATH; .ci/run installs it"
+    use_lock_tools(project)
     subprocess.run(command, cwd=project.root, env=project.env, check=True)
 
 
@@ -253,3 +255,14 @@ def test_an_absent_tool_is_fetched_outside_the_environment(project):
     found, _ = seen(project)
     assert "six==1.15.0" in found and not any(name.startswith("uv==") for name in found)
     assert list(project.root.parent.glob(f"cache/gpumatrix/tools/uv-*{sys.implementation.cache_tag}*/bin/uv"))
+
+
+def test_a_pixi_manifest_in_toml_1_1_that_builds_the_project_as_a_conda_package(project):
+    package(project, ".", "demo")
+    project.write("pixi.toml", 'workspace.requires-pixi = ">=0.73"\nenvironments.tests = {\n features = [],\n}')
+    project.write("pixi.lock", "packages:\n- conda_source: demo[0a1b] @ .\n- conda_source: demo[2c3d] @ .\n")
+    image(project, lock={"file": "pixi.lock", "environment": "tests"})
+    spec = load_matrix(project.root / "matrix.yaml").groups["unit"].images["cpu"]
+    files = lock_files(spec, spec.lock, project.root, None)
+    assert (files.order["version"], files.order["arguments"]) == (">=0.73", ["--skip=demo"])
+    assert "lock/src/demo/__init__.py" in files.others

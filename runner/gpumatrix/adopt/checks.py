@@ -11,18 +11,17 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
 from gpumatrix.adopt.audit import project_files
-from gpumatrix.adopt.dependencies import cuda_major_in
 from gpumatrix.adopt.driver import is_forward_compatible, usual_cuda
-from gpumatrix.adopt.environments import locked_cuda
 from gpumatrix.adopt.lock_choice import choose_lock, lock_setting
 from gpumatrix.adopt.matrix_text import setting
+from gpumatrix.adopt.packages_cuda import DEFAULT_TORCH, cuda_of_packages, cuda_of_torch_in
 from gpumatrix.adopt.staleness import CHECKS, is_stale
 from gpumatrix.agent.protocol import HelloMessage, MessageReader, ToHost, encode
 from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
@@ -34,6 +33,7 @@ from gpumatrix.hardware.inventory import FIXES, GENERAL_FIX, VISIBLE_DEVICES, re
 from gpumatrix.hardware.leases import Leases
 from gpumatrix.images.architectures import cuda_version
 from gpumatrix.images.engine import Engine, EngineUnavailable, connect
+from gpumatrix.images.locks import lock_paths
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, make_recipe
 from gpumatrix.images.requirements import gather_requirements
 from gpumatrix.images.store import sif_store, user_cache
@@ -118,7 +118,7 @@ def run_checks(request: Request, build: bool) -> Iterator[Check]:
         check
         for choice in choices
         if choice.state == "selected" and choice.gpus
-        for check in _check_cuda(matrix, choice, inventory, engine, in_images, installs=not request.python)
+        for check in _check_cuda(matrix, choice, inventory, engine, in_images, request.python)
     )
     yield from dict.fromkeys(checks)
     if runtime is None:
@@ -200,9 +200,12 @@ def _nearest(path: Path) -> Path:
 def _check_matrix(matrix: Matrix, choices: Sequence[Choice]) -> Iterator[Check]:
     groups = {choice.group.name: choice.group for choice in choices}.values()
     found = [check for group in groups for check in _missing_tests(matrix, group)]
-    for paths in dict.fromkeys(choice.group.images[choice.target.name].requirements for choice in choices):
+    specs = (choice.group.images[choice.target.name] for choice in choices)
+    for spec in {(spec.requirements, spec.lock, spec.install): spec for spec in specs}.values():
         try:
-            gather_requirements(paths, matrix.root)
+            gather_requirements(spec.requirements, matrix.root)
+            if spec.lock:
+                lock_paths(spec, spec.lock, matrix.root)
         except UsageError as error:
             found.append(_from_error("matrix", error))
     for mount in matrix.mounts:
@@ -212,7 +215,7 @@ def _check_matrix(matrix: Matrix, choices: Sequence[Choice]) -> Iterator[Check]:
     secrets = [name for c in choices for name in (*c.group.secrets, *c.group.images[c.target.name].secrets)]
     for name in dict.fromkeys(name for name in secrets if name not in os.environ):
         found.append(Check("matrix", "warning", f"the secret {name} is not set", f"Export {name} before a run."))
-    yield from found or [Check("matrix", "ok", str(matrix.path))]
+    yield from dict.fromkeys(found) or [Check("matrix", "ok", str(matrix.path))]
 
 
 def _check_locks(matrix: Matrix, choices: Sequence[Choice], inventory: Inventory) -> Iterator[Check]:
@@ -262,7 +265,7 @@ def _check_targets(choices: Sequence[Choice]) -> Iterator[Check]:
 
 
 def _check_cuda(
-    matrix: Matrix, choice: Choice, inventory: Inventory, engine: Engine | None, in_images: bool, *, installs: bool
+    matrix: Matrix, choice: Choice, inventory: Inventory, engine: Engine | None, in_images: bool, python: str | None
 ) -> Iterator[Check]:
     """Holds the driver against the image's CUDA, and against the one that its packages bring."""
     if not (inventory.cuda and inventory.driver):
@@ -281,10 +284,12 @@ def _check_cuda(
             return
         yield Check(subject, "ok", f"CUDA {cuda} runs on this driver through the toolkit's forward compatibility")
         most = cuda
-    source, brought = _packages_cuda(spec, matrix.root) if installs else ("", None)
+    source, brought = cuda_of_torch_in(python) if python else cuda_of_packages(spec, matrix.root)
     if brought and (major := cuda_release(brought)[0]) > cuda_release(most)[0]:
-        text = f"{source} installs packages for CUDA {brought}, and the driver supports up to {most}"
+        text = f"{source} is for CUDA {brought}, and the driver supports up to {most}"
         fix = f"Update the driver{_first_driver(major)}, or choose packages built for CUDA {cuda_release(most)[0]}."
+        if source == DEFAULT_TORCH:
+            fix += f' `cuda: "{newest_cuda(most, ())}"` in `image` does so.'
         yield Check(subject, "problem", text, fix)
 
 
@@ -293,16 +298,6 @@ def _has_toolkit(choice: Choice, engine: Engine, matrix: Matrix) -> bool:
         return bool(next(ways_to_pass(choice.gpus, engine.info, matrix.mounts)).requests)
     except InfrastructureError:  # there is no way at all, which trying the target reports
         return False
-
-
-def _packages_cuda(spec: ImageSpec, root: Path) -> tuple[str, str | None]:
-    """What names it, and the version."""
-    with suppress(UsageError):  # the checks of the matrix report an unreadable file
-        if spec.lock and (cuda := locked_cuda(spec.lock)):
-            return spec.lock.file.name, cuda
-        texts = (text for text in gather_requirements(spec.requirements, root).values() if isinstance(text, bytes))
-        return "image.requirements", cuda_major_in(b"\n".join(texts).decode())
-    return "", None
 
 
 def _first_driver(major: int) -> str:

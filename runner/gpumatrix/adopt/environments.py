@@ -14,11 +14,11 @@ from urllib.parse import unquote
 import yaml
 
 from gpumatrix.adopt.dependencies import FOR_TESTS, ONLY_FOR_TESTS, name_of, words_of
-from gpumatrix.checkout.pytest_settings import read_toml, section
+from gpumatrix.checkout.pytest_settings import section
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.image import Lock, LockTool
 from gpumatrix.matrix.nvidia import cuda_release
-from gpumatrix.text import read_text
+from gpumatrix.text import read_text, read_toml
 
 _CUDA_NAME = re.compile(r"(?<![a-z])cu(?:da)?[-_]?(1[1-9])(?:[-_.]?(\d)|x)?(?!\d)")
 _CUDA_PACKAGE = re.compile(r"nvidia-cuda-runtime(-cu\d+)?|cuda-?toolkit|cuda-version|pytorch-cuda")

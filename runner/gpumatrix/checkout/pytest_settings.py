@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import posixpath
 import shlex
-import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any
 
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.text import read_text
+from gpumatrix.text import read_text, read_toml
 
 USUAL_PATTERNS = ("test_*.py", "*_test.py")
 # In pytest's order, each with the sections that it may use.
@@ -54,23 +53,7 @@ def section(file: Path, name: str) -> Mapping[str, Any] | None:
     try:
         return iniconfig.IniConfig(file.name, read_text(file, "the project's settings")).sections.get(name)
     except iniconfig.ParseError as error:
-        raise _unreadable(file, error) from None
-
-
-def read_toml(file: Path) -> dict[str, Any]:
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
-    try:
-        return tomllib.loads(read_text(file, "the project's settings"))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise _unreadable(file, error) from None
-
-
-def _unreadable(file: Path, error: Exception) -> UsageError:
-    return UsageError(f"Cannot read {file}: {' '.join(str(error).split())}. Correct it.")
+        raise UsageError(f"Cannot read {file}: {' '.join(str(error).split())}. Correct it.") from None
 
 
 def settings_by_folder(matrix: Matrix) -> dict[str, PytestSettings]:

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from gpumatrix.images.architectures import DEFAULT_CUDA
 from gpumatrix.images.image import Files, inside_scripts
-from gpumatrix.images.locks import has_static_dependencies, lock_files, metadata_files, read_toml
+from gpumatrix.images.locks import has_static_dependencies, lock_files, metadata_files
 from gpumatrix.images.requirements import gather_requirements
 from gpumatrix.images.torch_index import torch_index
 from gpumatrix.matrix.image import ImageSpec
+from gpumatrix.text import read_toml
 
 MODULE = "inside.install_environment"
 
@@ -37,7 +38,7 @@ def environment_files(
     lock = spec.lock and lock_files(spec, spec.lock, root, cuda and cuda.rpartition(".")[0])
     order = {
         "lock": lock and lock.order,
-        "torch": torch_index(spec, [*texts, *_wanted_by_project(spec)]) if spec.cuda and not lock else None,
+        "torch": torch_index(spec, [*texts, *wanted_by_project(spec)]) if spec.cuda and not lock else None,
         "env": {**(flags if lock.inputs.builds_sources else {}), **spec.args} if lock else {},
         # uv pays for its own download only where there is more to download.
         "uv": any(re.search(r"(?m)^(?!pytest$)\w", text) for text in texts),
@@ -61,7 +62,7 @@ def brings_python(spec: ImageSpec) -> bool:
     return spec.lock is not None and spec.lock.tool in ("pixi", "conda")
 
 
-def _wanted_by_project(spec: ImageSpec) -> Iterator[str]:
+def wanted_by_project(spec: ImageSpec) -> Iterator[str]:
     for install in spec.install:
         yield " ".join(install.options)
         if has_static_dependencies(install.folder):

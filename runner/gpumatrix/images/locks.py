@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import sys
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +17,7 @@ from gpumatrix.errors import UsageError, did_you_mean
 from gpumatrix.images.image import Files
 from gpumatrix.images.requirements import RequirementsGatherer
 from gpumatrix.matrix.image import ImageSpec, Lock
-from gpumatrix.text import read_text
+from gpumatrix.text import read_text, read_toml
 
 _COPY = "lock"  # the folder within the build
 _LARGEST_UNTRACKED = 1 << 20
@@ -82,19 +81,6 @@ def lock_files(spec: ImageSpec, lock: Lock, root: Path, cuda: str | None) -> Loc
         "cuda": cuda if lock.tool in ("pixi", "conda") else None,
     }
     return LockFiles(addressed, {name(path): path for path in sources if name(path) not in addressed}, order, inputs)
-
-
-def read_toml(file: Path) -> dict[str, Any]:
-    """Empty if it is absent."""
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
-
-    try:
-        return dict(tomllib.loads(read_text(file, "the project's"))) if file.is_file() else {}
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"Cannot read {file}: {error}. Correct it.") from None
 
 
 def has_static_dependencies(folder: Path) -> bool:
@@ -270,7 +256,9 @@ def _pixi(lock: Lock, spec: ImageSpec, root: Path) -> LockInputs:
     manifest = read_toml(file) if file.name == "pixi.toml" else _at(read_toml(file), "tool", "pixi") or {}
     _check(lock, "environment", [lock.environment or "default"], {"default", *manifest.get("environments", ())})
     inputs = LockInputs([file, folder / ".pixi" / "config.toml"])
-    maps = _at(manifest, "workspace", "conda-pypi-map") or _at(manifest, "project", "conda-pypi-map") or {}
+    workspace = manifest.get("workspace") or manifest.get("project") or {}
+    inputs.version = re.sub(r"^(?=\d)", "==", workspace.get("requires-pixi", "")) or None
+    maps = workspace.get("conda-pypi-map") or {}
     named = [*_activation_scripts(manifest), *(maps.values() if isinstance(maps, dict) else ())]
     inputs.manifests += [
         _join(folder, name) for name in named if isinstance(name, str) and not re.match(r"/|\w+:", name)
@@ -284,6 +272,15 @@ def _pixi(lock: Lock, spec: ImageSpec, root: Path) -> LockInputs:
         _add_local(inputs, lock, path, installs=not is_own)
         if is_own and (name := re.search(r"(?m)^  name: (\S+)", rest)):
             inputs.arguments.append(f"--skip={name[1]}")
+    # Conda packages that pixi builds from a folder, whose backend it asks in order to check the lock.
+    for package, place in dict.fromkeys(re.findall(r"(?m)^- conda_source: ([\w.-]+)\S* @ (?!/|\S+://)(.+)", text)):
+        path = _join(folder, place)
+        is_own = _is_project(path, lock, spec, root)
+        _add_local(inputs, lock, path, installs=not is_own)
+        if is_own:
+            inputs.manifests.append(path / "pixi.toml")
+            inputs.consulted.append(path)
+            inputs.arguments.append(f"--skip={package}")
     return inputs
 
 

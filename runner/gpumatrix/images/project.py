@@ -12,9 +12,9 @@ from pathlib import Path
 
 from gpumatrix.checkout.files import files_for_build, package_files
 from gpumatrix.images.image import Files, inside_scripts
-from gpumatrix.images.locks import has_static_dependencies, metadata_files, read_toml
+from gpumatrix.images.locks import has_static_dependencies, metadata_files
 from gpumatrix.matrix.image import ImageSpec, Install
-from gpumatrix.text import read_text
+from gpumatrix.text import read_text, read_toml
 
 # Within the build, the scripts run in this folder, with the folder above it on their path.
 SOURCES = "project"

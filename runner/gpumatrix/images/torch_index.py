@@ -25,14 +25,20 @@ def torch_index(spec: ImageSpec, texts: Iterable[str]) -> dict[str, Any] | None:
     indexes = spec.args.get(MIRROR_ARGUMENT, _INDEXES)
     if spec.lock or not spec.cuda or not indexes:
         return None
+    defaults, is_pinned = default_wheels(spec, texts)
+    major, minor = map(int, spec.cuda.split(".")[:2])
+    build = max((each for each in _BUILDS if each[0] == major and each[1] <= minor), default=None)
+    if build is None or defaults <= {build}:
+        return None
+    return {"index": f"{indexes.rstrip('/')}/cu{build[0]}{build[1]}", "pinned": is_pinned}
+
+
+def default_wheels(spec: ImageSpec, texts: Iterable[str]) -> tuple[set[tuple[int, int]], bool]:
+    """The CUDA versions of the wheels that pip would take, unless the project chooses; and whether torch is pinned."""
     commands = (Template(command).safe_substitute(spec.args) for command in spec.run)
     text = re.sub(r"(?m)(^|\s)#.*", "", "\n".join([*texts, *commands]))
     if "torch" not in text or _NAMES_ITS_OWN.search(text):
-        return None
-    major, minor = map(int, spec.cuda.split(".")[:2])
-    build = max((each for each in _BUILDS if each[0] == major and each[1] <= minor), default=None)
+        return set(), False
     pins = [(int(first), int(second)) for first, second in _PIN.findall(text)]
-    defaults = {_DEFAULTS[max(since for since in _DEFAULTS if since <= pin)] for pin in pins or [max(_DEFAULTS)]}
-    if build is None or defaults == {build}:
-        return None
-    return {"index": f"{indexes.rstrip('/')}/cu{build[0]}{build[1]}", "pinned": bool(pins)}
+    releases = pins or [max(_DEFAULTS)]
+    return {_DEFAULTS[max(since for since in _DEFAULTS if since <= release)] for release in releases}, bool(pins)

@@ -45,7 +45,7 @@ class ProcessRuntime(Runtime):
         self, matrix: Matrix, python: str | None, say: Callable[[str], None], boot: Path = BOOT_SCRIPT
     ) -> None:
         super().__init__(matrix, boot)
-        self._python = python and _check_interpreter(python)
+        self._python = python and check_interpreter(python)
         self._say = say
         self._said: set[str] = set()
 
@@ -154,7 +154,7 @@ def _environment(matrix: Matrix, launch: Launch, python: str) -> dict[str, str]:
     return env
 
 
-def _check_interpreter(python: str) -> str:
+def check_interpreter(python: str) -> str:
     """The path of the interpreter behind a command, a shim or an environment's folder."""
     path = os.path.expanduser(python)
     found = shutil.which(path) or shutil.which(os.path.join(path, "bin", "python"))

@@ -1,4 +1,4 @@
-"""Apptainer, Podman and Slurm as the scripts in .ci provide them, and a registry. Tests use no others."""
+"""Apptainer, Podman, Slurm and the lock tools as .ci provides them, and a registry. Tests use no others."""
 
 from __future__ import annotations
 
@@ -29,6 +29,15 @@ def apptainer_env(path: str, tmp_path_factory) -> dict[str, str]:
         "PATH": os.pathsep.join([require_service("apptainer"), path]),
         "GPUMATRIX_SIF_DIR": str(tmp_path_factory.getbasetemp() / "sif"),
     }
+
+
+def use_lock_tools(project) -> None:
+    """Puts uv, Poetry, pixi and micromamba on its PATH."""
+    tools = require_service("locks")
+    if not project.env["PATH"].startswith(tools):
+        project.env["PATH"] = os.pathsep.join([tools, project.env["PATH"]])
+    if bundle := os.environ.get("SSL_CERT_FILE"):  # which micromamba does not read
+        project.env.setdefault("MAMBA_SSL_VERIFY", bundle)
 
 
 def use_podman(monkeypatch) -> str:
