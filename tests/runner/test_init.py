@@ -381,12 +381,12 @@ LOCKED = {
     "conda files that are not for tests": (
         {
             "environment.yml": conda("numpy"),
-            "ci/environment.yml": conda("cuda-version>=12", {"pip": ["pytest", "-e .."]}),
+            "ci/environment.yml": conda("cuda-version>=12", {"pip": ["pytest", "-e ..[fast]"]}),
             "docs/environment.yml": conda("pytest"),
             "ci/env-osx.yml": conda("pytest"),
             "env.yaml": "DEBUG: 1",
         },
-        {"lock": "ci/environment.yml"},
+        {"lock": "ci/environment.yml", "install": ".[fast]"},
     ),
 }
 

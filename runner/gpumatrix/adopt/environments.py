@@ -39,6 +39,7 @@ class Environment:
     keys: Mapping[str, Any] = field(default_factory=dict)  # groups, extras or environment
     variant: str = ""  # the names that tell it from the file's other environments
     folders: Sequence[str] | None = None  # the local packages that the tool installs; None if it leaves that open
+    extras_by_folder: Mapping[str, Sequence[str]] = field(default_factory=dict)  # that pip is to install
     python: str = ""  # a specifier
     compiled: Sequence[str] = ()  # the packages that are built within it
     unused: Sequence[str] = ()  # the file's other groups, extras or environments
@@ -292,10 +293,11 @@ def _conda(root: Path, file: str) -> Iterator[Environment]:
     items = content["dependencies"]
     lines = [item.rpartition("::")[2] for item in items if isinstance(item, str)]
     lines += [str(line) for item in items if isinstance(item, dict) for line in item.get("pip") or ()]
-    local = [re.fullmatch(r"(?:-e\s*|--editable[=\s]+)?(\.[^\s\[]*)(?:\[.*\])?", line) for line in lines]
+    local = [re.fullmatch(r"(?:-e\s*|--editable[=\s]+)?(\.[^\s\[]*)(?:\[(.*)\])?", line) for line in lines]
     packages = [(name_of(line), re.sub(r"^[\w.-]*", "", line)) for line in lines if line[:1].isalnum()]
-    folders = _beside(file, (found[1] for found in local if found)) or None
-    yield Environment("conda", file, packages, _any_pytest(name for name, _ in packages), folders=folders)
+    extras = {_beside(file, [found[1]])[0]: re.findall(r"[\w.-]+", found[2] or "") for found in local if found}
+    has_pytest = _any_pytest(name for name, _ in packages) or any({*names} & {*FOR_TESTS} for names in extras.values())
+    yield Environment("conda", file, packages, has_pytest, folders=list(extras) or None, extras_by_folder=extras)
 
 
 _READERS: dict[LockTool, Callable[[Path, str], Iterator[Environment]]] = {

@@ -139,7 +139,8 @@ def _add_lock(
         needs = set(map(dependencies.name_of, package.build_needs or ["setuptools"]))
         # An extension must be built against the very libraries that it will load.
         in_place = needs <= locked and (package.builds_on_torch or lock.tool == "conda")
-        values.append(_install(draft, package, [], ["--no-build-isolation"] * in_place))
+        extras = lock.extras_by_folder.get(package.folder, ())
+        values.append(_install(draft, package, list(extras), ["--no-build-isolation"] * in_place))
     _add_install(draft, values)
 
 

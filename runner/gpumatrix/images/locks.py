@@ -39,6 +39,7 @@ class LockInputs:
     variables: Mapping[str, str] = field(default_factory=dict)
     needs_git: bool = False
     builds_sources: bool = False
+    resolves_project: bool = False  # it has pip install the project, with whatever that needs
 
 
 @dataclass(frozen=True)
@@ -307,7 +308,13 @@ def _conda(lock: Lock, spec: ImageSpec, root: Path) -> LockInputs:
         packages = [each for each in packages if not re.match(r"(\S+::)?python(?![\w.-])", each)]
         packages.append(f"python={spec.python}")
     # Not left to micromamba, since the pip section may name files, and the project itself.
-    gatherer = RequirementsGatherer(lock.file.parent.resolve(), lambda path: _is_project(path, lock, spec, root))
+    own = []
+
+    def is_left_out(path: Path) -> bool:
+        own.append(_is_project(path, lock, spec, root))
+        return own[-1]
+
+    gatherer = RequirementsGatherer(lock.file.parent.resolve(), is_left_out)
     section = gatherer.rewrite("\n".join(lines), lock.file, (lock.file.resolve(),)).encode()
     files = {**gatherer.files, "requirements.txt": section} if lines else {}
     environment = {"channels": described.get("channels") or ["conda-forge"], "dependencies": packages}
@@ -323,10 +330,16 @@ def _conda(lock: Lock, spec: ImageSpec, root: Path) -> LockInputs:
         variables={name: str(value) for name, value in variables.items()},
         needs_git=any(isinstance(source, bytes) and b"git+" in source for source in files.values()),
         builds_sources=bool(lines),
+        resolves_project=any(own),
     )
 
 
 _READERS = {"uv": _uv, "poetry": _poetry, "pylock": _pylock, "pixi": _pixi, "conda": _conda}
+
+
+def holds_dependencies(spec: ImageSpec, root: Path) -> bool:
+    """Whether a lock has all that the project needs. A conda environment file with `-e .` leaves some to pip."""
+    return spec.lock is not None and not (spec.lock.tool == "conda" and _conda(spec.lock, spec, root).resolves_project)
 
 
 def lock_paths(spec: ImageSpec, lock: Lock, root: Path) -> list[Path]:

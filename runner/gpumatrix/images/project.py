@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gpumatrix.checkout.files import files_for_build, package_files
 from gpumatrix.images.image import Files, inside_scripts
-from gpumatrix.images.locks import has_static_dependencies, metadata_files
+from gpumatrix.images.locks import has_static_dependencies, holds_dependencies, metadata_files
 from gpumatrix.matrix.image import ImageSpec, Install
 from gpumatrix.text import read_text, read_toml
 
@@ -50,7 +50,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class ProjectFiles:
-    dependencies: Layer | None  # None beside a lock
+    dependencies: Layer | None  # None where a lock holds them
     project: Layer
     is_compiled: bool
 
@@ -90,7 +90,7 @@ def project_files(spec: ImageSpec, root: Path, *, at_root: bool = False) -> Proj
     }
     scripts = inside_scripts("tools", "install_project", "live_project")
     project = Layer("install_project", {**addressed, **scripts, _ORDER: _as_json(settings)}, others)
-    dependencies = None if spec.lock else _dependencies(spec, top, order, {**addressed, **others})
+    dependencies = None if holds_dependencies(spec, root) else _dependencies(spec, top, order, {**addressed, **others})
     return ProjectFiles(dependencies, project, any(name.endswith(_NATIVE) for name in addressed))
 
 
