@@ -1,6 +1,7 @@
 """An ENTRYPOINT that activates an environment gives it to builds and tests. An application is never started."""
 
 import json
+import os
 import shlex
 import subprocess
 
@@ -64,6 +65,7 @@ ACTIVATES = """\
     echo '{"op": "a banner"'; cat
     export PATH=/opt/env/bin:$PATH WORD=$'it\\'s\\n$(false)' BOTH=image CUDA_VISIBLE_DEVICES=7 LD_LIBRARY_PATH=/opt/lib
     unset STALE
+    . ~/.bashrc
     cd /
     exec "$@"
 """
@@ -72,7 +74,7 @@ SUITE = """
         import extra
         assert sys.prefix == "/opt/env" and extra.__file__.startswith("/opt/env/") and os.getcwd() == "/workspace"
         assert (os.environ["WORD"], os.environ["BOTH"], os.getenv("STALE")) == ("it's\\n$(false)", "group", None)
-        assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
+        assert os.environ["CUDA_VISIBLE_DEVICES"] == "" and os.environ["RC"] == "read"
 """
 
 
@@ -84,9 +86,11 @@ def with_image(project, steps, words, commands=None, **image):
 
 def test_a_command_gets_its_environment(in_docker):
     in_docker.write("activates", ACTIVATES).chmod(0o755)
-    with_image(in_docker, "COPY activates /opt/", ["/opt/activates"], commands="echo ${PATH%%:*} $BOTH > seen")
+    steps = "COPY activates /opt/\nRUN useradd -m own && echo export RC=read > ~own/.bashrc\nUSER own"
+    with_image(in_docker, steps, ["/opt/activates"], commands="echo ${PATH%%:*} $BOTH $RC $HOME > seen")
     run = in_docker.run()
-    assert (run.code, in_docker.lines("seen")) == (0, ["/opt/env/bin group"]), run
+    home = "/gpumatrix/home" if os.getuid() else "/root"
+    assert (run.code, in_docker.lines("seen")) == (0, [f"/opt/env/bin group read {home}"]), run
 
 
 @pytest.mark.slow
@@ -99,6 +103,7 @@ def test_the_build_the_tests_the_shell_and_doctor_get_its_environment(tmp_path, 
     project.write("activates", ACTIVATES).chmod(0o755)
     project.write("requirements.txt", f"./{write_wheel(project.root, 'extra').name}")
     steps = "RUN python3 -m venv /opt/env && ln -s /opt/activates /usr/bin/linked\nCOPY activates /opt/\nENV STALE=1"
+    steps += "\nRUN useradd -m own && echo export RC=read > ~own/.bashrc\nUSER own"
     with_image(project, steps, ["linked", "python", "app.py"], requirements="requirements.txt")
     project.suite(SUITE)
     run = project.run(*flags)

@@ -196,6 +196,8 @@ def test_targets_share_an_own_dockerfile_unless_it_asks_for_their_flags(tmp_path
     write(tmp_path / "Dockerfile", "FROM x\nARG CUDAARCHS\n")
     assert own(tmp_path, ADA).address != own(tmp_path, HOPPER).address
     assert own(tmp_path, ADA).args == {"CUDAARCHS": "89"}
+    write(tmp_path / "Dockerfile", "FROM nvidia/cuda:12.8.1-devel-ubuntu24.04\nARG CUDAARCHS\n")
+    assert own(tmp_path, BLACKWELL).args == {"CUDAARCHS": "100"}
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ from gpumatrix.images.engine import (
     is_podman,
     read_in_image,
 )
-from gpumatrix.images.entrypoint import Activation, find_activation
+from gpumatrix.images.entrypoint import USER_LABEL, Activation, find_activation
 from gpumatrix.images.image import Files, Image, Origin, address_of
 from gpumatrix.images.progress import BuildProgress
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, Recipe, make_recipe, repository
@@ -146,7 +146,8 @@ class _Builder:
         inspected = inspect_image(self._api, base)
         if (activation := self._activation(inspected)).words:
             shell = json.dumps(activation.around(["/bin/sh", "-c"]))
-            dockerfile = re.sub(r"(?m)^FROM \$\{BASE_IMAGE\}.*", lambda line: f"{line[0]}\nSHELL {shell}", dockerfile)
+            lines = f"\nSHELL {shell}\nLABEL {USER_LABEL}={json.dumps(activation.user)}"
+            dockerfile = re.sub(r"(?m)^FROM \$\{BASE_IMAGE\}.*", lambda line: line[0] + lines, dockerfile)
         env = dict(line.partition("=")[::2] for line in (inspected.get("Config") or {}).get("Env") or ())
         return dockerfile, for_compiler(args, self._spec.cuda or env.get("CUDA_VERSION"))
 

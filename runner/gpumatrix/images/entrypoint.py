@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+USER_LABEL = "gpumatrix.user"  # that of the base, since our own layers change to root
 LONGEST_SCRIPT = 1 << 16
 Read = Callable[[Sequence[str]], str]  # the text of the first of these paths that is a file in the image, or ""
 
@@ -28,6 +29,7 @@ _BEFORE_A_COMMAND = ("then", "else", "do", "{", "exec", "eval", "$0")
 _DEEPEST = 4  # of scripts that call scripts
 _SECONDS = 150  # before the host gives up on a silent container
 _OWN_PYTHON = "/usr/local/lib/gpumatrix/bin"  # see docker/Dockerfile
+_OURS = ("HOME", "XDG_CACHE_HOME", "USER", "LOGNAME", "PWD", "OLDPWD", "SHLVL")
 _FAILED = """\
 {} did not start its command. If it needs root, set `user: root`.
 The image's ENTRYPOINT failed. Mend it, or set `image.entrypoint: false`."""
@@ -39,6 +41,8 @@ class Activation:
 
     words: tuple[str, ...] = ()  # empty where the image has none
     workdir: str = "/"
+    user: str = "0"  # the image's own, in whose home `conda init` has left its lines
+    home: str = ""  # where the image sets HOME
 
     def around(self, command: Sequence[str], kept: Iterable[str] = (), libraries: Sequence[str] = ()) -> list[str]:
         """Only its variables are taken, so it can touch neither the command's streams nor its user or folder.
@@ -47,12 +51,15 @@ class Activation:
         """
         if not self.words:
             return list(command)
-        names = sorted({"HOME", "USER", "LOGNAME", "PWD", "OLDPWD", "SHLVL", *filter(str.isidentifier, kept)})
+        names = sorted({*_OURS, *filter(str.isidentifier, kept)})
         wrapper = shlex.join(self.words)
+        home = shlex.quote(self.home) if self.home else f"$(getent passwd {shlex.quote(self.user)} | cut -d: -f6)"
         lines = [
             '_gm=$(mktemp -d /tmp/gpumatrix-XXXXXX) && chmod 777 "$_gm" || exit',  # it may turn into another user
             f"""echo 'unset {" ".join(names)}; export -p > "$0d"' > "$_gm/save\"""",
-            f"(cd {shlex.quote(self.workdir)}; exec $(command -v timeout && echo {_SECONDS}) {wrapper} "
+            f'(cd {shlex.quote(self.workdir)}; export XDG_CACHE_HOME="${{XDG_CACHE_HOME:-$HOME/.cache}}"',
+            f'_gm_home={home}; [ ! -x "$_gm_home" ] || HOME=$_gm_home',
+            f"exec $(command -v timeout && echo {_SECONDS}) {wrapper} "
             '/bin/sh "$_gm/save") < /dev/null > "$_gm/log" 2>&1',
             'if [ ! -s "$_gm/saved" ]; then tail -n 20 "$_gm/log" >&2',
             f"printf '\\n%s\\n' {shlex.quote(_FAILED.format(wrapper))} >&2; exit 126; fi",
@@ -73,18 +80,15 @@ class Activation:
 def find_activation(config: Mapping[str, Any], read: Read, wanted: bool | None) -> Activation:
     """From an image's OCI configuration. `wanted` is the matrix's `image.entrypoint`."""
     words, workdir = list(config.get("Entrypoint") or ()), config.get("WorkingDir") or "/"
-    if wanted is not None:
-        return Activation(tuple(words) if wanted else (), workdir)
-    path = dict(line.partition("=")[::2] for line in config.get("Env") or ()).get(
-        "PATH", "/usr/local/bin:/usr/bin:/bin"
-    )
+    env = dict(line.partition("=")[::2] for line in config.get("Env") or ())
 
     def script(name: str) -> str:
-        return read(
-            [posixpath.join(workdir, folder, name) for folder in ([""] if "/" in name else ["", *path.split(":")])]
-        )
+        folders = [] if "/" in name else env.get("PATH", "/usr/local/bin:/usr/bin:/bin").split(":")
+        return read([posixpath.join(workdir, folder, name) for folder in ("", *folders)])
 
-    return Activation(tuple(_split(words, script, _DEEPEST)[0]), workdir)
+    wrapper = _split(words, script, _DEEPEST)[0] if wanted is None else words * wanted
+    user = (config.get("Labels") or {}).get(USER_LABEL) or (config.get("User") or "0").partition(":")[0]
+    return Activation(tuple(wrapper), workdir, user, env.get("HOME", ""))
 
 
 def _split(words: list[str], script: Callable[[str], str], depth: int) -> tuple[list[str], list[str]]:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gpumatrix.errors import UsageError
 from gpumatrix.images import build_secrets
-from gpumatrix.images.architectures import architecture_flags, base_image, cuda_version
+from gpumatrix.images.architectures import architecture_flags, base_image, cuda_version, for_compiler
 from gpumatrix.images.dockerfile import context_files, ignore_rules, only_stage, read_needs
 from gpumatrix.images.environment import brings_python, environment_files
 from gpumatrix.images.image import Files, content_address
@@ -142,6 +142,9 @@ def _own_recipe(target: Target, spec: ImageSpec, dockerfile: Path, context: Path
     flags = architecture_flags(target, spec.cuda)
     offered = _offered_arguments(target, spec)
     text = _own_text(dockerfile, spec.stage, {**offered, **spec.args})
+    bases = set(re.findall(r"(?:nvidia/cuda:|ARG CUDA_VERSION=)(\d+\.\d+)", text))
+    cuda = spec.cuda or spec.args.get("CUDA_VERSION") or (bases.pop() if len(bases) == 1 else None)
+    offered = for_compiler(offered, cuda)
     needs = read_needs(text, {**offered, **spec.args})
     if spec.python and "PYTHON_VERSION" not in needs.arguments:
         raise UsageError(f"image.python would change nothing. Have {dockerfile.name} use `ARG PYTHON_VERSION`.")
