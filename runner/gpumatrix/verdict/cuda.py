@@ -42,8 +42,9 @@ class CellCuda(NamedTuple):
     def _how(self) -> str:
         digits = (self.stated or "").replace(".", "")
         return (
-            "This target is there to test that version, but wheels bring their own CUDA, whatever the image has.\n"
-            f"Take torch from its cu{digits} index, or pin nvidia-cuda-runtime and nvidia-cuda-nvrtc to {self.stated}."
+            "Wheels bring their own CUDA, whatever the image has.\n"
+            f"For torch, install from its cu{digits} index.\n"
+            f"For others, pin nvidia-cuda-runtime and nvidia-cuda-nvrtc to {self.stated}."
         )
 
 
