@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
+import inspect
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any, get_args, get_type_hints
+
+import msgspec
 
 from gpumatrix.cli.parser import build_parsers, load_command
+from gpumatrix.events import json_files, types
 from gpumatrix.matrix import ci, document, image, model, nvidia, values
 from gpumatrix.matrix.keys import Key, keys_of
 from gpumatrix.matrix.schema import descriptions, schema
+from gpumatrix.reports import json_report
+from gpumatrix.reports.json_report import ReportHead, ReportLists
+from gpumatrix.verdict import model as verdict
 
 DOCS = Path(__file__).parent
 NOTICE = "<!-- Written by docs/generate.py. Change the code, and run that again. -->"
@@ -134,11 +143,53 @@ def _versions(versions: Iterable[tuple[int, int]]) -> str:
     return ", ".join(map(nvidia.dotted, versions))
 
 
+def report_schema() -> str:
+    classes = {
+        name: kind for module in (types, json_files, verdict, json_report) for name, kind in vars(module).items()
+    }
+    # The writer's lists are lazy, and a schema knows only real ones.
+    hints = get_type_hints(ReportLists)
+    lists = {
+        name: list[get_args(get_args(hint)[0] if type(None) in get_args(hint) else hint)]
+        for name, hint in hints.items()
+    }
+    (_, *forms), definitions = msgspec.json.schema_components([ReportHead, *lists.values()])
+    for name, form in definitions.items():
+        form.pop("title")
+        if "properties" in form:
+            _describe(form, classes[name])
+    head = definitions.pop("ReportHead")
+    body = _describe({"properties": dict(zip(lists, forms, strict=True))}, ReportLists)
+    head["required"] += body["required"]
+    head["properties"] |= body["properties"] | {"version": {"const": json_files.VERSION}}
+    letters = f"^[{''.join(verdict.OUTCOMES)}]{{0,{verdict.KEPT_RUNS}}}$"
+    definitions["Past"]["properties"]["outcomes"]["pattern"] = letters
+    title = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "gpumatrix report.json"}
+    return json.dumps(title | head | {"$defs": definitions}, indent=2) + "\n"
+
+
+def _describe(form: dict[str, Any], kind: Any) -> dict[str, Any]:
+    """Adds each field's comment. A field is always written, unless its struct omits defaults; then it is never null."""
+    source = inspect.getsource(kind)
+    comments = dict(re.findall(r"^    (\w+): .*?  # (.*)", source, re.MULTILINE))
+    omits = not dataclasses.is_dataclass(kind) and kind.__struct_config__.omit_defaults
+    optional = [field.name for field in msgspec.structs.fields(kind) if not field.required] if omits else []
+    form["required"] = [name for name in form["properties"] if name not in optional]
+    for name, field in form["properties"].items():
+        field.pop("default", None)
+        if name in optional and "anyOf" in field:
+            field |= next(each for each in field.pop("anyOf") if each != {"type": "null"})
+        if text := comments.get(name):
+            field["description"] = f"{text if text.startswith('pytest') else text[0].upper() + text[1:]}."
+    return form
+
+
 # From each file's path below docs/ to the function that gives its text.
 GENERATED: dict[str, Callable[[], str]] = {
     "reference/commands.md": command_reference,
     "reference/matrix.md": matrix_reference,
     "matrix.schema.json": lambda: json.dumps(schema(), indent=1) + "\n",
+    "report.schema.json": report_schema,
 }
 
 if __name__ == "__main__":

@@ -84,7 +84,26 @@ def test_both_know_the_same_keys(tmp_path, path):
 
 @pytest.mark.parametrize("path", [*mappings()], ids=".".join)
 def test_what_loads_is_valid_and_what_is_offered_loads(tmp_path, path):
-    values = [None, True, "no", 0, 2, "2", 1025, 12.8, "t", "auto", "/a", "10m", [], ["t"], ["t", "g"], {}, {"A": 1}]
+    values = [
+        None,
+        True,
+        "no",
+        0,
+        2,
+        "2",
+        1025,
+        12.8,
+        "t",
+        "auto",
+        "none",
+        "/a",
+        "10m",
+        [],
+        ["t"],
+        ["t", "g"],
+        {},
+        {"A": 1},
+    ]
     for key, form in keys_at(path).items():
         for value in values:
             document = changed(path, key, value)

@@ -50,6 +50,12 @@ def test_a_run_folders_failures_run_again(upgraded):
     assert upgraded.run("--failed", out="run").outcomes == dict.fromkeys(RED, "passed")
 
 
+def test_the_same_command_has_the_digest_that_resume_looks_for(upgraded):
+    upgraded.run()
+    then, now = (json.loads(upgraded.lines(f"{folder}/events.jsonl")[0]) for folder in ("run", "out"))
+    assert now["request"] == then["request"]
+
+
 def test_a_report_is_a_baseline(upgraded):
     upgraded.write("mended", "")
     run = upgraded.run("--baseline", "run/report.json")

@@ -18,7 +18,6 @@ from gpumatrix.verdict.model import CellStatus, Finding, FindingKind, RunStatus
 from support import verdicts
 from support.baselines import hostile_with_baseline, nights
 from support.junit_schema import junit_schema
-from support.report_schema import report_schema
 from support.verdicts import assert_inert, attempt, cell, passes, result, verdict
 
 SCHEMA = json.loads((Path(__file__).parents[2] / "docs/report.schema.json").read_text())
@@ -72,10 +71,6 @@ def test_json_and_junit_follow_their_schemas_and_add_up(make, with_baseline, tmp
     for suite in (root, *root):
         for total, tag in (("tests", "testcase"), ("failures", "failure"), ("errors", "error")):
             assert int(suite.get(total)) == len(list(suite.iter(tag)))
-
-
-def test_the_published_schema_is_that_of_the_structs():
-    assert report_schema() == SCHEMA, "renew it with `python tests/runner/support/report_schema.py`"
 
 
 @pytest.mark.parametrize("stored", sorted(Path(__file__).parent.glob("data/stored/**/report.json")))

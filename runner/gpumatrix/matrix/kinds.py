@@ -250,7 +250,8 @@ def or_none(inner: Kind[T]) -> Kind[T | None]:
     def parse(value: YamlValue, form: str) -> T | None:
         return None if value.is_null or str(value.node.value).lower() == "none" else inner(value)
 
-    return Kind(inner.form.removesuffix(", or none") + ", or none", parse, nullable(inner.schema))
+    schema = {"enum": [*inner.schema["enum"], "none"]} if "enum" in inner.schema else inner.schema
+    return Kind(inner.form.removesuffix(", or none") + ", or none", parse, nullable(schema))
 
 
 def list_of(inner: Kind[T], *, distinct: bool = False, at_least_one: str = "") -> Kind[tuple[T, ...]]:
