@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections import ChainMap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -98,16 +98,6 @@ def without_old(history: History, today: int) -> History:
         if tests := {test: cost for test, cost in record.tests.items() if today - cost.day <= KEPT_DAYS}:
             sessions[key] = SessionHistory(tests, record.overlap, record.startup)
     return History(sessions)
-
-
-def covered_seconds(spans: Iterable[tuple[float, float]]) -> float:
-    """For how long at least one of these (start, length) pairs lasted."""
-    total, reached = 0.0, 0.0
-    for start, length in sorted(spans):
-        if (end := start + length) > reached:
-            total += length if start > reached else end - reached
-            reached = end
-    return total
 
 
 # Reading and writing

@@ -9,17 +9,14 @@ import re
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from heapq import nlargest
 from itertools import accumulate
-from typing import TYPE_CHECKING
 
 from gpumatrix.causes.logs import Line, Passage, Role, read_passages, read_pytest_log
 from gpumatrix.causes.parts import by_parts
 from gpumatrix.causes.patterns import built_in, vocabulary
-
-if TYPE_CHECKING:
-    from gpumatrix.matrix.model import CausePattern
+from gpumatrix.matrix.model import CausePattern
 
 # A matrix's patterns may backtrack, so they get a long line in overlapping pieces.
 _PIECE, _OVERLAP = 1000, 300
@@ -51,6 +48,7 @@ class Causes:
 
     def __init__(self, extra: Sequence[CausePattern] = ()) -> None:
         self._extra = tuple(extra)
+        self._own_patterns = [re.compile(own.pattern) for own in extra]
 
     def explain(self, errors: Sequence[str], output: str, *, timed_out: bool = False) -> Explanation | None:
         """`errors` is the exception chain, outermost first; it is empty for a crash, a timeout or a command."""
@@ -92,12 +90,12 @@ class Causes:
             return (self._by_own_patterns(_lines_of(read_passages(output))) if self._extra else None) or guess
 
         embedded = [passage for passages in messages for passage in passages[1:]]
-        log = None if nested else read_pytest_log(output)
-        if log and log.failures:
-            outside = self._in_passages(read_passages(log.rest), None)
-            each = [self._in_failure(f.errors, f.output, nested=True, elsewhere=outside) for f in log.failures]
+        failures, rest = ([], output) if nested else read_pytest_log(output)
+        passages = read_passages(rest)
+        if failures:
+            outside = self._in_passages(passages, None)
+            each = [self._in_failure(f.errors, f.output, nested=True, elsewhere=outside) for f in failures]
             return _root([found, self._of_several(each)]) or guess
-        passages = read_passages(log.rest if log else output)
         return self._in_passages(passages, _root([found, elsewhere]), embedded) or guess
 
     def _in_passages(
@@ -158,10 +156,6 @@ class Causes:
         """One cause for a command in which several tests failed: transient only if every failure is."""
         lasting = [found for found in matches if not found or not self.is_transient(found.cause)]
         return _root(lasting or matches)
-
-    @cached_property
-    def _own_patterns(self) -> list[re.Pattern[str]]:
-        return [re.compile(own.pattern) for own in self._extra]
 
     def _by_own_patterns(self, lines: Sequence[Line]) -> _Match | None:
         for index, pattern in enumerate(self._own_patterns):

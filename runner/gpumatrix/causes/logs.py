@@ -228,14 +228,8 @@ class LoggedFailure:
         return "\n".join(self.captured if self.messages else self.captured + self.listing)
 
 
-@dataclass(frozen=True)
-class PytestLog:
-    failures: list[LoggedFailure]  # none in any other program's log
-    rest: str  # printed outside any report: under -s, or by another program
-
-
-def read_pytest_log(text: str) -> PytestLog:
-    """Takes the failures out of a log that pytest printed, leaving its source listings and test names behind."""
+def read_pytest_log(text: str) -> tuple[list[LoggedFailure], str]:
+    """The failures, without source listings and test names; and what was printed under -s, or by another program."""
     failures: list[LoggedFailure] = []
     summarised: list[LoggedFailure] = []
     rest: list[str] = []
@@ -264,7 +258,7 @@ def read_pytest_log(text: str) -> PytestLog:
             capturing = True
         else:
             (failure.captured if capturing else failure.listing).append(line)
-    return PytestLog(failures or summarised, "\n".join(rest))
+    return failures or summarised, "\n".join(rest)
 
 
 def _exception(lines: list[str]) -> str:

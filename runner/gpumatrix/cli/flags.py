@@ -30,12 +30,11 @@ def add_cells(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--optional", action="store_true", help="include the optional groups")
 
 
-def add_changed_since(parser: argparse.ArgumentParser) -> None:
+def add_selection(parser: argparse.ArgumentParser, *, tests: bool = True) -> None:
+    add_cells(parser)
     parser.add_argument("--changed-since", metavar="REF", help="only the groups that the changes since REF concern")
-
-
-def add_test(parser: argparse.ArgumentParser) -> None:
-    add_repeatable(parser, "--test", "ID", "only this test, function, class, file or folder")
+    if tests:
+        add_repeatable(parser, "--test", "ID", "only this test, function, class, file or folder")
 
 
 def add_scheduling(parser: argparse.ArgumentParser) -> None:

@@ -6,9 +6,10 @@ import argparse
 import functools
 import importlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NoReturn, Protocol
+from types import ModuleType
+from typing import NoReturn
 
 from gpumatrix import __version__
 from gpumatrix.cli import flags
@@ -30,22 +31,12 @@ examples:
 exit codes: 0 green, 1 a test failed, 2 bad usage or matrix, 3 incomplete, 130 interrupted"""
 
 
-class CommandModule(Protocol):
-    """What each file in commands/ defines."""
-
-    SUMMARY: str
-    EXAMPLES: Mapping[str, str]  # from the arguments to what they do
-
-    def add_flags(self, parser: argparse.ArgumentParser) -> None: ...
-    def main(self, options: argparse.Namespace) -> int: ...
-
-
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 
-def load_command(name: str) -> CommandModule:
+def load_command(name: str) -> ModuleType:
     return importlib.import_module(f"gpumatrix.commands.{name}")
 
 

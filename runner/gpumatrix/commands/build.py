@@ -20,8 +20,7 @@ EXAMPLES = {"build --target blackwell --push": "one target's image, for other ma
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    flags.add_cells(parser)
-    flags.add_changed_since(parser)
+    flags.add_selection(parser, tests=False)
     flags.add_runtime(parser)
     flags.add_ci_plan(parser)
     parser.add_argument("--push", action="store_true", help="push each image to its `registry`")

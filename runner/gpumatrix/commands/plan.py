@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import json
-import sys
 
 from gpumatrix.cli import flags
 from gpumatrix.errors import ExitCode
@@ -14,9 +12,7 @@ EXAMPLES = {"plan --history report.json --deadline 20m": "how many shards finish
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    flags.add_cells(parser)
-    flags.add_changed_since(parser)
-    flags.add_test(parser)
+    flags.add_selection(parser)
     flags.add_scheduling(parser)
     flags.add_runtime(parser)
     parser.add_argument(
@@ -28,14 +24,6 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def main(options: argparse.Namespace) -> ExitCode:
     from gpumatrix.cli.to_request import to_request
-    from gpumatrix.execution.preview import as_text, collect
-    from gpumatrix.reports.stream import SafeStream
+    from gpumatrix.execution.preview import show_plan
 
-    preview = collect(to_request(options))
-    if preview is None:
-        return ExitCode.INTERRUPTED
-    if options.json:
-        SafeStream(sys.stdout).write(json.dumps(preview.table, indent=1) + "\n")
-    elif not preview.only_problems:  # an empty table would read like a result
-        SafeStream(sys.stdout).write(as_text(preview.table, balanced_by_time=bool(options.history)) + "\n")
-    return preview.exit_code
+    return show_plan(to_request(options), as_json=options.json)

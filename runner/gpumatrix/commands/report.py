@@ -24,9 +24,7 @@ EXAMPLES = {"report out --all --baseline last/report.json": "require every cell,
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    flags.add_cells(parser)
-    flags.add_changed_since(parser)
-    flags.add_test(parser)
+    flags.add_selection(parser)
     flags.add_reporting(parser)
     flags.add_ci_plan(parser)
     flags.add_history(parser, "an earlier report.json, whose durations the new one carries forward")

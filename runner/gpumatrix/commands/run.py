@@ -20,9 +20,7 @@ EXAMPLES = {
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    flags.add_cells(parser)
-    flags.add_changed_since(parser)
-    flags.add_test(parser)
+    flags.add_selection(parser)
     flags.add_scheduling(parser)
     flags.add_runtime(parser)
     flags.add_reporting(parser)
@@ -46,12 +44,12 @@ def main(options: argparse.Namespace) -> ExitCode:
     with pipeline_request(options) as (request, _), contextlib.ExitStack() as until_the_end:
         with open_progress(sys.stdout, os.environ) as progress:
             inputs = stages.read_inputs(request, progress)
-            until_the_end.enter_context(stages.claim_folder(inputs, progress))
+            until_the_end.enter_context(stages.claim_folder(inputs))
             earlier = stages.read_earlier_run(inputs)
-            work = stages.choose_work(inputs, earlier, progress)
-            runtime = stages.choose_runtime(inputs, earlier, work, progress)
+            work = stages.choose_work(inputs, earlier)
+            runtime = stages.choose_runtime(inputs, earlier, work)
             # Whatever can refuse the run has done so, and Ctrl-C now leads to a report.
             stop = until_the_end.enter_context(stop_signals())
             stages.clear_folder(inputs, earlier)
-            pytest_files = stages.run_tests(inputs, earlier, work, runtime, progress, stop)
+            pytest_files = stages.run_tests(inputs, earlier, work, runtime, stop)
         return stages.report(inputs, earlier, pytest_files)

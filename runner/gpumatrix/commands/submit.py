@@ -26,9 +26,7 @@ EXAMPLES = {
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    flags.add_cells(parser)
-    flags.add_changed_since(parser)
-    flags.add_test(parser)
+    flags.add_selection(parser)
     flags.add_runtime(parser)
     flags.add_reporting(parser)
     flags.add_history(parser)

@@ -17,7 +17,7 @@ def why_partial(verdict: Verdict, runs: Sequence[Run]) -> str | None:
     listings = {key: part.listing for run in runs for key, part in run.parts.items()}
     lacking = []
     for cell in verdict.cells:
-        listing = listings.get((cell.target, cell.group))
+        listing = listings.get(cell.key)
         is_spared = listing and (listing.commands or (listing.optional and not cell.jobs))
         if not cell.whole and not is_spared:
             lacking.append(f"{cell.target}/{cell.group}")
@@ -40,7 +40,7 @@ def judge_total(percent: float, precision: int, least: float, partial: str | Non
         status, summary = CoverageStatus.MISSED, f"{total}, below {wanted}"
     else:
         status, summary = CoverageStatus.REACHED, f"{total}, which meets {wanted}"
-    return Coverage(status, summary, percent, least or None, tuple(gaps))
+    return Coverage(status, summary, percent, least or None)
 
 
 def verdict_with(verdict: Verdict, coverage: Coverage) -> Verdict:

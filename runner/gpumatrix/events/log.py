@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import os
@@ -36,13 +37,11 @@ class EventLog:
     def __init__(self, folder: Path, masker: Masker) -> None:
         self._path, self._masker = folder / FILE_NAME, masker
         self._pending: list[str] = []
-        try:
+        with writing(self._path):
             self._file = self._path.open("ab+", buffering=0)
             size = self._file.seek(0, os.SEEK_END)
             if size and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
                 self._pending.append("\n")  # a killed run's last line
-        except OSError as error:
-            raise cannot_write(self._path, error) from None
 
     def begin(self, header: types.RunEvent) -> None:
         self._pending.append(f'{_SIGNATURE.decode()},"version":{VERSION},{self._line(header)[1:]}')
@@ -54,11 +53,9 @@ class EventLog:
     def flush(self) -> None:
         data = "".join(self._pending).encode()
         self._pending.clear()
-        try:
+        with writing(self._path):
             while data:
                 data = data[self._file.write(data) :]
-        except OSError as error:
-            raise cannot_write(self._path, error) from None
 
     def close(self) -> None:
         self._file.close()
@@ -75,6 +72,14 @@ class EventLog:
 def _row(test: PlannedTest, entries: list[str | None]) -> tuple[object, ...]:
     row = entries.index(test.entry), test.id, test.case, test.shard
     return row if test.function == test.id.partition("[")[0] else (*row, test.function)
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise cannot_write(path, error) from None
 
 
 def cannot_write(path: Path, error: OSError) -> InfrastructureError:

@@ -16,7 +16,7 @@ from gpumatrix import __version__
 from gpumatrix.agent.node_ids import in_both
 from gpumatrix.checkout.state import CheckoutState
 from gpumatrix.events import types as events
-from gpumatrix.events.secrets import Masker
+from gpumatrix.events.secrets import masker_for
 from gpumatrix.hardware.gpus import Gpu, Inventory
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.command_lines import read_arguments
@@ -38,7 +38,6 @@ def run_header(
     choices: Sequence[Choice],
     inventory: Inventory,
     source: CheckoutState,
-    masker: Masker,
     remembered: Iterable[events.RememberedTest] = (),
 ) -> events.RunEvent:
     narrowing = selection.narrowing
@@ -73,7 +72,8 @@ def run_header(
         checkout=source.checkout,
         remembered=list(remembered),
     )
-    return masker.data(header)  # as the log will have it, since --resume compares it with one from there
+    # Masked as the log will have it, since --resume compares it with one from there.
+    return masker_for(matrix).data(header)
 
 
 def describe_gpu(gpu: Gpu) -> events.GpuListing:

@@ -14,7 +14,7 @@ from gpumatrix.agent.protocol import CoveragePiece
 from gpumatrix.causes.classify import Causes
 from gpumatrix.coverage.pieces import Packer
 from gpumatrix.events import types as events
-from gpumatrix.events.log import EventLog, cannot_write
+from gpumatrix.events.log import EventLog, writing
 from gpumatrix.events.secrets import Masker
 from gpumatrix.events.types import RED, Attempt, PlannedTest
 from gpumatrix.execution.jobs import entry_names
@@ -131,12 +131,10 @@ class FileJournal:
 
     def _append(self, relative: str, content: bytes) -> str:
         path = self._folder / relative
-        try:
+        with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("ab") as file:
                 file.write(content)
-        except OSError as error:
-            raise cannot_write(path, error) from None
         return relative
 
 

@@ -45,9 +45,8 @@ def run_jobs(
                         raise update
                     if isinstance(update, ImageReady) and update.error is None:
                         image = machine.images[update.cell]
-                        journal.add(
-                            update.cell, ImageEvent(image.reference, image.digest, identity(image, runtime.name))
-                        )
+                        event = ImageEvent(image.reference, image.digest, identity(image, runtime.name))
+                        journal.add(update.cell, event)
                     if _tells_of_sigterm(update) and stop.wait(_SIGNAL_LAG_SECONDS):
                         break
                     scheduler.handle(update)

@@ -95,7 +95,15 @@ class LocalMachine:
         return self._monitor.sample(uuid)
 
     def free_ram_mib(self) -> int | None:
-        return _free_ram_mib()
+        available = available_ram_mib()
+        amounts = [] if available is None else [available]
+        for path in cgroup_files("memory", "memory.max", "memory.limit_in_bytes"):
+            limit = read_proc(path).strip()
+            if limit.isdigit():
+                # The page cache gives way, so only the processes' own memory counts as used.
+                counts = dict(line.split() for line in read_proc(str(Path(path).with_name("memory.stat"))).splitlines())
+                amounts.append((int(limit) - int(counts.get("anon") or counts.get("total_rss") or 0)) >> 20)
+        return min(amounts, default=None)
 
     def lease(self, uuid: str, purpose: str) -> bool:
         if got := self._leases.acquire(uuid, purpose):
@@ -180,15 +188,3 @@ def _usable_cores() -> int:
         if len(words) > 1 and words[0].isdigit():
             cores = min(cores, math.ceil(int(words[0]) / int(words[1])))
     return cores
-
-
-def _free_ram_mib() -> int | None:
-    available = available_ram_mib()
-    amounts = [] if available is None else [available]
-    for path in cgroup_files("memory", "memory.max", "memory.limit_in_bytes"):
-        limit = read_proc(path).strip()
-        if limit.isdigit():
-            # The page cache gives way, so only the processes' own memory counts as used.
-            counts = dict(line.split() for line in read_proc(str(Path(path).with_name("memory.stat"))).splitlines())
-            amounts.append((int(limit) - int(counts.get("anon") or counts.get("total_rss") or 0)) >> 20)
-    return min(amounts, default=None)

@@ -1,12 +1,13 @@
-"""For `gpumatrix plan`: collects the cells, and makes the table of their shards and times."""
+"""For `gpumatrix plan`: collects the cells, and prints the table of their shards and times."""
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from gpumatrix.causes.classify import Causes
@@ -23,6 +24,7 @@ from gpumatrix.planning.selection import CellKey, wanted_on
 from gpumatrix.planning.shards import Plan
 from gpumatrix.reports.escaping import one_line
 from gpumatrix.reports.progress import Progress, open_progress
+from gpumatrix.reports.stream import SafeStream
 from gpumatrix.reports.wording import duration, plural
 from gpumatrix.request import Request
 from gpumatrix.scheduling.ports import Job
@@ -32,15 +34,7 @@ from gpumatrix.verdict.judge import NO_MATCH
 Row = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Preview:
-    table: Row  # what --json prints
-    exit_code: ExitCode
-    only_problems: bool  # something went wrong, and no test was collected
-
-
-def collect(request: Request) -> Preview | None:
-    """None if it was interrupted."""
+def show_plan(request: Request, *, as_json: bool) -> ExitCode:
     matrix = request.load_matrix()
     selection = request.selection_in(matrix)
     choices = wanted_on(read_inventory(os.environ), matrix, selection)
@@ -56,18 +50,20 @@ def collect(request: Request) -> Preview | None:
             progress.say(f"approximate for {absent}: collected without a GPU, since this machine has none that fits")
         run_jobs(jobs, request.choose_runtime(matrix, progress.say), journal, Causes(), progress, stop)
         if stop.is_set():
-            return None
+            return ExitCode.INTERRUPTED
         planned = [(job, journal.plans[job.choice.key]) for job in jobs if job.choice.key in journal.plans]
         planned = [(job, plan) for job, plan in planned if plan.tests or not job.narrowing.filters]
         nothing_matches = selection.narrowing.must_match and not any(plan.tests for plan in journal.plans.values())
         if nothing_matches:
             progress.say(NO_MATCH)
-    code = ExitCode.INCOMPLETE if journal.statuses or nothing_matches else ExitCode.GREEN
-    return Preview(
-        _shard_table(planned, request, masker.text),
-        ExitCode.FAILED if "failed" in journal.statuses else code,
-        only_problems=bool(journal.statuses) and not any(plan.tests for _, plan in planned),
-    )
+    table = _shard_table(planned, request, masker.text)
+    if as_json:
+        SafeStream(sys.stdout).write(json.dumps(table, indent=1) + "\n")
+    elif not journal.statuses or any(plan.tests for _, plan in planned):  # an empty table would read like a result
+        SafeStream(sys.stdout).write(_as_text(table, balanced_by_time=bool(request.history)) + "\n")
+    if "failed" in journal.statuses:
+        return ExitCode.FAILED
+    return ExitCode.INCOMPLETE if journal.statuses or nothing_matches else ExitCode.GREEN
 
 
 class _PlanJournal:
@@ -106,47 +102,34 @@ def _shard_table(planned: Sequence[tuple[Job, Plan]], request: Request, mask: Ca
     shards, cells = [], []
     gpu_minutes: dict[str, float] = defaultdict(float)
     for job, plan in planned:
-        target, group = job.choice.target, job.choice.group
-        estimates, count = _estimates(job, plan), job.shard[1]
+        target, group, record, count = job.choice.target, job.choice.group, job.records[0], job.shard[1]
+        cell = {"target": target.name, "group": group.name}
+        overlap = record.overlap if group.workers == "auto" else group.workers
+        estimates = ShardEstimates(plan, group.shard_split, estimate(plan.tests, job.timings), overlap, record.startup)
         timed = any(test.id in job.timings[test.entry] for test in plan.tests)
         wall = estimates.wall_seconds(plan, count)
         for index in [job.shard[0]] if request.shard else range(1, count + 1):
             places = plan.places_in(index)
-            shards.append(
-                {
-                    "target": target.name,
-                    "group": group.name,
-                    "index": index,
-                    "count": count,
-                    "tests": [mask(plan.tests[place].id) for place in places],
-                    "seconds": round(sum(plan.seconds[place] for place in places), 3),
-                    "minutes": round(wall[index - 1] / 60, 3) if timed else None,
-                    "approximate": job.choice.state == "unavailable",
-                }
-            )
+            shard = {
+                "index": index,
+                "count": count,
+                "tests": [mask(plan.tests[place].id) for place in places],
+                "seconds": round(sum(plan.seconds[place] for place in places), 3),
+                "minutes": round(wall[index - 1] / 60, 3) if timed else None,
+                "approximate": job.choice.state == "unavailable",
+            }
+            shards.append(cell | shard)
             if timed and target.gpu is not None:
                 gpu_minutes[target.name] += wall[index - 1] / 60 * group.gpus
         if request.deadline is not None and timed:
             most = 1 if group.commands else max(1, len(plan.tests))
-            cells.append(
-                {
-                    "target": target.name,
-                    "group": group.name,
-                    "shards": estimates.shards_for(request.deadline, most),
-                    "least_minutes": round(estimates.slowest(most) / 60, 3),
-                }
-            )
+            needed, least = estimates.shards_for(request.deadline, most), estimates.slowest(most)
+            cells.append(cell | {"shards": needed, "least_minutes": round(least / 60, 3)})
     found = {"version": 1, "shards": shards, "gpu_minutes": {name: round(n, 3) for name, n in gpu_minutes.items()}}
     return found if request.deadline is None else {**found, "deadline": {"seconds": request.deadline, "cells": cells}}
 
 
-def _estimates(job: Job, plan: Plan) -> ShardEstimates:
-    group, record = job.choice.group, job.records[0]
-    overlap = record.overlap if group.workers == "auto" else group.workers
-    return ShardEstimates(plan, group.shard_split, estimate(plan.tests, job.timings), overlap, record.startup)
-
-
-def as_text(table: Row, *, balanced_by_time: bool) -> str:
+def _as_text(table: Row, *, balanced_by_time: bool) -> str:
     from tabulate import tabulate
 
     shards = table["shards"]

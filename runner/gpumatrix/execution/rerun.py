@@ -9,17 +9,8 @@ from pathlib import Path
 
 from gpumatrix.errors import GpumatrixError, UsageError
 from gpumatrix.events import json_files
-from gpumatrix.events.types import (
-    EVERYTHING,
-    PASSES,
-    Attempt,
-    CellEvent,
-    Outcome,
-    PackagesEvent,
-    PlannedTest,
-    RememberedTest,
-    RunEvent,
-)
+from gpumatrix.events import types as events
+from gpumatrix.events.types import EVERYTHING, PASSES, Attempt, Outcome, PlannedTest, RememberedTest
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.execution.jobs import entry_names
 from gpumatrix.execution.journal import FileJournal
@@ -133,7 +124,7 @@ def _cannot_resume(folder: Path, why: str) -> UsageError:
     return UsageError(f"Cannot resume the run in {folder}: {why}. Leave out --resume to start again.")
 
 
-def check_same_request(folder: Path, runs: Sequence[Run], header: RunEvent) -> None:
+def check_same_request(folder: Path, runs: Sequence[Run], header: events.RunEvent) -> None:
     for before in (runs[0].header, runs[-1].header):
         if what := source_difference(before, header):
             raise _cannot_resume(folder, f"the source has changed, so this would run different {what}")
@@ -211,17 +202,16 @@ class RerunJournal(FileJournal):
         self._installed = {key: part.installed for run in resumed for key, part in run.parts.items() if part.installed}
         self._kept = {(cell, t.entry, t.id): t.files for cell, tests in failures.items() for t in tests if t.files}
 
-    def add(self, cell: CellKey, event: CellEvent) -> None:
+    def add(self, cell: CellKey, event: events.CellEvent) -> None:
         before = self._installed.get(cell)
-        if before and isinstance(event, PackagesEvent) and (what := package_difference(before, event)):
+        if before and isinstance(event, events.PackagesEvent) and (what := package_difference(before, event)):
             raise _cannot_resume(self._folder, f"{'/'.join(cell)} would run different {what}")
         super().add(cell, event)
 
     def add_attempt(self, cell: CellKey, test: Test, attempt: Attempt, final: bool, files: Mapping[str, str]) -> None:
         if self._kept:
-            entries = self._cells[cell][1].group.entries
-            key = cell, entries[test.entry].name if entries else None, self._masker.text(test.id)
-            self._remove(self._kept.pop(key, []))
+            entry = entry_names(self._cells[cell][1].group)[test.entry]
+            self._remove(self._kept.pop((cell, entry, self._masker.text(test.id)), []))
         super().add_attempt(cell, test, attempt, final, files)
 
     def _remove(self, names: Sequence[str]) -> None:

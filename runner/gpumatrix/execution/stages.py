@@ -25,7 +25,6 @@ from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.history import History
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output import folder
-from gpumatrix.output.folder import is_report
 from gpumatrix.output.history import history_for, save_local_history
 from gpumatrix.output.runs import runs_in
 from gpumatrix.planning.selection import CellKey, Choice, place_on, select
@@ -40,6 +39,8 @@ from gpumatrix.verdict.judge import Criteria
 from gpumatrix.verdict.last_failed import carried_by
 from gpumatrix.verdict.runs import Run
 
+# None if no cell runs here. An error is passed on, since it belongs in the report.
+RuntimeOrProblem = Runtime | InfrastructureError | None
 _IDLE_AFTER = 0.05  # seconds; by then the first agent is starting
 
 
@@ -51,6 +52,7 @@ class RunInputs:
     baseline: Baseline | None
     history: History
     masker: Masker
+    progress: Progress
 
 
 @dataclass(frozen=True)
@@ -96,12 +98,12 @@ def read_inputs(request: Request, progress: Progress) -> RunInputs:
     matrix = request.load_matrix()
     out = request.out or state_folder(matrix, "run")
     baseline, history = load_baseline(request.baseline), history_for(request.history, matrix, progress.say)
-    return RunInputs(request, matrix, out, baseline, history, masker_for(matrix))
+    return RunInputs(request, matrix, out, baseline, history, masker_for(matrix), progress)
 
 
 @contextlib.contextmanager
-def claim_folder(inputs: RunInputs, progress: Progress) -> Iterator[None]:
-    with folder.claim(inputs.out, progress.say), record_activity(inputs.matrix):
+def claim_folder(inputs: RunInputs) -> Iterator[None]:
+    with folder.claim(inputs.out, inputs.progress.say), record_activity(inputs.matrix):
         yield
 
 
@@ -116,38 +118,35 @@ def read_earlier_run(inputs: RunInputs) -> EarlierRun:
     return EarlierRun(request, [], failures)
 
 
-def choose_work(inputs: RunInputs, earlier: EarlierRun, progress: Progress) -> Work:
+def choose_work(inputs: RunInputs, earlier: EarlierRun) -> Work:
     request, matrix = earlier.request, inputs.matrix
     selection = request.selection_in(matrix)
     inventory = read_inventory(os.environ)
     choices = place_on(inventory, select(matrix, selection))
     selected = [choice for choice in choices if choice.state == "selected"]
-    jobs = jobs_for(request, matrix, selection, selected, inputs.history, progress.say)
+    jobs = jobs_for(request, matrix, selection, selected, inputs.history, inputs.progress.say)
     if request.failed:
         jobs = [rerun.with_only_failures(job, earlier.failures[job.choice.key]) for job in jobs]
     if request.case:
         jobs = [rerun.with_only_case(job, request.case) for job in jobs]
     # A pipeline's checkout is fresh, so all that git does not track is the job's own making.
-    source = read_state(matrix, is_report, untracked=not request.in_pipeline)
-    header = run_header(request, matrix, selection, choices, inventory, source, inputs.masker, earlier.failed_tests)
+    source = read_state(matrix, folder.is_report, untracked=not request.in_pipeline)
+    header = run_header(request, matrix, selection, choices, inventory, source, earlier.failed_tests)
     if earlier.resumed:
         rerun.check_same_request(inputs.out, earlier.resumed, header)
         jobs = rerun.unfinished_jobs(inputs.out, earlier.resumed, jobs)
     return Work(choices, selected, jobs, header, source.beside_matrix)
 
 
-def choose_runtime(
-    inputs: RunInputs, earlier: EarlierRun, work: Work, progress: Progress
-) -> Runtime | InfrastructureError | None:
-    """None if no cell runs here. The error is returned, since it belongs in the report."""
+def choose_runtime(inputs: RunInputs, earlier: EarlierRun, work: Work) -> RuntimeOrProblem:
     if not work.selected:
         return None
     try:
-        runtime = inputs.request.choose_runtime(inputs.matrix, progress.say)
+        runtime = inputs.request.choose_runtime(inputs.matrix, inputs.progress.say)
     except InfrastructureError as error:
         return error
     if earlier.resumed:
-        rerun.check_same_images(inputs.out, earlier.resumed, runtime, work.selected, progress.build_line)
+        rerun.check_same_images(inputs.out, earlier.resumed, runtime, work.selected, inputs.progress.build_line)
     return runtime
 
 
@@ -159,18 +158,13 @@ def clear_folder(inputs: RunInputs, earlier: EarlierRun) -> None:
 
 
 def run_tests(
-    inputs: RunInputs,
-    earlier: EarlierRun,
-    work: Work,
-    runtime: Runtime | InfrastructureError | None,
-    progress: Progress,
-    stop: threading.Event,
+    inputs: RunInputs, earlier: EarlierRun, work: Work, runtime: RuntimeOrProblem, stop: threading.Event
 ) -> PytestFiles:
     """Builds, collects and tests. All that happens goes into the event log."""
     runtime, problem = (None, runtime) if isinstance(runtime, InfrastructureError) else (runtime, None)
     with contextlib.closing(EventLog(inputs.out, inputs.masker)) as log:
         log.begin(work.header)
-        causes = Causes(inputs.matrix.causes)
+        causes, progress = Causes(inputs.matrix.causes), inputs.progress
         journal = rerun.RerunJournal(inputs.out, log, work.choices, progress, causes, inputs.masker)
         journal.follow(earlier.resumed, carried_by(earlier.resumed[0]) if earlier.resumed else earlier.failures)
         try:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator
 from pathlib import Path
 
 from gpumatrix.errors import UsageError
-from gpumatrix.events.log import FILE_NAME, cannot_write, is_event_log
+from gpumatrix.events.log import FILE_NAME, cannot_write, is_event_log, writing
 from gpumatrix.reports.files import JSON, JUNIT, MARKDOWN, PAGE, REPORT_FILES
 
 LOGS = "gpumatrix-logs"
@@ -38,9 +38,8 @@ def claim(folder: Path, say: Callable[[str], None]) -> Iterator[None]:
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(folder, say))
         except (FileExistsError, NotADirectoryError):
-            raise UsageError(
-                f"--out {folder} is not a folder. Name a folder, or a path where one can be made."
-            ) from None
+            fix = "Name a folder, or a path where one can be made."
+            raise UsageError(f"--out {folder} is not a folder. {fix}") from None
         except OSError as error:
             raise cannot_write(folder, error) from None
         refuse_foreign(folder / name for name in (*REPORT_FILES, FILE_NAME))
@@ -79,20 +78,18 @@ def clear(folder: Path, keep: Collection[str] = ()) -> None:
     """`keep` names logs, relative to the folder."""
     discard_reports(folder)
     remove_matching(folder / LOGS, LOG_FILES, {folder / name for name in keep})
-    try:
+    with writing(folder):
         if is_ours(folder / FILE_NAME):
             (folder / FILE_NAME).unlink()
-    except OSError as error:
-        raise cannot_write(folder, error) from None
 
 
 def is_ours(path: Path, kind: str | None = None) -> bool:
     """`kind` is the name that such a file usually has, if that is not its own."""
     kind = kind or path.name
-    if (kind != FILE_NAME and kind not in _BEGINNINGS) or not os.path.isfile(path):
-        return False
     if kind == FILE_NAME:
-        return is_event_log(path)
+        return os.path.isfile(path) and is_event_log(path)
+    if kind not in _BEGINNINGS or not os.path.isfile(path):
+        return False
     try:
         with path.open("rb") as file:
             return re.match(_BEGINNINGS[kind], file.read(1000), re.DOTALL) is not None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,17 +14,7 @@ import msgspec
 from gpumatrix.checkout.state import state_folder
 from gpumatrix.errors import UsageError
 from gpumatrix.events.types import NOT_RUN, RED, Outcome
-from gpumatrix.history import (
-    Cost,
-    History,
-    SessionHistory,
-    covered_seconds,
-    history_json,
-    learn,
-    load_history,
-    stored,
-    without_old,
-)
+from gpumatrix.history import Cost, History, SessionHistory, history_json, learn, load_history, stored, without_old
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.reports.files import write_atomically
 from gpumatrix.verdict.model import CellVerdict, Result, Verdict
@@ -68,7 +58,7 @@ def with_history(verdict: Verdict, prior: History) -> Verdict:
         if result.attempts and result.outcome is not missing:
             by_cell[result.target, result.group].append(result)
     for cell in verdict.cells:
-        if results := by_cell.get((cell.target, cell.group)):
+        if results := by_cell.get(cell.key):
             _add_cell(history, cell, results, day)
     return replace(verdict, history=tuple(stored(history)))
 
@@ -76,9 +66,7 @@ def with_history(verdict: Verdict, prior: History) -> Verdict:
 def _add_cell(history: History, cell: CellVerdict, results: Sequence[Result], day: int) -> None:
     cards = {gpu.uuid: gpu.memory_mib for gpu in cell.gpus}
     entries = dict.fromkeys(result.entry for result in results)
-    records = {
-        entry: history.sessions.setdefault((cell.target, cell.group, entry), SessionHistory()) for entry in entries
-    }
+    records = {entry: history.sessions.setdefault((*cell.key, entry), SessionHistory()) for entry in entries}
     spans: dict[tuple[str, ...], list[tuple[float, float]]] = defaultdict(list)
     for result in results:
         tests = records[result.entry].tests
@@ -95,11 +83,21 @@ def _add_cell(history: History, cell: CellVerdict, results: Sequence[Result], da
             tests[result.test] = msgspec.structs.replace(before, day=day, failure=0, seconds=round(result.duration, 4))
     # A few chosen tests say little of the whole cell.
     if 2 * len(results) >= sum(len(record.tests) for record in records.values()):
-        busy = [covered_seconds(on_gpu) for on_gpu in spans.values()]
+        busy = [_covered_seconds(on_gpu) for on_gpu in spans.values()]
         total = sum(length for on_gpu in spans.values() for _, length in on_gpu)
         startup = max(0.0, cell.seconds - (sum(busy) if cell.jobs > 1 else max(busy))) / cell.jobs
         for record in records.values():
             record.overlap, record.startup = round(max(1.0, total / (sum(busy) or 1)), 2), round(startup, 2)
+
+
+def _covered_seconds(spans: Iterable[tuple[float, float]]) -> float:
+    """For how long at least one of these (start, length) pairs lasted."""
+    total, reached = 0.0, 0.0
+    for start, length in sorted(spans):
+        if (end := start + length) > reached:
+            total += length if start > reached else end - reached
+            reached = end
+    return total
 
 
 def _cost_of(result: Result, cards: dict[str, int], day: int) -> Cost:

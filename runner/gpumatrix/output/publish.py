@@ -133,5 +133,5 @@ def _publish(verdict: Verdict, out: Path, junit: JunitFiles, root: Path | None) 
 
 
 def _only(verdict: Verdict, keys: Collection[CellKey]) -> Verdict:
-    cells = tuple(cell for cell in verdict.cells if (cell.target, cell.group) in keys)
+    cells = tuple(cell for cell in verdict.cells if cell.key in keys)
     return replace(verdict, cells=cells, results=tuple(r for r in verdict.results if (r.target, r.group) in keys))

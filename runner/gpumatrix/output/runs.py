@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gpumatrix.events.log import FILE_NAME, cannot_write, is_event_log, read_events
+from gpumatrix.events.log import FILE_NAME, is_event_log, read_events, writing
 from gpumatrix.events.types import PlanEvent
 from gpumatrix.output.folder import LOG_FILES, LOGS, remove_matching
 from gpumatrix.verdict.runs import Run, read_runs
@@ -80,10 +80,8 @@ def _copy(source: Path, name: str, out: Path, place: str) -> str | None:
             return None
     except (OSError, RuntimeError, ValueError):
         return None
-    try:
+    with writing(out / copy):
         if not (out / copy).exists():
             (out / copy).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(original, out / copy)
-    except OSError as error:
-        raise cannot_write(out / copy, error) from None
     return copy

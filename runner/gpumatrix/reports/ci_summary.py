@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from gpumatrix.reports.escaping import one_line, pasteable, plain, shorten
-from gpumatrix.reports.failures import explanation, failure_groups, shown_attempt, where_they_fail
+from gpumatrix.reports.failures import explanation, failure_groups, grouped, shown_attempt, where_they_fail
 from gpumatrix.reports.stream import CiProvider, ci_provider
 from gpumatrix.reports.wording import cell_names, has_change, has_red_test, plural, result_details, verdict_sentence
 from gpumatrix.verdict.model import CellStatus, ChangeKind, Result, RunStatus, Verdict
@@ -58,16 +58,10 @@ def _annotate_build(markdown: bytes, style: str, environ: Mapping[str, str]) -> 
 def _annotations(verdict: Verdict, folder: str) -> Iterator[str]:
     if verdict.status is RunStatus.PASSED:
         return
-    troubled = [
-        cell
-        for cell in verdict.cells
-        if cell.status in (CellStatus.FAILED, CellStatus.INCOMPLETE) and not has_red_test(cell)
-    ]
-    reasons = {
-        reason: [(cell.target, cell.group) for cell in troubled if cell.reason == reason]
-        for reason in dict.fromkeys(cell.reason for cell in troubled)
-    }
-    lines = [f"{cell_names(keys, verdict.cells)}: {reason}" for reason, keys in reasons.items()]
+    troubled = (CellStatus.FAILED, CellStatus.INCOMPLETE)
+    unexplained = [cell for cell in verdict.cells if cell.status in troubled and not has_red_test(cell)]
+    by_reason = grouped(unexplained, lambda cell: cell.reason)
+    lines = [f"{cell_names([cell.key for cell in cells], verdict.cells)}: {cells[0].reason}" for cells in by_reason]
     yield _error([verdict_sentence(verdict), *verdict.problems[:5], *lines[:10]], title="gpumatrix")
     groups = failure_groups(verdict.results)[:_MOST_ANNOTATIONS]
     for group, pattern in zip(groups, where_they_fail(groups, verdict), strict=True):

@@ -32,7 +32,7 @@ class Column:
 
 
 def columns(verdict: Verdict) -> list[Column]:
-    cells = {(cell.target, cell.group): cell for cell in verdict.cells}
+    cells = {cell.key: cell for cell in verdict.cells}
     return [_column(target, [cells.get((target, group)) for group in verdict.groups]) for target in verdict.targets]
 
 

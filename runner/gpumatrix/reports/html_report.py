@@ -7,7 +7,6 @@ import functools
 import hashlib
 import json
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict
 from html import escape
 from pathlib import Path
 from typing import TypeVar
@@ -16,27 +15,9 @@ import msgspec
 
 from gpumatrix import __version__
 from gpumatrix.events.types import Attempt
+from gpumatrix.reports import failures, wording
 from gpumatrix.reports.escaping import pasteable, readable, shorten, visible
-from gpumatrix.reports.failures import (
-    excerpt,
-    explanation,
-    failure_groups,
-    has_notable_attempts,
-    is_old,
-    shown_attempt,
-    where_they_fail,
-)
 from gpumatrix.reports.terminal import render_summary
-from gpumatrix.reports.wording import (
-    CHANGE_TITLES,
-    cell_names,
-    count_phrases,
-    describe_change,
-    describe_past,
-    describe_run,
-    result_details,
-    verdict_sentence,
-)
 from gpumatrix.verdict.model import LETTERS, OUTCOMES, CellVerdict, Result, Verdict
 
 K = TypeVar("K", bound=Hashable)
@@ -47,6 +28,7 @@ _STYLES = ("base", "views")
 _SCRIPTS = ("data", "parts", "overview", "tests", "detail", "timeline", "usage", "records", "main")
 _ALL_QUOTES = 10_000_000  # characters; the logs have the rest
 _SHORT_MESSAGE = 200
+_LEFT_OUT = "(left out to keep the page small: see the log)"
 _MOST_EXCERPTS = 200
 _BATCH = 500  # results that are encoded at a time
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -60,7 +42,7 @@ def page_pieces(verdict: Verdict) -> Iterator[str]:
         '<!DOCTYPE html>\n<html lang="en">\n<head>\n<meta charset="utf-8">\n'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
         '<meta name="viewport" content="width=device-width, initial-scale=1">\n<link rel="icon" href="data:,">\n'
-        f"<title>{escape(verdict_sentence(verdict))}</title>\n<style>{style}</style>\n</head>\n<body>\n"
+        f"<title>{escape(wording.verdict_sentence(verdict))}</title>\n<style>{style}</style>\n</head>\n<body>\n"
         # Jenkins and some previews of artifacts allow no script.
         f'<pre id="plain">{escape(render_summary(verdict, width=120, colour=False))}\n\n'
         "The full report needs JavaScript. If it does not appear, download this file and open it.</pre>\n"
@@ -82,8 +64,8 @@ def _hash(text: str) -> str:
 def data_pieces(verdict: Verdict) -> Iterator[str]:
     """The verdict as one JSON object, which html_assets/data.js reads."""
     origin = min((run.started for run in verdict.runs), default=0.0)
-    groups = failure_groups(verdict.results)
-    yield _encode(_readable(_head(verdict, origin, groups)))[:-1]
+    groups = failures.failure_groups(verdict.results)
+    yield _encode(_readable(msgspec.to_builtins(_head(verdict, origin, groups))))[:-1]
     columns = Columns(verdict, origin, groups)
     encoded: dict[str, list[str]] = {name: [] for name in columns.of(())}
     notable = []
@@ -108,57 +90,49 @@ def _head(verdict: Verdict, origin: float, groups: Sequence[Sequence[Result]]) -
     package_sets = Numbered[tuple[tuple[str, str], ...]]()
     return {
         "gpumatrix": __version__,
-        "status": verdict.status.value,
-        "sentence": verdict_sentence(verdict),
+        "status": verdict.status,
+        "sentence": wording.verdict_sentence(verdict),
         "commit": verdict.commit,
         "started": origin,
-        "letters": {letter: outcome.value for letter, outcome in OUTCOMES.items()},
+        "letters": OUTCOMES,
         "problems": verdict.problems,
         "advice": verdict.advice,
         "targets": verdict.targets,
         "groups": verdict.groups,
-        "runs": [asdict(run) for run in verdict.runs],
-        "cells": [_cell(cell) | {"packages": package_sets[tuple(cell.packages.items())]} for cell in verdict.cells],
+        "runs": verdict.runs,
+        "cells": [_cell(cell, package_sets[tuple(cell.packages.items())]) for cell in verdict.cells],
         "packageSets": list(package_sets),
         "signatures": list(_signatures(groups, verdict)),
-        "audit": [vars(finding) | {"kind": finding.kind.value} for finding in verdict.audit],
-        "waivers": msgspec.to_builtins(verdict.waivers),
+        "audit": verdict.audit,
+        "waivers": verdict.waivers,
         "baseline": _baseline(verdict),
-        "coverage": verdict.coverage and asdict(verdict.coverage) | {"status": verdict.coverage.status.value},
+        "coverage": verdict.coverage,
     }
 
 
-def _cell(cell: CellVerdict) -> dict[str, object]:
-    return vars(cell) | {
-        "status": cell.status.value,
-        "counts": {outcome.value: count for outcome, count in cell.counts.items()},
-        "summary": ", ".join(count_phrases(cell.counts)),
-        "gpus": [asdict(gpu) for gpu in cell.gpus],
-    }
+def _cell(cell: CellVerdict, package_set: int) -> dict[str, object]:
+    return vars(cell) | {"packages": package_set, "summary": ", ".join(wording.count_phrases(cell.counts))}
 
 
 def _signatures(groups: Sequence[Sequence[Result]], verdict: Verdict) -> Iterator[dict[str, object]]:
-    for number, (group, pattern) in enumerate(zip(groups, where_they_fail(groups, verdict), strict=True)):
-        attempt = shown_attempt(group[0]) if number < _MOST_EXCERPTS else None
-        lines = excerpt(attempt.traceback or attempt.output, 12) if attempt else []
-        yield {"pattern": pattern, "old": is_old(group[0]), "excerpt": "\n".join(lines)}
+    for number, (group, pattern) in enumerate(zip(groups, failures.where_they_fail(groups, verdict), strict=True)):
+        attempt = failures.shown_attempt(group[0]) if number < _MOST_EXCERPTS else None
+        lines = failures.excerpt(attempt.traceback or attempt.output, 12) if attempt else []
+        yield {"pattern": pattern, "old": failures.is_old(group[0]), "excerpt": "\n".join(lines)}
 
 
 def _baseline(verdict: Verdict) -> dict[str, object] | None:
-    comparison = verdict.comparison
+    comparison, titles = verdict.comparison, wording.CHANGE_TITLES
     if comparison is None:
         return None
     return {
-        "name": describe_run(comparison.baseline),
-        "kinds": {
-            kind.value: {"title": title, "count": comparison.counts.get(kind, 0)}
-            for kind, title in CHANGE_TITLES.items()
-        },
+        "name": wording.describe_run(comparison.baseline),
+        "kinds": {kind: {"title": title, "count": comparison.counts.get(kind, 0)} for kind, title in titles.items()},
         "shifts": [
-            [describe_change(change), cell_names(change.cells, verdict.cells)]
+            [wording.describe_change(change), wording.cell_names(change.cells, verdict.cells)]
             for change in comparison.environment_changes
         ],
-        "absences": [[absence.test, absence.where, absence.reason] for absence in comparison.absences],
+        "absences": [[absence.test, wording.place_of(absence), absence.reason] for absence in comparison.absences],
     }
 
 
@@ -181,17 +155,20 @@ class Numbered(dict[K, int]):
 class Columns:
     """The results as columns of numbers, so that a huge run opens at once. A shared value stands once in a table."""
 
-    def __init__(self, verdict: Verdict, origin: float, failures: Sequence[Sequence[Result]]) -> None:
+    def __init__(self, verdict: Verdict, origin: float, groups: Sequence[Sequence[Result]]) -> None:
         self._origin = origin
-        self._cells = {(cell.target, cell.group): number for number, cell in enumerate(verdict.cells)}
-        self._signatures = {id(result): number for number, group in enumerate(failures) for result in group}
+        self._cells = {cell.key: number for number, cell in enumerate(verdict.cells)}
+        self._signatures = {id(result): number for number, group in enumerate(groups) for result in group}
         self._tests = Numbered[tuple[str, str | None, str]]()
         self._gpu_sets = Numbered[tuple[str, ...]]()
         self._commands = Numbered[str]()
         self._texts = Numbered[str | None]({None: 0})
-        self._past = functools.cache(lambda past: (self._texts[past.outcomes], self._texts[describe_past(past)]))
+        self._past = functools.cache(
+            lambda past: (self._texts[past.outcomes], self._texts[wording.describe_past(past)])
+        )
         self._space = _ALL_QUOTES
-        for attempt in filter(None, (shown_attempt(group[0]) for group in failures)):  # one of each kind comes first
+        # One of each kind comes first.
+        for attempt in filter(None, (failures.shown_attempt(group[0]) for group in groups)):
             self._attempt(attempt)
 
     def of(self, results: Sequence[Result]) -> dict[str, Sequence[object]]:
@@ -222,19 +199,19 @@ class Columns:
         notable = (
             (at, r)
             for at, r in enumerate(results, first)
-            if r.message or r.change or r.waiver or has_notable_attempts(r)
+            if r.message or r.change or r.waiver or failures.has_notable_attempts(r)
         )
         return {at: fields for at, result in notable if (fields := self._more(result))}
 
     def _more(self, result: Result) -> dict[str, object]:
-        cause, message = explanation(result)
+        cause, message = failures.explanation(result)
         fields = {
             "cause": cause and readable(cause),
             "message": self._quote(message, _SHORT_MESSAGE),
-            "story": self._texts[result_details(result) or None],
+            "story": self._texts[wording.result_details(result) or None],
             "waiver": self._texts[result.waiver],
             "changes": result.change and result.change.kinds,
-            "tries": has_notable_attempts(result) and [self._attempt(attempt) for attempt in result.attempts],
+            "tries": failures.has_notable_attempts(result) and [self._attempt(attempt) for attempt in result.attempts],
         }
         kept: dict[str, object] = {name: value for name, value in fields.items() if value}
         if id(result) in self._signatures:
@@ -273,8 +250,6 @@ class Columns:
         """All of it while the page has room, and then only this many characters."""
         if text and text not in self._texts:
             if self._space <= 0:
-                return self._texts[
-                    shorten(text, at_least) if at_least else "(left out to keep the page small: see the log)"
-                ]
+                return self._texts[shorten(text, at_least) if at_least else _LEFT_OUT]
             self._space -= len(text)
         return self._texts[text]

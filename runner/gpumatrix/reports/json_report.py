@@ -180,20 +180,7 @@ def _head(verdict: model.Verdict) -> ReportHead:
     if comparison := verdict.comparison:
         then = comparison.baseline
         baseline = BaselineRecord(then.commit, then.started, comparison.counts, comparison.environment_changes)
-    return ReportHead(
-        version=VERSION,
-        status=verdict.status,
-        exit_code=verdict.exit_code,
-        interrupted=verdict.interrupted,
-        problems=verdict.problems,
-        commit=verdict.commit,
-        repeat=verdict.repeat,
-        targets=verdict.targets,
-        groups=verdict.groups,
-        advice=verdict.advice,
-        coverage=verdict.coverage,
-        baseline=baseline,
-    )
+    return msgspec.convert(vars(verdict) | {"version": VERSION, "baseline": baseline}, ReportHead)
 
 
 def _lists(verdict: model.Verdict) -> ReportLists:

@@ -10,16 +10,9 @@ from dataclasses import dataclass, field
 from html import escape
 
 from gpumatrix.events.types import Attempt, Outcome
+from gpumatrix.reports import wording
 from gpumatrix.reports.escaping import pasteable, readable, shorten, visible
 from gpumatrix.reports.failures import failed_attempts, shown_attempt
-from gpumatrix.reports.wording import (
-    CHANGE_TITLES,
-    describe_change,
-    describe_run,
-    has_red_test,
-    result_details,
-    verdict_sentence,
-)
 from gpumatrix.verdict.model import CellStatus, CellVerdict, ChangeKind, Comparison, Result, RunStatus, Verdict
 
 _TAGS: dict[Outcome, str | None] = {
@@ -114,7 +107,7 @@ def _suites(verdict: Verdict) -> list[_Suite]:
     suites = [
         _Suite(
             f"{cell.target}.{cell.group}",
-            results[cell.target, cell.group],
+            results[cell.key],
             _cell_cases(cell),
             cell.seconds,
             {
@@ -127,9 +120,9 @@ def _suites(verdict: Verdict) -> list[_Suite]:
                 "image": cell.image,
                 "image_digest": cell.image_digest,
                 "commit": verdict.commit,
-                "baseline": describe_run(verdict.comparison.baseline) if verdict.comparison else None,
+                "baseline": wording.describe_run(verdict.comparison.baseline) if verdict.comparison else None,
             },
-            "\n".join(changes[cell.target, cell.group]),
+            "\n".join(changes[cell.key]),
         )
         for cell in verdict.cells
         if cell.status is not CellStatus.DESELECTED
@@ -137,13 +130,9 @@ def _suites(verdict: Verdict) -> list[_Suite]:
     problems = list(verdict.problems)
     looks_green = not problems and not any(suite.tags["failure"] or suite.tags["error"] for suite in suites)
     if looks_green and (verdict.status is not RunStatus.PASSED or verdict.interrupted):
-        problems.append(verdict_sentence(verdict))
-    if problems:
-        pseudo_cases = [
-            _PseudoCase(f"problem {number}", "error", "problem", problem, problem)
-            for number, problem in enumerate(problems, 1)
-        ]
-        suites.append(_Suite("gpumatrix", pseudo_cases=pseudo_cases))
+        problems.append(wording.verdict_sentence(verdict))
+    if cases := [_PseudoCase(f"problem {at}", "error", "problem", text, text) for at, text in enumerate(problems, 1)]:
+        suites.append(_Suite("gpumatrix", pseudo_cases=cases))
     return suites
 
 
@@ -152,15 +141,15 @@ def _cell_changes(comparison: Comparison | None) -> defaultdict[tuple[str, str],
     lines: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for change in comparison.environment_changes if comparison else ():
         for cell in change.cells:
-            lines[cell].append(f"Changed underneath: {describe_change(change)}")
-    title = CHANGE_TITLES[ChangeKind.NO_LONGER_RUNS]
+            lines[cell].append(f"Changed underneath: {wording.describe_change(change)}")
+    title = wording.CHANGE_TITLES[ChangeKind.NO_LONGER_RUNS]
     for absence in comparison.absences if comparison else ():
         lines[absence.target, absence.group].append(f"{title}: {absence.test} ({absence.reason})")
     return lines
 
 
 def _cell_cases(cell: CellVerdict) -> list[_PseudoCase]:
-    if cell.status is CellStatus.PASSED or has_red_test(cell):
+    if cell.status is CellStatus.PASSED or wording.has_red_test(cell):
         return []
     tag = "skipped" if cell.status is CellStatus.UNAVAILABLE else "error"
     message = ": ".join(filter(None, (cell.status.value, cell.reason)))
@@ -195,7 +184,7 @@ def _children(result: Result, advice: Mapping[str, str], quote: _Quotes) -> str:
     children = []
     shown = shown_attempt(result) if tag else None
     kinds = ", ".join(kind.value for kind in result.change.kinds) if result.change else ""
-    details = quote(": ".join(filter(None, (kinds, result_details(result)))))
+    details = quote(": ".join(filter(None, (kinds, wording.result_details(result)))))
     if details and not tag:
         children.append(("system-out", f"<system-out>{details}</system-out>"))
     if tag:

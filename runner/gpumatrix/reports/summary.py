@@ -29,6 +29,7 @@ from gpumatrix.reports.wording import (
     describe_change,
     has_change,
     listing,
+    place_of,
     plural,
     result_details,
 )
@@ -110,10 +111,9 @@ def summary_sections(verdict: Verdict, limits: Limits) -> list[Section]:
     new, old = ([group for group in groups if is_old(group[0]) is wanted] for wanted in (False, True))
     advice = dict(verdict.advice)
     shorter = replace(limits, items=limits.items // 2, tests=limits.tests // 2, examples=1, tracebacks=0)
+    title = CHANGE_TITLES[ChangeKind.NEW_FAILURE] if verdict.comparison else "Failures"
     sections = [
-        _failures(
-            CHANGE_TITLES[ChangeKind.NEW_FAILURE] if verdict.comparison else "Failures", new, verdict, advice, limits
-        ),
+        _failures(title, new, verdict, advice, limits),
         _environment_changes(verdict, limits),
         _failures(CHANGE_TITLES[ChangeKind.STILL_FAILING], old, verdict, advice, shorter if new else limits),
         *_other_changes(verdict, limits),
@@ -180,13 +180,13 @@ def _largest(kind: ChangeKind, changed: Sequence[Result], count: int) -> Section
         return _GAINS[kind](result, result.change.before)
 
     results = sorted((result for result in changed if has_change(result, kind)), key=gain, reverse=True)
-    named = [Mention(result.test, _where(result), details=result_details(result)) for result in results[:count]]
+    named = [Mention(result.test, place_of(result), details=result_details(result)) for result in results[:count]]
     return Section(CHANGE_TITLES[kind], [Item(tests=named, more_tests=len(results) - len(named))] if named else [])
 
 
 def _absences(absences: Sequence[AbsentTest], limits: Limits) -> Section:
     def item(group: Sequence[AbsentTest], named: Sequence[AbsentTest]) -> Item:
-        tests = [Mention(absence.test, absence.where) for absence in named]
+        tests = [Mention(absence.test, place_of(absence)) for absence in named]
         return Item(plural(len(group), "test"), Tone.WARNING, message=[one_line(group[0].reason)], tests=tests)
 
     groups = largest_first(absences, lambda absence: absence.reason)
@@ -197,7 +197,7 @@ def _absences(absences: Sequence[AbsentTest], limits: Limits) -> Section:
 def _repeats(results: Sequence[Result], repeat: int, limits: Limits) -> Section:
     failed = [result for result in results if failed_attempts(result)] if repeat > 1 else []
     failed.sort(key=lambda result: -len(failed_attempts(result)))
-    named = [Mention(result.test, _where(result), _share_that_failed(result)) for result in failed[: 2 * limits.tests]]
+    named = [Mention(each.test, place_of(each), _share_that_failed(each)) for each in failed[: 2 * limits.tests]]
     items = [Item(tests=named, more_tests=len(failed) - len(named))] if failed else []
     return Section(f"Repeated {repeat:,} times", items)
 
@@ -218,7 +218,7 @@ def _flaky(results: Sequence[Result], limits: Limits) -> Section:
 
 def _waived(results: Sequence[Result], limits: Limits) -> Section:
     def item(group: Sequence[Result], named: Sequence[Result]) -> Item:
-        tests = [Mention(result.test, _where(result), details=result_details(result)) for result in named]
+        tests = [Mention(result.test, place_of(result), details=result_details(result)) for result in named]
         return Item(_label(group), Tone.WARNING, message=first_lines(group[0].waiver), tests=tests)
 
     return _bounded("Waived", largest_first(results, lambda result: result.waiver), item, limits)
@@ -226,7 +226,7 @@ def _waived(results: Sequence[Result], limits: Limits) -> Section:
 
 def _missing(results: Sequence[Result], limits: Limits) -> Section:
     def item(group: Sequence[Result], named: Sequence[Result]) -> Item:
-        tests = [Mention(result.test, _where(result)) for result in named]
+        tests = [Mention(result.test, place_of(result)) for result in named]
         return Item(_label(group), Tone.WARNING, message=first_lines(group[0].message), tests=tests)
 
     groups = largest_first(results, lambda result: result.message)
@@ -247,7 +247,7 @@ def _cells(verdict: Verdict, limits: Limits) -> list[Section]:
             Item(
                 cells[0].status.value,
                 STATUS_TONES[cells[0].status],
-                cell_names([(cell.target, cell.group) for cell in cells], verdict.cells),
+                cell_names([cell.key for cell in cells], verdict.cells),
                 first_lines(cells[0].reason),
                 excerpt(cells[0].detail, 2 * limits.excerpt_lines if index < limits.tracebacks else 3),
             )
@@ -287,11 +287,10 @@ def _audit(findings: Sequence[Finding], limits: Limits) -> Section:
 
 
 def _coverage(coverage: Coverage | None) -> Section:
-    items = []
-    if coverage is not None:
-        items = [Item(coverage.status.value, message=first_lines(coverage.summary))]
-        items += [Item(message=first_lines(note)) for note in coverage.notes]
-    return Section("Coverage", items)
+    if coverage is None:
+        return Section("Coverage", [])
+    notes = [Item(message=first_lines(note)) for note in coverage.notes]
+    return Section("Coverage", [Item(coverage.status.value, message=first_lines(coverage.summary)), *notes])
 
 
 def _problems(problems: Sequence[str], limits: Limits) -> Section:
@@ -305,7 +304,7 @@ def _label(group: Sequence[Result], cause: str | None = None) -> str:
 
 def _mention(result: Result) -> Mention:
     attempt = shown_attempt(result)
-    return Mention(result.test, _where(result), log=attempt.log if attempt else None, details=result_details(result))
+    return Mention(result.test, place_of(result), log=attempt.log if attempt else None, details=result_details(result))
 
 
 def _bounded(
@@ -318,7 +317,3 @@ def _bounded(
         named = group if few else group[: limits.examples]
         items.append(replace(item(group, named), more_tests=len(group) - len(named)))
     return Section(title, items, len(groups) - len(items))
-
-
-def _where(result: Result) -> str:
-    return "/".join(filter(None, (result.target, result.group, result.entry)))

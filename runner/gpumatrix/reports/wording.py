@@ -10,20 +10,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from enum import Enum
 
 from gpumatrix.events.types import NOT_RUN, RED, Outcome
-from gpumatrix.verdict.model import (
-    OUTCOMES,
-    CellStatus,
-    CellVerdict,
-    Change,
-    ChangeKind,
-    EnvironmentChange,
-    Past,
-    Result,
-    RunStamp,
-    RunStatus,
-    Verdict,
-    models,
-)
+from gpumatrix.verdict import model
+from gpumatrix.verdict.model import OUTCOMES, CellStatus, CellVerdict, ChangeKind, Result, RunStatus, Verdict
 
 _WORST_FIRST = sorted(Outcome, key=lambda outcome: (outcome not in RED, outcome is not Outcome.MISSING))
 
@@ -87,7 +75,11 @@ def listing(names: Iterable[str], limit: int = 8) -> str:
 
 
 def gpu_names(cells: Iterable[CellVerdict]) -> list[str]:
-    return models(gpu.name for cell in cells for gpu in cell.gpus)
+    return model.models(gpu.name for cell in cells for gpu in cell.gpus)
+
+
+def place_of(test: Result | model.AbsentTest) -> str:
+    return "/".join(filter(None, (test.target, test.group, test.entry)))
 
 
 def cell_names(keys: Collection[tuple[str, str]], every: Sequence[CellVerdict]) -> str:
@@ -154,14 +146,14 @@ def has_change(result: Result, kind: ChangeKind) -> bool:
     return result.change is not None and kind in result.change.kinds
 
 
-def describe_run(run: RunStamp) -> str:
+def describe_run(run: model.RunStamp) -> str:
     day = time.strftime("%Y-%m-%d", time.gmtime(run.started)) if run.started else ""
     if run.commit:
         return f"commit {run.commit[:10]}" + (f" of {day}" if day else "")
     return f"the run of {day}" if day else "the baseline"
 
 
-def describe_change(change: EnvironmentChange) -> str:
+def describe_change(change: model.EnvironmentChange) -> str:
     if change.before and change.now:
         return f"{change.what}: {_short_digest(change.before)} -> {_short_digest(change.now)}"
     return f"{change.what}: {change.now} added" if change.now else f"{change.what}: {change.before} removed"
@@ -182,7 +174,7 @@ def result_details(result: Result) -> str:
     return "; ".join(filter(None, phrases))
 
 
-def _describe_difference(kind: ChangeKind, change: Change, result: Result) -> str | None:
+def _describe_difference(kind: ChangeKind, change: model.Change, result: Result) -> str | None:
     before = change.before
     if before is None:
         return "not in the baseline"
@@ -208,7 +200,7 @@ def _describe_difference(kind: ChangeKind, change: Change, result: Result) -> st
 
 
 @functools.cache
-def describe_past(past: Past) -> str:
+def describe_past(past: model.Past) -> str:
     ran = [OUTCOMES[letter] for letter in past.outcomes if OUTCOMES[letter] not in NOT_RUN]
     failures = (outcome in RED or outcome is Outcome.WAIVED for outcome in ran)
     streaks = [len(list(runs)) for failed, runs in itertools.groupby(failures) if failed]

@@ -117,16 +117,14 @@ def _skips_and_leaks(judged: JudgedCell) -> Iterator[Finding]:
 
 def _stale_waivers(
     cells: Sequence[JudgedCell], files: TestFiles, waivers: Sequence[Waiver], today: date, used: set[Waiver]
-) -> list[Finding]:
-    stale = []
+) -> Iterator[Finding]:
     for waiver in waivers:
         if is_expired(waiver, today):
             why: str | None = f"it expired on {waiver.until}"
         else:
             why = None if waiver in used else _why_unused(waiver, cells, files)
         if why:
-            stale.append(Finding(FindingKind.STALE_WAIVER, waiver.test, f"{why} ({waiver.reason})", blocking=True))
-    return stale
+            yield Finding(FindingKind.STALE_WAIVER, waiver.test, f"{why} ({waiver.reason})", blocking=True)
 
 
 def _why_unused(waiver: Waiver, cells: Sequence[JudgedCell], files: TestFiles) -> str | None:

@@ -121,10 +121,6 @@ class AbsentTest(Struct, gc=False):
     test: str
     reason: str
 
-    @property
-    def where(self) -> str:
-        return "/".join(filter(None, (self.target, self.group, self.entry)))
-
 
 class CellEnvironment(Struct):
     """What a cell's tests ran on."""

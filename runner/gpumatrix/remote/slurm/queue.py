@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gpumatrix.checkout.state import state_folder
 from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
-from gpumatrix.events.log import cannot_write
+from gpumatrix.events.log import writing
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.images.store import STORE_VARIABLE, sif_store
 from gpumatrix.matrix.ci import SlurmRunner, smallest
@@ -117,7 +117,7 @@ def _refuse_if_under_way(out: Path) -> None:
 def _reset_jobs_folder(out: Path, inputs: dict[str, Path | None]) -> None:
     """The inputs are copied, so that every job reads the same. They may be among the files that are removed."""
     jobs = out / JOBS_FOLDER
-    try:
+    with writing(out):
         copies = {name: (path / JSON if path.is_dir() else path).read_bytes() for name, path in inputs.items() if path}
         for job in filter(Path.is_dir, list(jobs.glob("*/*/*"))):
             folder.clear(job)
@@ -125,8 +125,6 @@ def _reset_jobs_folder(out: Path, inputs: dict[str, Path | None]) -> None:
         jobs.mkdir(exist_ok=True)
         for name, content in copies.items():
             (jobs / name).write_bytes(content)
-    except OSError as error:
-        raise cannot_write(out, error) from None
 
 
 def _get_images(runtime: Runtime, choices: Sequence[Choice], progress: Progress) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gpumatrix.errors import UsageError
-from gpumatrix.events.log import cannot_write
+from gpumatrix.events.log import writing
 from gpumatrix.output.folder import JOBS_FOLDER
 from gpumatrix.planning.selection import Narrowing, Selection
 from gpumatrix.reports.files import write_atomically
@@ -63,10 +63,8 @@ class Submission:
         path = self.out / JOBS_FOLDER / _FILE
         stored = {"version": FORMAT, **asdict(self), "matrix": str(self.matrix)}
         del stored["out"]
-        try:
+        with writing(path):
             write_atomically(path, [json.dumps(stored, indent=1), "\n"])
-        except OSError as error:
-            raise cannot_write(path, error) from None
 
 
 def slurm_log(out: Path, job_id: str) -> Path:

@@ -125,7 +125,7 @@ def record_ending(submission: Submission, job_id: str, status: JobStatus | None)
         if problem.by_cluster:
             return problem.reason
     if runs and runs[-1].ended and not runs[-1].interrupted:
-        cell = next(cell for cell in judge(runs, Criteria()).cells if (cell.target, cell.group) == key)
+        cell = next(cell for cell in judge(runs, Criteria()).cells if cell.key == key)
         return one_line("; ".join(filter(None, [", ".join(count_phrases(cell.counts)), cell.reason])) or "no tests")
     reason, detail = _explain(job_id, status, slurm_log(submission.out, job_id), began=bool(runs))
     folder.mkdir(parents=True, exist_ok=True)
@@ -183,4 +183,4 @@ def _header_for_unstarted(submission: Submission, job: SlurmJob) -> RunEvent:
     request = Request(submission.matrix, selection, shard=job.shard)
     matrix = request.load_matrix()
     choices, state = select(matrix, selection), read_state(matrix, is_report)
-    return run_header(request, matrix, selection, choices, Inventory(), state, masker_for(matrix))
+    return run_header(request, matrix, selection, choices, Inventory(), state)
