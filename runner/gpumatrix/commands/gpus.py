@@ -6,7 +6,6 @@ import argparse
 import json
 import os
 import sys
-from dataclasses import asdict
 
 from gpumatrix.errors import ExitCode
 
@@ -19,6 +18,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> ExitCode:
+    from msgspec.structs import asdict
+
     from gpumatrix.cli.to_request import to_request
     from gpumatrix.execution.header import describe_gpu
     from gpumatrix.hardware.gpus import matching
