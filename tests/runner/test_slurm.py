@@ -12,6 +12,7 @@ import pytest
 
 from gpumatrix.matrix.load import load_matrix
 from gpumatrix.planning.selection import Selection, select
+from gpumatrix.remote.slurm.client import JobStatus
 from gpumatrix.remote.slurm.scripts import JobSettings, batches_for
 from gpumatrix.remote.slurm.submission import SlurmJob, Submission, read_submission
 from gpumatrix.remote.slurm.wait import record_ending
@@ -294,6 +295,18 @@ def test_the_log_tells_why_a_forgotten_job_ended(project, monkeypatch, cause, sa
     jobs = {"7": SlurmJob("cpu", "unit", 1, 1)}
     submission = Submission(project.root / "out", project.root / "matrix.yaml", Selection(), False, jobs)
     assert record_ending(submission, "7", None) == f"Slurm job 7 {said}"
+
+
+def test_a_reason_that_the_first_release_recorded_is_not_recorded_again(project, monkeypatch):
+    project.matrix()
+    monkeypatch.setenv("PATH", str(project.root))
+    job = SlurmJob("cpu", "unit", 1, 1)
+    submission = Submission(project.root / "out", project.root / "matrix.yaml", Selection(), False, {"7": job})
+    reason = record_ending(submission, "7", JobStatus("TIMEOUT", "n1"))
+    log = job.folder(submission.out) / "events.jsonl"
+    as_then = log.read_text().replace(',"by_cluster":true', "")
+    log.write_text(as_then)
+    assert (record_ending(submission, "7", None), log.read_text()) == (reason, as_then)
 
 
 def test_a_new_submission_replaces_the_old_jobs_results_and_no_other_file(cluster):

@@ -76,16 +76,9 @@ def statuses(jobs: Collection[str]) -> dict[str, JobStatus]:
     if not jobs:
         return {}
     layout = ",".join(f"{field}:|" for field in _QUEUE_FIELDS)
-    words = [
-        "--noheader",
-        "--all",
-        "--array",
-        "--states=all",
-        f"--Format={layout}",
-        f"--jobs={','.join(array_ids(jobs))}",
-    ]
+    words = ["--noheader", "--all", "--array", "--states=all", f"--Format={layout}"]
     try:
-        lines = _call("squeue", *words).splitlines()
+        lines = _call("squeue", *words, f"--jobs={','.join(array_ids(jobs))}").splitlines()
     except InfrastructureError as error:
         if "Invalid job id" not in str(error):
             raise

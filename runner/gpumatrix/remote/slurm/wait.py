@@ -122,7 +122,7 @@ def record_ending(submission: Submission, job_id: str, status: JobStatus | None)
     folder, key = job.folder(submission.out), (job.target, job.group)
     runs = runs_in(folder)
     for problem in runs[-1].parts[key].problems if runs else ():
-        if problem.by_cluster:
+        if problem.by_cluster or problem.reason.startswith("Slurm job "):  # the first release set no flag
             return problem.reason
     if runs and runs[-1].ended and not runs[-1].interrupted:
         cell = next(cell for cell in judge(runs, Criteria()).cells if cell.key == key)
