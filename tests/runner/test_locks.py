@@ -186,8 +186,11 @@ def test_poetry_with_an_optional_group_and_then_a_stale_lock(anywhere):
 def test_a_pixi_environment_is_activated_and_leaves_the_project_to_install(anywhere):
     anywhere.patience = 400
     more = """
+        [tool.pixi.workspace]
+        channels = ["conda-forge"]
+        platforms = ["linux-64"]
+        conda-pypi-map = {conda-forge = "map.json"}
         [tool.pixi]
-        workspace = {channels = ["conda-forge"], platforms = ["linux-64"], conda-pypi-map = {conda-forge = "map.json"}}
         system-requirements = {cuda = "12"}
         dependencies = {python = "3.12.*"}
         pypi-dependencies = {demo = {path = ".", editable = true}}
