@@ -244,9 +244,11 @@ def _pylock(lock: Lock, spec: ImageSpec, root: Path) -> LockInputs:
             _add_local(inputs, lock, path, installs=True)
     head, *tables = re.split(r"(?m)^(?=\[\[packages\]\])", read_text(lock.file, "image.lock"))
     kept = [table for index, table in enumerate(tables) if index not in own]
+    # As defaults, since uv's --group would leave out the lock's own defaults.
+    groups = json.dumps([*locked.get("default-groups", ()), *map(_normal, lock.groups)])
+    head = f"default-groups = {groups}\n" + re.sub(r"(?m)^default-groups\s*=\s*\[[^\]]*\]", "", head)
     inputs.content = "packages = []\n" * bool(own and not kept) + head + "".join(kept)
-    groups = dict.fromkeys([*locked.get("default-groups", ()), *lock.groups] if lock.groups else ())
-    inputs.arguments = [*(f"--group={name}" for name in groups), *(f"--extra={name}" for name in lock.extras)]
+    inputs.arguments = [f"--extra={name}" for name in lock.extras]
     return inputs
 
 
