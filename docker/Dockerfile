@@ -8,6 +8,8 @@ ARG BASE_IMAGE=nvidia/cuda:13.0.3-runtime-ubuntu24.04
 FROM ${BASE_IMAGE}
 USER root
 ARG DEBIAN_FRONTEND=noninteractive
+# `build --refresh` gives it a new value, so that no step is taken from an earlier build.
+ARG GPUMATRIX_REFRESH=""
 
 # A Python that the base installed for itself (conda, a virtual environment) is used as it is. The distribution's
 # refuses pip, so it gets a virtual environment that still sees its packages.

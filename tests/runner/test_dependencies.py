@@ -1,6 +1,8 @@
 """What `install` and `requirements` bring in: their layers, the installer, torch's index, and `build --refresh`."""
 
+import re
 import subprocess
+import uuid
 import zipfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -10,17 +12,20 @@ import pytest
 import yaml
 
 from gpumatrix.changed_since import Triggers
+from gpumatrix.ci.plan import PipelinePlan
+from gpumatrix.images.engine import connect
 from gpumatrix.images.recipe import make_recipe
 from gpumatrix.images.torch_index import MIRROR_ARGUMENT, torch_index
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.load import load_matrix
+from support.services import local_registry
 
 # A build backend that needs no download. It takes the dependencies from a file, as vLLM's setup.py does.
 BACKEND = """
     import pathlib, zipfile
     def build_wheel(folder, *_, **__):
         name = next(pathlib.Path("src").iterdir()).name
-        needs = "".join(f"Requires-Dist: {line}\\n" for line in pathlib.Path("requirements.txt").read_text().splitlines())
+        needs = "".join(f"Requires-Dist: {line}\\n" for line in open("requirements.txt").read().splitlines())
         head = f"Metadata-Version: 2.1\\nName: {name}\\nVersion: 1.0\\nProvides-Extra: test\\n"
         with zipfile.ZipFile(f"{folder}/{name}-1.0-py3-none-any.whl", "w") as wheel:
             wheel.write(f"src/{name}/__init__.py", f"{name}/__init__.py")
@@ -225,3 +230,47 @@ def test_a_wheels_library_comes_before_the_toolkits(in_docker):
     in_docker.patience = 300
     run = in_docker.run()
     assert run.code == 0, run
+
+
+def unpinned(project, index, **keys):
+    index.release("gm_heavy", "1.0")
+    index.release("pytest", "99.0")  # which is quick to install, and enough for a command
+    project.write("requirements.txt", f"--no-index -f {index.url}/links/\ngm_heavy\npytest  # {uuid.uuid4()}")
+    project.matrix(commands="python -c 'import importlib.metadata as m; print(m.version(\"gm_heavy\"))' > seen")
+    image(project, requirements="requirements.txt", **keys)
+
+
+@pytest.mark.slow
+def test_refresh_takes_new_releases_below_the_project_too(anywhere, index):
+    package(anywhere, ".", "gm_first")
+    unpinned(anywhere, index, install=True)
+    assert seen(anywhere) == {"1.0"}
+    index.release("gm_heavy", "2.0")
+    assert "(present)" in anywhere.call("build").output
+    assert "(built)" in anywhere.call("build", "--refresh").output
+    assert seen(anywhere) == {"2.0"}
+
+
+@pytest.mark.slow
+def test_a_pipelines_jobs_agree_on_the_refreshed_image(in_docker, index, tmp_path):
+    def job(refresh, *arguments):
+        PipelinePlan(["unit"], {}, False, refresh=refresh).write(tmp_path)
+        done = in_docker.call(*arguments, "--ci-plan", tmp_path)
+        assert done.code == 0, done
+        return done.output
+
+    with local_registry(tmp_path) as registry, connect().client() as api:
+        unpinned(in_docker, index, registry=registry)
+        reference = re.search(r"(\S+) \(built, pushed", job(None, "build", "--push"))[1]
+        tag, old = reference.rpartition(":")[2], api.inspect_image(reference)["Id"]
+        api.tag(old, "gpumatrix-kept", tag)
+        index.release("gm_heavy", "2.0")
+        assert "(built, pushed)" in job("tonight", "build", "--push")
+        index.release("gm_heavy", "3.0")
+        for refresh in ("tonight", None):
+            for name in ("gpumatrix", registry):  # as on a runner that has yesterday's image
+                api.tag(old, name, tag)
+            job(None, "build", "--push")
+            job(refresh, "run")
+            assert in_docker.lines("seen") == ["2.0"]
+        api.remove_image(f"gpumatrix-kept:{tag}")

@@ -17,6 +17,7 @@ from gpumatrix.ci.plan import HISTORY_FILE, PLAN_FILE, PipelinePlan
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
 from gpumatrix.events.log import cannot_write
 from gpumatrix.history import load_history
+from gpumatrix.images.image import new_refresh
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.folder import refuse_foreign
 from gpumatrix.reports.baseline import load_baseline
@@ -70,7 +71,12 @@ def _decide(matrix: Matrix, system: str, event: CiEvent) -> PipelinePlan:
             f'"{asked}" alone runs nothing: each of its cells has an optional group and target. Ask for all.'
         )
     return PipelinePlan(
-        list(dict.fromkeys(name for _, name in due)), left_out, event.fork, None if event.base else system, targets
+        list(dict.fromkeys(name for _, name in due)),
+        left_out,
+        event.fork,
+        None if event.base else system,
+        targets,
+        new_refresh() if event.nightly else None,
     )
 
 

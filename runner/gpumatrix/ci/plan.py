@@ -32,6 +32,7 @@ class PipelinePlan:
     fork: bool  # the code is from a fork, so it gets no secret and pushes no image
     system: str | None = None  # which to ask for the last report again at the end; None in a pull request
     targets_left_out: Mapping[str, str] = field(default_factory=dict)  # with the reason
+    refresh: str | None = None  # in a scheduled pipeline, whose jobs all want the images of this one refresh
 
     def is_due(self, target: str, group: str) -> bool:
         return group in self.groups and target not in self.targets_left_out
@@ -48,7 +49,8 @@ def read_plan(folder: Path) -> PipelinePlan:
             raise UsageError(f"{path} is from another gpumatrix. Have every job install the same one, with ci.install.")
         groups, left_out, system = list(stored["groups"]), dict(stored["left_out"]), stored.get("system")
         targets = dict(stored.get("targets_left_out", {}))
-        return PipelinePlan(groups, left_out, bool(stored["fork"]), system and str(system), targets)
+        refresh = stored.get("refresh") and str(stored["refresh"])
+        return PipelinePlan(groups, left_out, bool(stored["fork"]), system and str(system), targets, refresh)
     except (OSError, ValueError, KeyError, TypeError):
         raise UsageError(
             f"{path} is absent or damaged: the pipeline's plan job did not finish, or its artifact has expired. "
@@ -72,6 +74,7 @@ def follow_plan(
             ),
             history=request.history or last_report,
             baseline=request.baseline or last_report,
+            refresh=plan.refresh,
             in_pipeline=True,
         )
 

@@ -6,6 +6,7 @@ import argparse
 import os
 import signal
 import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gpumatrix.cli import flags
@@ -25,6 +26,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_runtime(parser)
     flags.add_ci_plan(parser)
     parser.add_argument("--push", action="store_true", help="push each image to its `registry`")
+    parser.add_argument("--refresh", action="store_true", help="build anew, to take new releases of what is unpinned")
 
 
 def main(options: argparse.Namespace) -> ExitCode:
@@ -32,6 +34,10 @@ def main(options: argparse.Namespace) -> ExitCode:
         if plan is not None and plan.fork:
             print("a fork pushes no image, so each test job builds what it cannot pull")
             return ExitCode.GREEN
+        if options.refresh and request.refresh is None:
+            from gpumatrix.images.image import new_refresh
+
+            request = replace(request, refresh=new_refresh())
         return _build(request, push=options.push)
 
 

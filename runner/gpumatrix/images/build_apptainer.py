@@ -17,7 +17,7 @@ from typing import Any
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.images.architectures import architecture_flags
 from gpumatrix.images.engine import TRANSFER_SECONDS, Engine, EngineUnavailable, connect, engine_errors, inspect_image
-from gpumatrix.images.image import Image, Origin, address_of, content_address
+from gpumatrix.images.image import Image, Origin, address_of, content_address, refresh_of, shared_address
 from gpumatrix.images.progress import BuildProgress
 from gpumatrix.images.recipe import Recipe, make_recipe, repository
 from gpumatrix.images.store import STORE_VARIABLE, ProjectImages, exclusively, sif_store
@@ -79,7 +79,11 @@ class _Converter:
             image = prepare_image(engine, self._target, self._spec, self._matrix, self._progress, push=False)
             return self._export(engine, image.reference, folder)
 
-        return replace(self._stored(file, make), address=recipe.address, env=recipe.env)
+        refresh = self._spec.refresh
+        is_stale = bool(refresh) and file.exists() and refresh_of(read_sif(file).config) != refresh
+        image = self._stored(file, make, again=is_stale)
+        address = shared_address(recipe.address, self._spec.registry, read_sif(file).config)
+        return replace(image, address=address, env=recipe.env)
 
     def from_name(self, name: str) -> Image:
         """Where an engine has it, the file follows what the name means there."""

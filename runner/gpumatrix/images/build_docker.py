@@ -32,7 +32,7 @@ from gpumatrix.images.engine import (
     read_in_image,
 )
 from gpumatrix.images.entrypoint import USER_LABEL, Activation, find_activation
-from gpumatrix.images.image import Files, Image, Origin, address_of
+from gpumatrix.images.image import REFRESH_LABEL, Files, Image, Origin, address_of, refresh_of, shared_address
 from gpumatrix.images.progress import BuildProgress
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, Recipe, make_recipe, repository
 from gpumatrix.images.store import ProjectImages
@@ -40,6 +40,7 @@ from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Matrix, Target
 
 _DOCKERFILE = ".gpumatrix.Dockerfile"
+_REFRESH_ARGUMENT = "GPUMATRIX_REFRESH"
 
 
 def prepare_image(
@@ -103,31 +104,67 @@ class _Builder:
         return self._image(name, "pulled")
 
     def from_recipe(self, recipe: Recipe, registry: str | None, push: bool = False) -> Image:
-        tag = recipe.tag(self._engine.info.get("Architecture", "x86_64"))
-        local, reference = f"{LOCAL_REPOSITORY}:{tag}", f"{repository(registry)}:{tag}"
-        origin: Origin = "present"
-        if not (self._find(local) or self._find(reference)):
-            if push and (digest := self._in_registry(reference)):
-                self._progress.notice(f"the registry has {reference} already")
-                return Image(reference, digest, "present", recipe.address)
-            problem = self._pull(reference) if registry else None
-            if problem:
-                self._progress.notice(f"the image cannot be pulled, so it is built: {problem}")
-            origin = "pulled" if registry and not problem else "built"
-        if origin == "built":
-            self._build(recipe, local)
-        if origin != "present":
-            self._made.add(tag)
-        if registry:
-            self._api.tag(self._find(local) or reference, repository(registry), tag)
-            self._api.tag(reference, LOCAL_REPOSITORY, tag)
+        tag = self._tag(recipe)
+        reference = f"{repository(registry)}:{tag}"
+        # Not pushed again, since the copy here may be older than a refresh that is there.
+        if push and not self._spec.refresh and (digest := self._in_registry(reference)):
+            self._progress.notice(f"the registry has {reference} already")
+            return Image(reference, digest, "present", recipe.address)
+        origin = self._obtain(recipe, registry, pulls=not push)
         if push:
-            self._progress.say(f"pushing {reference}")
-            if problem := self._follow(lambda: self._api.push(repository(registry), tag, stream=True, decode=True)):
-                raise InfrastructureError(
-                    f"cannot push {reference}: {problem}\nCheck image.registry, or run `docker login`."
-                )
-        return replace(self._image(reference, origin), address=recipe.address, env=recipe.env)
+            self._push(tag, registry)
+            # So that another machine installs an edited project without downloading its dependencies.
+            if recipe.parent and recipe.parent.is_shared and origin == "built":
+                self._push(self._tag(recipe.parent), registry)
+        address = shared_address(recipe.address, registry, inspect_image(self._api, reference).get("Config"))
+        return replace(self._image(reference, origin), address=address, env=recipe.env)
+
+    def _tag(self, recipe: Recipe) -> str:
+        return recipe.tag(self._engine.info.get("Architecture", "x86_64"))
+
+    def _obtain(self, recipe: Recipe, registry: str | None, *, pulls: bool) -> Origin:
+        """Afterwards it has our local name, and the registry's."""
+        tag, refresh = self._tag(recipe), self._spec.refresh
+        local, reference = f"{LOCAL_REPOSITORY}:{tag}", f"{repository(registry)}:{tag}"
+        found = self._find(local) or self._find(reference)
+        origin: Origin = "present"
+        if not (found and self._is_current(found, reference if registry else None)):
+            if found:
+                # Those that the refresh before replaced. A run may still be using the one that this replaces.
+                with suppress(APIError):
+                    self._api.prune_images({"dangling": True, "label": f"{IMAGE_LABEL}={recipe.address}"})  # type: ignore[no-untyped-call]
+            pulled = None
+            # Only in a pipeline can another job have made this refresh.
+            if registry and (not refresh or (pulls and self._spec.follows_registry)):
+                if problem := self._pull(reference):
+                    say = self._progress.say if recipe.is_shared else self._progress.notice
+                    say(f"the image cannot be pulled, so it is built: {problem}")
+                else:
+                    pulled = self._find(reference)
+            if pulled and self._is_current(pulled, None):
+                found, origin = pulled, "pulled"
+            else:
+                self._build(recipe, local, pulls=pulls)
+                found, origin = local, "built"
+            self._made.add(tag)
+        for name in {LOCAL_REPOSITORY, repository(registry)} if registry else ():
+            self._api.tag(found, name, tag)
+        return origin
+
+    def _is_current(self, image: str, in_registry: str | None) -> bool:
+        inspected = inspect_image(self._api, image)
+        if self._spec.refresh:
+            return refresh_of(inspected.get("Config")) == self._spec.refresh
+        digest = in_registry and self._spec.follows_registry and self._in_registry(in_registry)
+        return not digest or any(known.endswith(digest) for known in inspected.get("RepoDigests") or ())
+
+    def _push(self, tag: str, registry: str | None) -> None:
+        reference = f"{repository(registry)}:{tag}"
+        self._progress.say(f"pushing {reference}")
+        if problem := self._follow(lambda: self._api.push(repository(registry), tag, stream=True, decode=True)):
+            raise InfrastructureError(
+                f"cannot push {reference}: {problem}\nCheck image.registry, or run `docker login`."
+            )
 
     def _image(self, reference: str, origin: Origin) -> Image:
         inspected = inspect_image(self._api, reference)
@@ -167,7 +204,7 @@ class _Builder:
         name, tag = parse_repository_tag(reference)
         return self._follow(lambda: self._api.pull(name, tag or "latest", stream=True, decode=True))
 
-    def _build(self, recipe: Recipe, tag: str) -> None:
+    def _build(self, recipe: Recipe, tag: str, *, pulls: bool) -> None:
         args = dict(recipe.args)
         secrets = {mounted: name for mounted, name in recipe.secrets.items() if os.environ.get(name)}
         if secrets and is_podman(self._engine.info):
@@ -176,10 +213,16 @@ class _Builder:
                 "into the image.\nBuild it with Docker and pull it from image.registry, or use `--runtime process`."
             )
         if recipe.parent:
-            args["BASE_IMAGE"] = self.from_recipe(recipe.parent, None).reference
-        dockerfile = recipe.dockerfile
+            self._obtain(recipe.parent, self._spec.registry if recipe.parent.is_shared else None, pulls=pulls)
+            args["BASE_IMAGE"] = f"{LOCAL_REPOSITORY}:{self._tag(recipe.parent)}"
+        dockerfile, refresh = recipe.dockerfile, self._spec.refresh or ""
         if recipe.parent or self._spec.dockerfile is None:
             dockerfile, args = self._fitted_to_base(dockerfile, args)
+        # With the argument, the targets still share the layers of one refresh.
+        if refresh and f"ARG {_REFRESH_ARGUMENT}" in dockerfile:
+            args[_REFRESH_ARGUMENT] = refresh
+        nocache = bool(refresh) and _REFRESH_ARGUMENT not in args
+        labels = {IMAGE_LABEL: recipe.address, REFRESH_LABEL: refresh}
         self._progress.say(f"building {tag}")
         with tempfile.TemporaryFile() as context:
             _pack(dockerfile, {**recipe.unaddressed, **recipe.files}, context)
@@ -187,7 +230,8 @@ class _Builder:
                 raise InfrastructureError("the image's files changed while it was being built. Run this again.")
             context.seek(0)
             if recipe.buildkit and not is_podman(self._engine.info):  # whose own builder knows those features
-                self._build_with_cli(context, args, secrets, tag, recipe.address)
+                flags = [*(f"--label={name}={value}" for name, value in labels.items()), *["--no-cache"] * nocache]
+                self._build_with_cli(context, args, secrets, [f"--tag={tag}", *flags])
             elif problem := self._follow(
                 lambda: self._api.build(
                     fileobj=context,
@@ -195,7 +239,8 @@ class _Builder:
                     dockerfile=_DOCKERFILE,
                     tag=tag,
                     buildargs=args,
-                    labels={IMAGE_LABEL: recipe.address},
+                    labels=labels,
+                    nocache=nocache,
                     network_mode=self._network,
                     rm=True,
                     forcerm=True,
@@ -209,12 +254,12 @@ class _Builder:
                 raise self._progress.failure("the image did not build", problem)
 
     def _build_with_cli(
-        self, context: IO[bytes], args: Mapping[str, str], secrets: Mapping[str, str], tag: str, address: str
+        self, context: IO[bytes], args: Mapping[str, str], secrets: Mapping[str, str], flags: list[str]
     ) -> None:
         purpose = "a build with image.secrets" if secrets else "a Dockerfile that uses BuildKit"
         command = [*self._engine.command_line(purpose), "build", "--progress=plain"]
         command += [f"--secret=id={mounted},env={name}" for mounted, name in secrets.items()]
-        command += [f"--file={_DOCKERFILE}", f"--tag={tag}", f"--label={IMAGE_LABEL}={address}"]
+        command += [f"--file={_DOCKERFILE}", *flags]
         command += [f"--build-arg={name}={value}" for name, value in args.items()]
         command += [f"--network={self._network}"] if self._network else []
         env = {**os.environ, "DOCKER_BUILDKIT": "1"}

@@ -6,6 +6,7 @@ overlay sees its base's packages, and installs into itself.
 
 from __future__ import annotations
 
+import json
 import os
 import platform
 import shutil
@@ -28,7 +29,11 @@ from gpumatrix.matrix.model import Matrix, Target
 
 _VIRTUALENV = (sys.executable, "-m", "virtualenv", "--quiet", "--no-periodic-update")
 _HOME = "gpumatrix"  # within the virtual environment
+_MARKS = "gpumatrix.json"
 _MAKE_OVERLAY = Path(__file__).with_name("inside") / "make_overlay.py"
+
+# Besides its digest, what an environment must have been made with: its refresh and its base. None stands for any.
+Marks = Sequence[str | None]
 
 
 def prepare_venv(target: Target, spec: ImageSpec, matrix: Matrix, python: str | None, progress: BuildProgress) -> Image:
@@ -44,8 +49,10 @@ def prepare_venv(target: Target, spec: ImageSpec, matrix: Matrix, python: str | 
         options.append("--system-site-packages")
     address = content_address(["environment", *options], files.addressed)
     link = venv_store(matrix) / content_address([address, sys.version, sys.base_prefix, platform.machine()], {})
-    image = _stored_environment(link, lambda folder: _install(folder, files, options, progress), progress)
-    home = link.readlink() / _HOME
+    image = _stored_environment(
+        link, [spec.refresh], lambda folder: _install(folder, files, options, progress), progress
+    )
+    home = Path(image.reference).parents[1] / _HOME
     reference = str(home.joinpath("env").resolve() / "bin" / "python") if spec.lock else image.reference
     return replace(image, reference=reference, address=address, home=home)
 
@@ -82,8 +89,9 @@ def with_project(base: Image, target: Target, spec: ImageSpec, matrix: Matrix, p
                 ]
                 progress.run(command, "the project did not install", Path(scratch, SOURCES), env)
 
-        digest = content_address([below.reference, os.path.realpath(below.reference), for_target], layer.addressed)
-        image = _stored_environment(venv_store(matrix) / digest, install, progress)
+        digest = content_address([below.digest or below.reference, for_target], layer.addressed)
+        marks = [spec.refresh, below.reference, os.path.realpath(below.reference)]
+        image = _stored_environment(venv_store(matrix) / digest, marks, install, progress)
         return replace(image, address=digest, below=(below.reference, *below.below), home=below.home)
 
     if files.dependencies:
@@ -103,10 +111,10 @@ def _run(*command: str) -> str:
     return done.stdout.strip()
 
 
-def _stored_environment(link: Path, make: Callable[[Path], None], progress: BuildProgress) -> Image:
+def _stored_environment(link: Path, marks: Marks, make: Callable[[Path], None], progress: BuildProgress) -> Image:
     """An environment counts only once a link with its digest points at it, so none is ever seen half-made."""
     try:
-        built = not _is_ready(link) and _make_once(link, make, progress)
+        built = not _is_ready(link, marks) and _make_once(link, marks, make, progress)
     except OSError as error:
         raise InfrastructureError(f"cannot make a virtual environment in {link.parent}: {error}") from error
     return Image(str(link.readlink() / "bin" / "python"), link.name, "built" if built else "present")
@@ -127,25 +135,30 @@ def _check_version(python: str, wanted: str) -> None:
         raise InfrastructureError(f"image.python is {wanted}, and --python is {found}. Leave out --python.")
 
 
-def _is_ready(link: Path) -> bool:
+def _is_ready(link: Path, marks: Marks) -> bool:
     # The scripts of an environment hold its path, so it is no use in a checkout that was moved or copied.
-    return link.is_symlink() and link.readlink().parent == link.parent and (link / "bin" / "python").exists()
+    if not (link.is_symlink() and link.readlink().parent == link.parent and (link / "bin" / "python").exists()):
+        return False
+    stored = json.loads((link / _MARKS).read_bytes())
+    return all(mark in (None, known) for mark, known in zip(marks, stored, strict=True))
 
 
-def _make_once(link: Path, make: Callable[[Path], None], progress: BuildProgress) -> bool:
+def _make_once(link: Path, marks: Marks, make: Callable[[Path], None], progress: BuildProgress) -> bool:
     with exclusively(link, "making the same virtual environment", progress):
-        if _is_ready(link):
+        if _is_ready(link, marks):
             return False
         (link.parent / ".gitignore").write_text("*\n")  # `plan` or `build` may come before any run
-        link.unlink(missing_ok=True)
         for abandoned in link.parent.glob(f"{link.name}-*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
+            if abandoned.resolve() != link.resolve():  # a run may be using the one that a refresh replaces
+                shutil.rmtree(abandoned, ignore_errors=True)
         folder = link.with_name(f"{link.name}-{os.urandom(3).hex()}")
         try:
             make(folder)
+            (folder / _MARKS).write_text(json.dumps(marks))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
+        link.unlink(missing_ok=True)
         link.symlink_to(folder)
         return True
 

@@ -7,6 +7,7 @@ import json
 import os
 import shutil
 import stat
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,8 @@ from typing import Any, Literal
 
 from gpumatrix.errors import UsageError
 from gpumatrix.images.entrypoint import Activation
+
+REFRESH_LABEL = "gpumatrix.refresh"
 
 Origin = Literal["built", "pulled", "present"]
 Files = Mapping[str, bytes | Path]  # by their name in the build: the content, or where it lies
@@ -36,6 +39,20 @@ def content_address(settings: object, files: Files) -> str:
     """Depends on names, bytes and the executable bit: not on times, owners or where the checkout lies."""
     described = {name: _describe(source) for name, source in files.items()}
     return hashlib.sha256(json.dumps([settings, described], sort_keys=True).encode()).hexdigest()[:24]
+
+
+def new_refresh() -> str:
+    return f"{time.strftime('%Y%m%dT%H%M%SZ', time.gmtime())}-{os.urandom(2).hex()}"
+
+
+def refresh_of(config: Mapping[str, Any] | None) -> str | None:
+    """The refresh that made the image with this configuration."""
+    return ((config or {}).get("Labels") or {}).get(REFRESH_LABEL) or None
+
+
+def shared_address(address: str, registry: str | None, config: Mapping[str, Any] | None) -> str:
+    """Machines that share a registry can tell an image from the one that a refresh has put in its place."""
+    return f"{address}+{refresh}" if registry and (refresh := refresh_of(config)) else address
 
 
 def identity(image: Image, runtime: str) -> str:

@@ -49,6 +49,7 @@ class Recipe:
     env: Mapping[str, str] = field(default_factory=dict)  # the architecture flags, where no layer holds them
     unaddressed: Files = field(default_factory=dict)  # sent to the build too, though no change to them rebuilds
     secrets: Mapping[str, str] = field(default_factory=dict)  # the host's variables, by the id that a step mounts
+    is_shared: bool = False  # as a parent, it goes to the registry too
 
     @cached_property
     def address(self) -> str:
@@ -64,6 +65,7 @@ def make_recipe(target: Target, spec: ImageSpec, root: Path) -> Recipe:
     if spec.install:
         files = project_files(spec, root)
         for layer in filter(None, [files.dependencies, files.project]):
+            recipe = replace(recipe, is_shared=layer is files.project)
             dockerfile = _INSTALL.format(arguments=shlex.join(layer.arguments))
             recipe = _with_secrets(
                 Recipe(dockerfile, layer.addressed, {}, parent=recipe, unaddressed=layer.others), spec

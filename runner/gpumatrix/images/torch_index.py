@@ -36,7 +36,8 @@ def torch_index(spec: ImageSpec, texts: Iterable[str]) -> dict[str, Any] | None:
 def default_wheels(spec: ImageSpec, texts: Iterable[str]) -> tuple[set[tuple[int, int]], bool]:
     """The CUDA versions of the wheels that pip would take, unless the project chooses; and whether torch is pinned."""
     commands = (Template(command).safe_substitute(spec.args) for command in spec.run)
-    text = re.sub(r"(?m)(^|\s)#.*", "", "\n".join([*texts, *commands]))
+    given = (value for name, value in spec.args.items() if name != MIRROR_ARGUMENT)
+    text = re.sub(r"(?m)(^|\s)#.*", "", "\n".join([*texts, *commands, *given]))
     if "torch" not in text or _NAMES_ITS_OWN.search(text):
         return set(), False
     pins = [(int(first), int(second)) for first, second in _PIN.findall(text)]

@@ -308,6 +308,9 @@ class ImageSpec:
     """A prebuilt image to use as it is, so that nothing is built."""
     exclude: ClassVar[Key] = Key(kinds.list_of(_exclusion))
     """The combinations of the lists' values that get no target."""
+    # No keys: a command sets these.
+    refresh: str | None = None  # names a refresh; an image that another one made, or none, is made again
+    follows_registry: bool = False  # the registry's image replaces a different one on this machine
 
     @property
     def is_pushed(self) -> bool:

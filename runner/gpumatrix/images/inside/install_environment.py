@@ -26,10 +26,16 @@ _TORCH_PACKAGES = ("torch", "torchvision", "torchaudio")
 _TOOLKIT_LIBRARIES = re.compile(r"/usr/local/cuda[\d.-]*/(lib64|targets/[^/]+/lib)/?")
 
 
-def without_lock(order: Mapping[str, Any], home: Path) -> dict[str, str]:
-    """Returns the variables that later installs need."""
-    variables = torch_settings(order["torch"], home) if order["torch"] and not util.find_spec("torch") else {}
-    os.environ.update(variables)
+def without_lock(order: Mapping[str, Any], home: Path) -> str:
+    """Returns the lines that set the variables for a later install."""
+    more = torch_settings(order["torch"], home) if order["torch"] and not util.find_spec("torch") else {}
+    lines = ""
+    for name, values in more.items():
+        variable, known = f"PIP_{name.upper().replace('-', '_')}", pip_settings().get(name, "")
+        # A variable hides pip's files, so it repeats them. What the variable held may be a secret, and is not kept.
+        lines += f'[ -n "${variable}" ] || {variable}={shlex.quote("" if variable in os.environ else known)}\n'
+        lines += f'export {variable}="${variable} "{shlex.quote(values)}\n'
+        os.environ[variable] = f"{known} {values}"
     pip_settings.cache_clear()
     folder = home / "requirements"
     if (folder / "requirements.txt").stat().st_size:
@@ -38,11 +44,13 @@ def without_lock(order: Mapping[str, Any], home: Path) -> dict[str, str]:
             pip_install(["-r", "requirements.txt"], folder)
     if order["pytest"] and not has_pytest(sys.executable):
         add_pytest(["-r", "pytest.txt"], folder, PIP)
-    return variables
+    return lines
 
 
 def torch_settings(torch: Mapping[str, Any], home: Path) -> dict[str, str]:
     """As links, the index supplies these packages alone, and their `+cu128` makes them win over the default wheels."""
+    if re.search(r"pytorch\.org|/whl\b", " ".join(pip_settings().values())):
+        return {}
     pages = [f"{torch['index']}/{name}/" for name in _TORCH_PACKAGES]
     try:
         with urllib.request.urlopen(pages[0], timeout=30) as page:
@@ -51,19 +59,16 @@ def torch_settings(torch: Mapping[str, Any], home: Path) -> dict[str, str]:
         notice(f"torch is the default wheel, since {pages[0]} cannot be read: {error}")
         return {}
     notice(f"torch comes from {torch['index']}, to fit image.cuda")
-    more = {"find-links": pages}
+    more = {"find-links": " ".join(pages)}
     if listed and not torch["pinned"]:  # or a newer release, for another CUDA, would win
         newest = ".".join(max(listed, key=lambda parts: tuple(map(int, parts))))
         (home / "torch.txt").write_text(f"torch<={newest}\n")
-        more["constraint"] = [(home / "torch.txt").as_uri()]
-    return {
-        f"PIP_{name.upper().replace('-', '_')}": " ".join([*pip_settings().get(name, "").split(), *values])
-        for name, values in more.items()
-    }
+        more["constraint"] = (home / "torch.txt").as_uri()
+    return more
 
 
-def with_lock(order: Mapping[str, Any], home: Path) -> tuple[str, dict[str, str]]:
-    """Returns the lines that activate the environment, and the variables that later installs need."""
+def with_lock(order: Mapping[str, Any], home: Path) -> tuple[str, str]:
+    """Returns the lines that activate the environment, and those that set the variables for a later install."""
     lock = order["lock"]
     prefix, hook = install_lock(lock, home)
     if prefix != home / "env":
@@ -95,7 +100,7 @@ def with_lock(order: Mapping[str, Any], home: Path) -> tuple[str, dict[str, str]
     if not has_pytest(str(python)):
         notice(f"{lock['file']} brings no pytest, so pytest is added, and no locked version changes")
         add_pytest([*locked, "-r", "pytest.txt"], folder, pip)
-    return activation, variables
+    return activation, exports(variables)
 
 
 def has_pytest(python: str) -> bool:
@@ -140,7 +145,7 @@ def main() -> None:
     if order["container"]:
         activation = wheels_before_toolkit() + activation
     write_command(home / "activate", activation, [])
-    write_command(home / "installing", exports(variables), [str(home / "activate")])
+    write_command(home / "installing", variables, [str(home / "activate")])
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ Made = tuple[Path, str]  # the environment, and the lines of bash that activate 
 
 _STALE = re.compile(r"needs to be updated|changed significantly|lock.?file (is )?not up.to.date", re.IGNORECASE)
 _CALLERS_OWN = ("VIRTUAL_ENV", "CONDA_PREFIX", "CONDA_DEFAULT_ENV", "CONDA_SHLVL", "UV_FROZEN", "UV_NO_SYNC")
+_FOR_A_HOOK = ("PATH", "HOME", "XDG_CACHE_HOME", "MAMBA_ROOT_PREFIX", "CONDA_OVERRIDE_CUDA")
 _PIXI_SHELL = ("PIXI_PROJECT_", "PIXI_ENVIRONMENT_", "PIXI_IN_SHELL", "PIXI_FROZEN")
 
 
@@ -88,7 +89,8 @@ def _conda(order: Order, folder: Path, home: Path) -> Made:
 
 def _hook(command: list[str], folder: Path) -> str:
     """Less the lines that would keep this build's PATH."""
-    lines = output(command, folder).splitlines()
+    env = {name: value for name, value in os.environ.items() if name in _FOR_A_HOOK}  # it repeats some, even secrets
+    lines = output(command, folder, env).splitlines()
     first = next(line for line in lines if line.startswith("export PATH="))
     return "\n".join(
         line for line in lines if line != first and not line.startswith(("PS1=", "export CONDA_ENV_SHLVL"))

@@ -36,9 +36,21 @@ PIP = [sys.executable, "-u", "-m", "pip"]
 _QUIET = ["--disable-pip-version-check", "--no-input"]
 
 # The settings and options of pip under which uv installs the same. With any other, pip does the work.
-_AS_UV_OPTIONS = ("index-url", "extra-index-url", "find-links", "constraint")
-_HARMLESS = ("cert", "timeout", "default-timeout", "retries", "disable-pip-version-check", "no-input", "progress-bar")
-_HARMLESS_HERE = ("cache-dir", "no-cache-dir", "root-user-action", "break-system-packages")
+_AS_UV_OPTIONS = ("find-links", "constraint")
+_AS_UV_VARIABLES = {"index-url": "UV_INDEX_URL", "extra-index-url": "UV_EXTRA_INDEX_URL"}  # they may hold a password
+_HARMLESS = (
+    "cert",
+    "timeout",
+    "default-timeout",
+    "retries",
+    "disable-pip-version-check",
+    "no-input",
+    "progress-bar",
+    "cache-dir",
+    "no-cache-dir",
+    "root-user-action",
+    "break-system-packages",
+)
 _SHARED_OPTION = re.compile(
     r"-[rcif]|--(requirement|constraint|(extra-)?index-url|find-links|no-build-isolation|group)"
 )
@@ -140,7 +152,7 @@ def uv_install(arguments: Sequence[str], words: str, cwd: Path | None = None) ->
     """Whether uv has installed what pip would, which it does much sooner. `words` holds every option that applies."""
     settings = pip_settings()
     options = re.findall(r"(?<!\S)--?[\w-]+", re.sub(r"(?m)(^|\s)#.*", "", words))
-    if settings.keys() - {*_AS_UV_OPTIONS, *_HARMLESS, *_HARMLESS_HERE} or _sees_other_environments():
+    if settings.keys() - {*_AS_UV_OPTIONS, *_AS_UV_VARIABLES, *_HARMLESS} or _sees_other_environments():
         return False
     if not all(_SHARED_OPTION.fullmatch(option) for option in options):
         return False
@@ -150,6 +162,7 @@ def uv_install(arguments: Sequence[str], words: str, cwd: Path | None = None) ->
     # As pip does: the best version of all indexes, fresh lists of releases, bytecode, and no settings of uv's own.
     flags += ["--index-strategy=unsafe-best-match", "--refresh", "--compile-bytecode", "--no-config", "--no-sources"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
+    env |= {ours: " ".join(settings[name].split()) for name, ours in _AS_UV_VARIABLES.items() if name in settings}
     env["UV_HTTP_TIMEOUT"] = (settings.get("timeout") or settings.get("default-timeout") or "60").partition(".")[0]
     try:
         run([*tool("uv"), "pip", "install", "--python", sys.executable, *flags, *arguments], cwd, env)
