@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 import time
 
 import pytest
@@ -166,7 +167,7 @@ def test_an_untracked_file_that_the_build_reads_installs_the_project_again(proje
     project.suite("def test_script(): subprocess.run(['factor-script'], check=True)")
     for factor in "23":
         project.write("bin/factor-script", f"#!/bin/sh\necho {factor} > found\n").chmod(0o755)
-        assert found(project) == [factor]
+        assert found(project, "--python", sys.executable) == [factor]
 
 
 def test_a_store_that_cannot_be_used_costs_only_warmth(project):

@@ -121,6 +121,8 @@ def test_several_packages_get_their_dependencies_once_and_none_of_ours(anywhere,
         ("Makefile", True, False),
         ("requirements.txt", True, True),
         ("plugin/requirements.txt", True, True),
+        ("tests/extra.txt", True, True),
+        ("requirements-docs.txt", False, False),
         ("plugin/src/second/__init__.py", False, False),
         ("data/results.csv", False, False),
         ("data/kernel.cu", False, False),
@@ -130,9 +132,10 @@ def test_several_packages_get_their_dependencies_once_and_none_of_ours(anywhere,
 def test_what_an_edit_costs(project, file, installs, downloads):
     package(project, ".", "first")
     package(project, "plugin", "second")
+    project.write("setup.cfg", "[options.extras_require]\ntest = file: tests/extra.txt")
     project.write(file, "")
     project.matrix(paths="/nothing")
-    image(project, install=[{"inputs": ["!data/", "data/table.csv"]}, "plugin"])
+    image(project, install=[{"inputs": ["!data/", "!*-docs.txt", "data/table.csv"]}, "plugin"])
     subprocess.run("git init -q && git add .", shell=True, cwd=project.root, check=True)
     matrix = load_matrix(project.root / "matrix.yaml")
 
@@ -235,9 +238,9 @@ def test_a_wheels_library_comes_before_the_toolkits(in_docker):
 def unpinned(project, index, **keys):
     index.release("gm_heavy", "1.0")
     index.release("pytest", "99.0")  # which is quick to install, and enough for a command
-    project.write("requirements.txt", f"--no-index -f {index.url}/links/\ngm_heavy\npytest  # {uuid.uuid4()}")
+    project.write("tools.txt", f"--no-index -f {index.url}/links/\ngm_heavy\npytest  # {uuid.uuid4()}")
     project.matrix(commands="python -c 'import importlib.metadata as m; print(m.version(\"gm_heavy\"))' > seen")
-    image(project, requirements="requirements.txt", **keys)
+    image(project, requirements="tools.txt", **keys)
 
 
 @pytest.mark.slow

@@ -91,7 +91,7 @@ def completed(example, folder):
     """The example, with the keys and files that it takes for granted."""
     keys = yaml.safe_load(example)
     text = example
-    for name in re.findall(r"\b(?:requirements|dockerfile): *\[?([\w./, -]+)", example):
+    for name in re.findall(r"\b(?:requirements|dockerfile|file): *\[?([\w./, -]+)", example):
         for path in (folder / word for word in name.replace(",", " ").split() if "." in word or "Docker" in word):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()

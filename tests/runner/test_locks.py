@@ -124,6 +124,7 @@ def test_what_counts_for_the_address_and_selects_groups(project):
         ({"lock": {"file": "uv.lock", "environment": "gpu"}}, "choose with groups and extras"),
         ({"lock": {"file": "pixi.lock", "environment": "gpu"}}, 'no environment "gpu". Choose from default'),
         ({"lock": "pixi.lock", "python": "3.12"}, "Choose with `environment`"),
+        ({"lock": "pixi.lock", "install": ".[test]"}, 'cannot add the extra "test" to pixi.lock'),
         ({"lock": "env.yml"}, "lists no `dependencies`"),
         ({"lock": "alone/uv.lock"}, "no pyproject.toml beside it"),
     ],

@@ -3,6 +3,7 @@
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -68,7 +69,8 @@ def demo_project(project, package, version, compiled=True, **top):
 
 
 def passes(project, *arguments):
-    run = project.run(*arguments)
+    """In a process, on this Python, which has pytest already."""
+    run = project.run(*arguments, *([] if project.base_image else ["--python", sys.executable]))
     assert run.code == 0, run
     return [cell["image"] for cell in run.report["cells"]]
 
@@ -114,7 +116,7 @@ def test_a_module_that_the_build_compiled_is_never_stale(project):
     project.env["CUDAARCHS"] = ""
     passes(project)
     project.write("demo/fast.py", "edited = True")
-    run = project.run()
+    run = project.run("--python", sys.executable)
     assert run.code == 1 and "Name it in image.install.inputs" in run.report["results"][0]["message"], run
 
 

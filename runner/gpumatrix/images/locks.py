@@ -96,7 +96,7 @@ def metadata_files(folder: Path) -> Iterator[Path]:
     if has_static_dependencies(folder):
         return
     texts = "".join(path.read_text(errors="replace") for path in manifests if path.is_file())
-    named = set(re.findall(r"[\w./+-]+\.(?:txt|in|toml|json|ya?ml|py)\b", texts))
+    named = set(re.findall(r"[\w./+-]+\.(?:txt|in|toml)\b", texts))
     yield from (path for name in sorted(named) if (path := _inside(folder, name)) and path.name != "CMakeLists.txt")
     yield from (path for pattern in ("*req*.txt", "req*/**/*.txt", "req*/**/*.in") for path in folder.glob(pattern))
 
@@ -153,8 +153,14 @@ def _is_project(path: Path, lock: Lock, spec: ImageSpec, root: Path) -> bool:
 
 
 def _extras(lock: Lock, spec: ImageSpec, folders: Collection[Path]) -> list[str]:
-    """`install` resolves nothing, so its extras are the lock's to install."""
-    theirs = [extra for install in spec.install if install.folder in folders for extra in install.extras]
+    """`install` resolves nothing, so the extras of its packages in these folders are the lock's to install."""
+    for install in spec.install:
+        if install.extras and install.folder not in folders:
+            raise UsageError(
+                f'image.install cannot add the extra "{install.extras[0]}" to {lock.file.name}, which decides what is '
+                "installed. Remove it there, and choose its packages in image.lock."
+            )
+    theirs = [extra for install in spec.install for extra in install.extras]
     return list(dict.fromkeys([*lock.extras, *theirs]))
 
 
@@ -230,7 +236,7 @@ def _poetry(lock: Lock, spec: ImageSpec, root: Path) -> LockInputs:
 def _pylock(lock: Lock, spec: ImageSpec, root: Path) -> LockInputs:
     folder, locked, inputs = lock.file.parent, read_toml(lock.file), LockInputs()
     _check(lock, "group", lock.groups, [*locked.get("dependency-groups", ()), *locked.get("default-groups", ())])
-    _check(lock, "extra", lock.extras, locked.get("extras", ()))
+    _check(lock, "extra", extras := _extras(lock, spec, [folder]), locked.get("extras", ()))
     own = []
     for index, package in enumerate(locked.get("packages", ())):
         inputs.needs_git |= "vcs" in package
@@ -248,12 +254,13 @@ def _pylock(lock: Lock, spec: ImageSpec, root: Path) -> LockInputs:
     groups = json.dumps([*locked.get("default-groups", ()), *map(_normal, lock.groups)])
     head = f"default-groups = {groups}\n" + re.sub(r"(?m)^default-groups\s*=\s*\[[^\]]*\]", "", head)
     inputs.content = "packages = []\n" * bool(own and not kept) + head + "".join(kept)
-    inputs.arguments = [f"--extra={name}" for name in lock.extras]
+    inputs.arguments = [f"--extra={name}" for name in extras]
     return inputs
 
 
 def _pixi(lock: Lock, spec: ImageSpec, root: Path) -> LockInputs:
     folder, file = lock.file.parent, _manifest_of(lock, "pixi.toml", "pyproject.toml")
+    _extras(lock, spec, [])
     if spec.python:
         raise UsageError("image.python cannot go with pixi.lock, which names a Python. Choose with `environment`.")
     manifest = read_toml(file) if file.name == "pixi.toml" else _at(read_toml(file), "tool", "pixi") or {}
@@ -332,7 +339,7 @@ def _conda(lock: Lock, spec: ImageSpec, root: Path) -> LockInputs:
         variables={name: str(value) for name, value in variables.items()},
         needs_git=any(isinstance(source, bytes) and b"git+" in source for source in files.values()),
         builds_sources=bool(lines),
-        resolves_project=any(own),
+        resolves_project=any(own) or any(install.extras for install in spec.install),
     )
 
 

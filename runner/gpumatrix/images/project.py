@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from glob import glob
 from pathlib import Path
@@ -90,11 +90,17 @@ def project_files(spec: ImageSpec, root: Path, *, at_root: bool = False) -> Proj
     }
     scripts = inside_scripts("tools", "install_project", "live_project")
     project = Layer("install_project", {**addressed, **scripts, _ORDER: _as_json(settings)}, others)
-    dependencies = None if holds_dependencies(spec, root) else _dependencies(spec, top, order, {**addressed, **others})
+    dependencies = (
+        None
+        if holds_dependencies(spec, root)
+        else _dependencies(spec, top, order, {**addressed, **others}, rules.match_file)
+    )
     return ProjectFiles(dependencies, project, any(name.endswith(_NATIVE) for name in addressed))
 
 
-def _dependencies(spec: ImageSpec, top: Path, order: Mapping[str, object], sources: Files) -> Layer:
+def _dependencies(
+    spec: ImageSpec, top: Path, order: Mapping[str, object], sources: Files, counts: Callable[[Path], bool]
+) -> Layer:
     """It gets all sources, for the build backend to read, but only what names a dependency counts for its address."""
     declared, counted = [], set()
     for install in spec.install:
@@ -102,7 +108,7 @@ def _dependencies(spec: ImageSpec, top: Path, order: Mapping[str, object], sourc
         lists = [manifest.get("project", {}).get(key) for key in ("name", "dependencies", "optional-dependencies")]
         declared.append([*lists, manifest.get("dependency-groups")])
         if not has_static_dependencies(install.folder):
-            counted |= set(metadata_files(install.folder))
+            counted |= {path for path in metadata_files(install.folder) if counts(path.relative_to(top))}
         words = (word.rpartition("=")[2] for word in install.options)
         counted |= {Path(os.path.normpath(install.folder / word)) for word in words if word}
     addressed = {name: path for name, path in sources.items() if path in counted}
@@ -124,6 +130,8 @@ def rebuild_rules(installs: Sequence[Install], root: Path) -> Iterator[str]:
         yield from (f"!{start}/**/{pattern}" for pattern in _NEVER_READ)
         yield from (f"!{start}/{pattern}" for pattern in _NEVER_READ_AT_TOP)
         yield from (f"!{start}/{package}/**/*.{kind}" for package in _live_packages(folder) for kind in ("py", "pyi"))
+    for install in installs:  # wherever the dependencies are listed, even among the tests
+        yield from (pattern_for(path, root) for path in metadata_files(install.folder))
     for install in installs:
         for pattern in install.inputs:
             path = os.path.normpath(f".{pattern_for(install.folder, root)}/{pattern.removeprefix('!')}")
