@@ -38,7 +38,7 @@ class Request:
     repeat: int = 1
     max_failures: int | None = None
     changed_since: str | None = None
-    refresh: str | None = None  # names a refresh of the images, which the jobs of one pipeline share
+    refresh_name: str | None = None  # of a refresh of the images, which the jobs of one pipeline share
     in_pipeline: bool = False  # under --ci-plan
 
     @property
@@ -102,8 +102,8 @@ class Request:
             if name := self.images.get(target) or self.images.get(None):
                 cuda = spec.cuda if matrix.targets[target].tests_cuda else None
                 images[target] = ImageSpec(name=name, network=spec.network, cuda=cuda, entrypoint=spec.entrypoint)
-            elif self.refresh or self.in_pipeline:
-                images[target] = replace(spec, refresh=self.refresh, follows_registry=self.in_pipeline)
+            elif self.refresh_name or self.in_pipeline:
+                images[target] = replace(spec, refresh=self.refresh_name, follows_registry=self.in_pipeline)
         workers = group.workers if self.workers is None or group.commands else self.workers
         retries = group.retries if self.retries is None else self.retries
         return replace(group, images=images, workers=workers, retries=retries)

@@ -74,7 +74,7 @@ def follow_plan(
             ),
             history=request.history or last_report,
             baseline=request.baseline or last_report,
-            refresh=plan.refresh,
+            refresh_name=plan.refresh,
             in_pipeline=True,
         )
 

@@ -34,10 +34,10 @@ def main(options: argparse.Namespace) -> ExitCode:
         if plan is not None and plan.fork:
             print("a fork pushes no image, so each test job builds what it cannot pull")
             return ExitCode.GREEN
-        if options.refresh and request.refresh is None:
+        if options.refresh and request.refresh_name is None:
             from gpumatrix.images.image import new_refresh
 
-            request = replace(request, refresh=new_refresh())
+            request = replace(request, refresh_name=new_refresh())
         return _build(request, push=options.push)
 
 
