@@ -12,6 +12,8 @@ import pytest
 import yaml
 
 from gpumatrix.changed_since import Triggers
+from gpumatrix.ci.first_job import _decide
+from gpumatrix.ci.jobs import CiEvent
 from gpumatrix.ci.plan import PipelinePlan
 from gpumatrix.images.engine import connect
 from gpumatrix.images.recipe import make_recipe
@@ -277,3 +279,9 @@ def test_a_pipelines_jobs_agree_on_the_refreshed_image(in_docker, index, tmp_pat
             job(refresh, "run")
             assert in_docker.lines("seen") == ["2.0"]
         api.remove_image(f"gpumatrix-kept:{tag}")
+
+
+def test_only_a_scheduled_pipeline_refreshes(project):
+    matrix = load_matrix(project.root / "matrix.yaml")
+    first, second, push = (_decide(matrix, "gitlab", CiEvent(nightly=night)).refresh for night in (True, True, False))
+    assert first and second and first != second and push is None
