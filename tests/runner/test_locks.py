@@ -124,6 +124,7 @@ def test_what_counts_for_the_address_and_selects_groups(project):
         ({"lock": {"file": "uv.lock", "environment": "gpu"}}, "choose with groups and extras"),
         ({"lock": {"file": "pixi.lock", "environment": "gpu"}}, 'no environment "gpu". Choose from default'),
         ({"lock": "pixi.lock", "python": "3.12"}, "Choose with `environment`"),
+        ({"lock": "pixi.lock", "install": ".[test]"}, 'cannot add the extra "test" to pixi.lock'),
         ({"lock": "env.yml"}, "lists no `dependencies`"),
         ({"lock": "alone/uv.lock"}, "no pyproject.toml beside it"),
     ],
@@ -186,8 +187,11 @@ def test_poetry_with_an_optional_group_and_then_a_stale_lock(anywhere):
 def test_a_pixi_environment_is_activated_and_leaves_the_project_to_install(anywhere):
     anywhere.patience = 400
     more = """
+        [tool.pixi.workspace]
+        channels = ["conda-forge"]
+        platforms = ["linux-64"]
+        conda-pypi-map = {conda-forge = "map.json"}
         [tool.pixi]
-        workspace = {channels = ["conda-forge"], platforms = ["linux-64"], conda-pypi-map = {conda-forge = "map.json"}}
         system-requirements = {cuda = "12"}
         dependencies = {python = "3.12.*"}
         pypi-dependencies = {demo = {path = ".", editable = true}}

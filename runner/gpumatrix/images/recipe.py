@@ -34,7 +34,7 @@ COPY . /usr/local/src/gpumatrix
 RUN cd /usr/local/src/gpumatrix/{SOURCES} \\
     && export PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PIP_BREAK_SYSTEM_PACKAGES=1 \\
     && XDG_CACHE_HOME=/usr/local/src/gpumatrix/cache /usr/local/share/gpumatrix/installing \\
-        "$(command -v python3 || command -v python)" {{arguments}} \\
+        sh -c 'exec "$(command -v python3 || command -v python)" "$@"' python {{arguments}} \\
     && rm -rf /usr/local/src/gpumatrix
 """
 
@@ -49,6 +49,7 @@ class Recipe:
     env: Mapping[str, str] = field(default_factory=dict)  # the architecture flags, where no layer holds them
     unaddressed: Files = field(default_factory=dict)  # sent to the build too, though no change to them rebuilds
     secrets: Mapping[str, str] = field(default_factory=dict)  # the host's variables, by the id that a step mounts
+    is_shared: bool = False  # as a parent, it goes to the registry too
 
     @cached_property
     def address(self) -> str:
@@ -64,6 +65,7 @@ def make_recipe(target: Target, spec: ImageSpec, root: Path) -> Recipe:
     if spec.install:
         files = project_files(spec, root)
         for layer in filter(None, [files.dependencies, files.project]):
+            recipe = replace(recipe, is_shared=layer is files.project)
             dockerfile = _INSTALL.format(arguments=shlex.join(layer.arguments))
             recipe = _with_secrets(
                 Recipe(dockerfile, layer.addressed, {}, parent=recipe, unaddressed=layer.others), spec
