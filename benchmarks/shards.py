@@ -9,9 +9,9 @@ import statistics
 import time
 from pathlib import Path
 
+from gpumatrix.planning.collected import Test
 from gpumatrix.planning.estimates import estimate
 from gpumatrix.planning.shards import plan_shards
-from gpumatrix.planning.tests import Test
 
 DRAWS = 21
 

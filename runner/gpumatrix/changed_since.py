@@ -16,7 +16,7 @@ from gpumatrix.errors import UsageError
 from gpumatrix.images.recipe import input_rules, pattern_for
 from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.planning.command_lines import read_arguments
-from gpumatrix.planning.survey import named_paths
+from gpumatrix.planning.group_files import named_paths
 
 Rules = tuple[str, ...]  # gitignore patterns anchored at the matrix, of which the last that matches decides
 

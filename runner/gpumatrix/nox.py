@@ -27,8 +27,8 @@ from gpumatrix.output.folder import is_report
 from gpumatrix.output.runs import runs_in
 from gpumatrix.output.stale import state_dir_of, withdraw
 from gpumatrix.signals import interrupted_by
-from gpumatrix.verdict.agreement import differs_from_source
 from gpumatrix.verdict.judge import NO_MATCH, Criteria, judge
+from gpumatrix.verdict.mergeable import differs_from_source
 from gpumatrix.verdict.model import CellStatus
 
 __all__ = ["sessions"]

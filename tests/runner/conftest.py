@@ -1,5 +1,6 @@
 import compileall
 import os
+import re
 import signal
 
 import pytest
@@ -7,6 +8,19 @@ import pytest
 import gpumatrix
 from support.engine import require_engine
 from support.project import Project
+
+# What `-m quick` runs: the files that start few processes, and one that runs gpumatrix from end to end.
+QUICK = re.compile(
+    "test_(matrix_(?!schema|saved)|causes_|hardware_|scheduler_|planner_|images_recipes|runtimes_gpu_access|events"
+    "|reports_(terminal|escaping)|generated_docs|parity_cases)"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if QUICK.match(item.path.name):
+            item.add_marker("quick")
 
 
 def pytest_configure():

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from gpumatrix.adopt.checks import check_disks
+from gpumatrix.adopt.doctor import check_disks
 from gpumatrix.hardware.leases import Leases
 from support.fleet import Fleet
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpumatrix.planning import tests as planning
+from gpumatrix.planning import collected as planning
 from gpumatrix.planning.estimates import estimate
 from gpumatrix.planning.shards import plan_shards
 

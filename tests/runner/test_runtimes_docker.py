@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from gpumatrix.agent import ownership
+from gpumatrix.agent import chown
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.images.engine import CONTAINER_LABEL, OWNER_LABEL, connect
@@ -196,7 +196,7 @@ def test_it_runs_as_the_caller_with_a_home_and_lasting_caches(bench):
 @needs_root
 @pytest.mark.parametrize("how", ["agent", "killed", "shell"])
 def test_root_leaves_no_files_of_its_own(bench, how):
-    shutil.copy(ownership.__file__, bench.boot.parent)
+    shutil.copy(chown.__file__, bench.boot.parent)
     roots = bench.folder / "roots"
     roots.mkdir()
     runtime = bench.give_away(mounts=(Mount(roots, "/workspace/roots"),))
@@ -209,7 +209,7 @@ def test_root_leaves_no_files_of_its_own(bench, how):
     else:
         container = runtime.start(bench.launch(user="root"))
         ask(container, script)
-        tell(container, "import ownership; ownership.hand_back()" if how == "agent" else "import time; time.sleep(600)")
+        tell(container, "import chown; chown.hand_back()" if how == "agent" else "import time; time.sleep(600)")
         assert container.stop(30 if how == "agent" else 0).exit_code == (0 if how == "agent" else 137)
     assert {path for path in bench.folder.rglob("*") if path.lstat().st_uid == 0} == {older, roots, roots / "c"}
     assert (bench.root / "out/a").stat().st_gid == SOMEBODY.gid

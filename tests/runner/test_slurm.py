@@ -13,7 +13,7 @@ import pytest
 from gpumatrix.matrix.load import load_matrix
 from gpumatrix.planning.selection import Selection, select
 from gpumatrix.remote.slurm.client import JobStatus
-from gpumatrix.remote.slurm.scripts import JobSettings, batches_for
+from gpumatrix.remote.slurm.sbatch import JobSettings, batches_for
 from gpumatrix.remote.slurm.submission import SlurmJob, Submission, read_submission
 from gpumatrix.remote.slurm.wait import record_ending
 from support.engine import require_engine

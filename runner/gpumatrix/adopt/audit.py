@@ -10,7 +10,7 @@ from datetime import date
 from gpumatrix.checkout.files import list_checkout
 from gpumatrix.checkout.pytest_settings import settings_by_folder
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.planning.survey import Survey
+from gpumatrix.planning.group_files import Survey
 from gpumatrix.verdict.waivers import covering
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from gpumatrix.adopt.matrix_text import name_from, without_blanks
 from gpumatrix.checkout.pytest_settings import PYTEST_FILES, PytestSettings, pytest_settings, settings_in
 from gpumatrix.planning.command_lines import read_arguments
-from gpumatrix.planning.survey import is_test_file
+from gpumatrix.planning.group_files import is_test_file
 
 TEST_FOLDERS = ("tests", "test", "testing", "unit_tests", "unittests")
 PACKAGE_FILES = ("pyproject.toml", "setup.py")

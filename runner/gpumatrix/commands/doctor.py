@@ -12,7 +12,7 @@ from gpumatrix.cli import flags
 from gpumatrix.errors import ExitCode
 
 if TYPE_CHECKING:
-    from gpumatrix.adopt.checks import Check
+    from gpumatrix.adopt.doctor import Check
 
 SUMMARY = "check this machine and the matrix, and give the fix for each problem"
 EXAMPLES = {"doctor --target hopper --build": "up to a kernel that runs in that target's image"}
@@ -28,7 +28,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> ExitCode:
-    from gpumatrix.adopt.checks import run_checks
+    from gpumatrix.adopt.doctor import run_checks
     from gpumatrix.cli.to_request import to_request
     from gpumatrix.reports.escaping import plain
     from gpumatrix.reports.stream import SafeStream

@@ -19,9 +19,9 @@ from gpumatrix.events.secrets import Masker
 from gpumatrix.events.types import RED, Attempt, PlannedTest
 from gpumatrix.execution.jobs import entry_names
 from gpumatrix.output.folder import LOGS
+from gpumatrix.planning.collected import Test
 from gpumatrix.planning.selection import CellKey, Choice
 from gpumatrix.planning.shards import Plan
-from gpumatrix.planning.tests import Test
 from gpumatrix.reports.escaping import readable
 from gpumatrix.reports.progress import Progress
 from gpumatrix.scheduling.ports import CollectionSummary

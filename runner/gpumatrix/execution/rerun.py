@@ -18,17 +18,17 @@ from gpumatrix.images.image import identity
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.folder import LOGS
 from gpumatrix.output.runs import runs_in
+from gpumatrix.planning.collected import Test
 from gpumatrix.planning.selection import CellKey, Choice
 from gpumatrix.planning.shards import Plan
-from gpumatrix.planning.tests import Test
 from gpumatrix.request import Request
 from gpumatrix.runtimes.interface import Runtime
 from gpumatrix.scheduling.ports import Job
-from gpumatrix.verdict.agreement import package_difference, request_difference, source_difference
 from gpumatrix.verdict.cells import decide
 from gpumatrix.verdict.judge import Criteria, judge, judge_cells
 from gpumatrix.verdict.last_failed import home_of, key_of, names_above, remembered_after
 from gpumatrix.verdict.merge import MergedTest, merge, places_in
+from gpumatrix.verdict.mergeable import package_difference, request_difference, source_difference
 from gpumatrix.verdict.model import CoverageStatus, RunStatus
 from gpumatrix.verdict.runs import Run
 

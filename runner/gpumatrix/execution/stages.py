@@ -27,8 +27,8 @@ from gpumatrix.matrix.model import Matrix
 from gpumatrix.output import folder
 from gpumatrix.output.history import history_for, save_local_history
 from gpumatrix.output.runs import runs_in
+from gpumatrix.planning.group_files import Survey
 from gpumatrix.planning.selection import CellKey, Choice, place_on, select
-from gpumatrix.planning.survey import Survey
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.progress import Progress
 from gpumatrix.request import Request

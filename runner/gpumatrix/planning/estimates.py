@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from gpumatrix.matrix.model import Split
+from gpumatrix.planning.collected import Test
 from gpumatrix.planning.shards import Plan, plan_shards, units
-from gpumatrix.planning.tests import Test
 
 UNKNOWN_SECONDS = 1.0
 _LEAST_KNOWN = 0.1  # of the tests, for a history file to be of use

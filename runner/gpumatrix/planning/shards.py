@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from gpumatrix.agent.node_ids import match
 from gpumatrix.matrix.model import Split
-from gpumatrix.planning.tests import Test
+from gpumatrix.planning.collected import Test
 
 # Every test costs something, or all those recorded as 0 s would land in one shard.
 _LEAST_SECONDS = 0.001

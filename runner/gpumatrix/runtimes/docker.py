@@ -20,7 +20,7 @@ from typing import Any
 from docker import APIClient
 from docker.errors import APIError
 
-from gpumatrix.agent import ownership
+from gpumatrix.agent import chown
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.images.build_docker import prepare_image
 from gpumatrix.images.engine import (
@@ -156,7 +156,7 @@ class DockerRuntime(Runtime):
         """For a root container whose agent did not get to do it: a second container returns the files."""
         if setup.hand_back is None:
             return
-        source = Path(ownership.__file__).read_text(encoding="utf-8")
+        source = Path(chown.__file__).read_text(encoding="utf-8")
         plain = Launch(replace(launch.image, network="none"), (), f"{launch.label} (returning files)")
         request = container_request(plain, setup, NO_GPUS, python_command("-I", "-c", source))
         with suppress(InfrastructureError, *engine_errors()), self._engine.client() as api:
@@ -235,7 +235,7 @@ def container_request(launch: Launch, setup: DockerSetup, gpus: GpuAccess, comma
     """The body of the Engine API's POST /containers/create."""
     env = container_env(launch.image, setup.image_env, setup.env, gpus)
     if setup.hand_back:
-        env[ownership.VARIABLE] = json.dumps(setup.hand_back)
+        env[chown.VARIABLE] = json.dumps(setup.hand_back)
     host: dict[str, Any] = {
         **setup.host_config,
         "AutoRemove": True,

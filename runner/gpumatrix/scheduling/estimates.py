@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gpumatrix.history import Cost
+from gpumatrix.planning.collected import Test
 from gpumatrix.planning.estimates import estimate
-from gpumatrix.planning.tests import Test
 from gpumatrix.scheduling.ports import Job
 
 _LEAST_SECONDS = 0.0005

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from gpumatrix.planning.collected import Test
 from gpumatrix.planning.fit import Fit
 from gpumatrix.planning.shards import units
-from gpumatrix.planning.tests import Test
 from gpumatrix.scheduling.container import ContainerState, TestBatch, WorkerState, WorkerStatus, workers_in
 from gpumatrix.scheduling.estimates import Estimates, MemoryUse, greatest
 from gpumatrix.scheduling.packing import Packing

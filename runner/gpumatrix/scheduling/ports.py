@@ -12,9 +12,9 @@ from gpumatrix.events.types import Attempt, CellEvent, WarningLimit
 from gpumatrix.hardware.gpus import Gpu, Usage
 from gpumatrix.history import SessionHistory
 from gpumatrix.matrix.model import Target
+from gpumatrix.planning.collected import Test
 from gpumatrix.planning.selection import CellKey, Choice, Narrowing
 from gpumatrix.planning.shards import Plan
-from gpumatrix.planning.tests import Test
 
 
 @dataclass(frozen=True)

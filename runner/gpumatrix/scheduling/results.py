@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from gpumatrix.agent.protocol import TranscriptEntry, TryResult
 from gpumatrix.events.types import RED, Attempt, Outcome, RemarkEvent
 from gpumatrix.matrix.gpu_spec import Need
+from gpumatrix.planning.collected import Test
 from gpumatrix.planning.fit import Fit, fit, might_fit
-from gpumatrix.planning.tests import Test
 from gpumatrix.scheduling.container import HeldTest, WorkerState
 from gpumatrix.scheduling.ports import World
 from gpumatrix.scheduling.retries import RERUN_RULES, RerunReason, Reruns, explain

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from gpumatrix.agent.protocol import AboutWorker, CollectedMessage, TryResult
+from gpumatrix.planning.collected import from_collection
 from gpumatrix.planning.shards import Plan, multi_gpu_cases
-from gpumatrix.planning.tests import from_collection
 from gpumatrix.scheduling.container import ContainerState, WorkerState, WorkerStatus
 from gpumatrix.scheduling.estimates import Estimates, MemoryUse
 from gpumatrix.scheduling.order import TestOrder

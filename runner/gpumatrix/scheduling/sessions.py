@@ -10,10 +10,10 @@ from gpumatrix.agent import protocol
 from gpumatrix.agent.node_ids import in_both
 from gpumatrix.errors import UsageError
 from gpumatrix.events.types import WarningLimit
+from gpumatrix.planning.collected import Test, from_collection, from_commands, stabilise
 from gpumatrix.planning.estimates import estimate
 from gpumatrix.planning.selection import Choice
 from gpumatrix.planning.shards import Plan, plan_shards
-from gpumatrix.planning.tests import Test, from_collection, from_commands, stabilise
 from gpumatrix.scheduling.container import ContainerState
 from gpumatrix.scheduling.packing import Packing
 from gpumatrix.scheduling.ports import CollectionSummary, Job

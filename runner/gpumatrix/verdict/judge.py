@@ -13,12 +13,12 @@ from gpumatrix.agent.node_ids import is_within
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.types import CellListing
 from gpumatrix.matrix.model import Waiver
-from gpumatrix.verdict.agreement import source_disagreement
 from gpumatrix.verdict.audit import audit
 from gpumatrix.verdict.cells import JudgedCell, judge_cell, judge_cell_without_runs
 from gpumatrix.verdict.compare import Baseline, compare
 from gpumatrix.verdict.last_failed import no_longer_collected
 from gpumatrix.verdict.merge import merge
+from gpumatrix.verdict.mergeable import source_disagreement
 from gpumatrix.verdict.model import CellStatus, RunInfo, RunStatus, Verdict, WaiverUse
 from gpumatrix.verdict.runs import CellKey, Run
 from gpumatrix.verdict.waivers import covering, is_expired

@@ -10,7 +10,7 @@ import msgspec
 
 from gpumatrix.agent.node_ids import is_within, match
 from gpumatrix.events.types import EVERYTHING, RED, Attempt, Outcome, PlannedTest, Scope
-from gpumatrix.verdict.agreement import cell_disagreement
+from gpumatrix.verdict.mergeable import cell_disagreement
 from gpumatrix.verdict.runs import CellProblem, RunPart
 
 _File = tuple[str | None, str]  # entry, path

@@ -29,8 +29,8 @@ from gpumatrix.events.types import Attempt, CellEvent, CellProblemEvent
 from gpumatrix.hardware.gpus import Gpu, GpuProcess, Inventory, Usage
 from gpumatrix.history import Cost, SessionHistory
 from gpumatrix.matrix.load import load_matrix
+from gpumatrix.planning.collected import Test
 from gpumatrix.planning.selection import CellKey, Selection, place_on, select
-from gpumatrix.planning.tests import Test
 from gpumatrix.scheduling.ports import ContainerEnded, GpuSampled, ImageReady, Job, Received, World
 from gpumatrix.scheduling.scheduler import Scheduler
 

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 
-from .. import ownership, processes
+from .. import chown, processes
 from ..protocol import FromHost, MessageReader
 from .child import CHECK_EVERY, Children
 from .gpu_use import GpuWatcher
@@ -89,4 +89,4 @@ def main() -> None:
         children.end_all()
         processes.end_descendants()
         shutil.rmtree(scratch, ignore_errors=True)
-        ownership.hand_back()
+        chown.hand_back()

@@ -20,7 +20,7 @@ from gpumatrix.output.folder import JOBS_FOLDER, remove_matching
 from gpumatrix.output.history import given_history
 from gpumatrix.planning.selection import Choice, select
 from gpumatrix.remote.slurm import client
-from gpumatrix.remote.slurm.scripts import Batch, JobSettings, batches_for, report_batch
+from gpumatrix.remote.slurm.sbatch import Batch, JobSettings, batches_for, report_batch
 from gpumatrix.remote.slurm.submission import BASELINE_FILE, HISTORY_FILE, OWN_FILES, Submission, read_submission
 from gpumatrix.reports.baseline import load_baseline
 from gpumatrix.reports.files import JSON
