@@ -17,7 +17,7 @@ from gpumatrix.images.project import pattern_for
 from gpumatrix.images.recipe import input_rules
 from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.planning.command_lines import read_arguments
-from gpumatrix.planning.survey import named_paths
+from gpumatrix.planning.group_files import named_paths
 
 Rules = tuple[str, ...]  # gitignore patterns anchored at the matrix, of which the last that matches decides
 

@@ -1,1 +1,1 @@
-"""What `init` (start at first_matrix.py), `doctor` (checks.py), `audit` and `import` (buildkite/) work with."""
+"""What `init` (start at first_matrix.py), `doctor` (doctor.py), `audit` and `import` (buildkite/) work with."""
