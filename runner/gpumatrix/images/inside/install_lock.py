@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,9 @@ def _poetry(order: Order, folder: Path, home: Path) -> Made:
 
 def _pixi(order: Order, folder: Path, home: Path) -> Made:
     pixi, chosen = tool("pixi"), ["--environment", order["environment"]]
+    verify = [*pixi, "workspace", "requires-pixi", "verify"]
+    if order["version"] and subprocess.run(verify, cwd=folder, capture_output=True).returncode:
+        pixi = tool("pixi", order["version"])
     run([*pixi, "config", "set", "--local", "detached-environments", "false"], folder)
     run([*pixi, "install", "--locked", *chosen, *order["arguments"]], folder)
     hook = _hook([*pixi, "shell-hook", "--frozen", "--no-install", "--shell", "bash", *chosen], folder)

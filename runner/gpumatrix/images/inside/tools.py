@@ -30,7 +30,10 @@ import rattler
 async def main():
     records = await rattler.solve(["conda-forge"], [sys.argv[2]], virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, sys.argv[3], show_progress=False)
-asyncio.run(main())
+try:
+    asyncio.run(main())
+except Exception as error:
+    sys.exit(f"error: cannot fetch {sys.argv[2]} from conda-forge, so put it on PATH. {error}")
 """
 PIP = [sys.executable, "-u", "-m", "pip"]
 _QUIET = ["--disable-pip-version-check", "--no-input"]
