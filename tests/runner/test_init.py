@@ -196,6 +196,7 @@ def test_the_first_run_is_green(init, bare, files):
     [
         ({"Pipfile": ""}, "Pipfile. List what the tests need"),
         ({"pyproject.toml": "tool.poetry.group.dev = {}"}, "tool.poetry.group in pyproject.toml. Run `poetry lock`"),
+        ({"conda-lock.yml": ""}, "conda-lock.yml. Name it in `image.lock`"),
         ({"pixi.toml": ""}, "pixi.toml. Run `pixi lock`"),
         ({"uv.lock": "<<<<<<< HEAD"}, "uv.lock: Invalid statement"),
         ({"poetry.lock": "package = 3"}, "poetry.lock is not as poetry writes it."),

@@ -24,7 +24,7 @@ ONLY_FOR_TESTS = ("test", "tests", "testing")
 FOR_TESTS = (*ONLY_FOR_TESTS, "ci", "dev", "develop", "development")
 _PYTHONS = ("3.12", "3.13", "3.11", "3.14", "3.10", "3.9")  # first the one of the base image
 _FOR_RUNNING = ("", "base", "common", "main", "runtime", "cuda", "gpu")
-_UNREAD_FILES = ("Pipfile", "pdm.lock", "conda-lock.yml")
+_UNREAD_FILES = ("Pipfile", "pdm.lock")
 # The tables of pyproject.toml that only this tool installs, from its lock.
 _TOOLS_TABLES = {
     "uv": ("tool.uv.sources", "tool.uv.workspace"),
@@ -160,6 +160,8 @@ def unread_lists(root: Path, files: Collection[str]) -> Iterator[str]:
             yield f"pixi.toml. Run `pixi lock`, and name {lock} in `image.lock`."
         elif tables:
             yield f"{', '.join(tables)} in pyproject.toml. Run `{tool} lock`, and name {lock} in `image.lock`."
+    if "conda-lock.yml" in files:
+        yield "conda-lock.yml. Name it in `image.lock` to get its very versions."
     others = [file for file in _UNREAD_FILES if file in files]
     others += ["tool.pdm.dev-dependencies in pyproject.toml"] * bool(section(pyproject, "tool.pdm.dev-dependencies"))
     if others:

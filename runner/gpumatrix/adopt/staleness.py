@@ -36,7 +36,7 @@ def is_stale(lock: Lock) -> bool:
     except subprocess.TimeoutExpired:
         raise InfrastructureError(f"{lock.tool} gave no answer in {_TIMEOUT_SECONDS} seconds") from None
     if done.returncode and not _STALE.search(done.stderr):
-        error = done.stderr[max(done.stderr.lower().find("error"), 0) :]
-        said = " ".join(error.partition("╭")[0].split())  # pixi goes on to draw the place
+        complaint = done.stderr[max(done.stderr.lower().find("error"), 0) :]
+        said = " ".join(complaint.partition("╭")[0].split())  # pixi goes on to draw the place
         raise InfrastructureError(f"{lock.tool} says: {said[:300]}")
     return bool(done.returncode)
