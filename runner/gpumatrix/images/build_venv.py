@@ -167,7 +167,9 @@ def _install(folder: Path, files: EnvironmentFiles, options: Sequence[str], prog
     progress.say(f"making a virtual environment in {folder}")
     version = next((word.partition("=")[2] for word in options if word.startswith("--python=")), None)
     missing = f"Python {version} is not on PATH, or does not work"
-    progress.run([*_VIRTUALENV, *options, folder], missing if version else "the virtual environment could not be made")
+    oldest = shutil.which("python3.9") if version == "3.9" else None  # which virtualenv has dropped
+    maker = [oldest, "-m", "venv"] if oldest else [*_VIRTUALENV, *options]
+    progress.run([*maker, folder], missing if version else "the virtual environment could not be made")
     python, home = folder / "bin" / "python", folder / _HOME
     write_files({**files.others, **files.addressed}, home)
     progress.run([python, "-m", MODULE], files.failure, home, _installer_env(python))

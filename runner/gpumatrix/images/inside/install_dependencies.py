@@ -27,9 +27,11 @@ _IN_A_WHEEL = ("METADATA", "WHEEL", "RECORD")
 def read_metadata(package: Mapping[str, Any], scratch: Path) -> dict[str, Any]:
     folder, report = Path(package["folder"]), scratch / "report.json"
     flags = ["--dry-run", "--no-deps", "--ignore-installed", "--report", str(report)]
-    pip_install([*flags, *pip_options(folder, package), "."], folder, env=build_variables(folder))
-    items = json.loads(report.read_bytes())["install"]
-    return dict(next(each for each in items if each["download_info"]["url"] == folder.resolve().as_uri())["metadata"])
+    # Less those that name more to install, which even a dry run would download.
+    words, more = pip_options(folder, package), ("--group", "--requirement", "-r")
+    options = [word for at, word in enumerate(words) if not (word.startswith(more) or (at and words[at - 1] in more))]
+    pip_install([*flags, *options, "."], folder, env=build_variables(folder))
+    return dict(json.loads(report.read_bytes())["install"][0]["metadata"])
 
 
 def normal(name: str) -> str:
