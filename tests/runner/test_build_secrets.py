@@ -14,7 +14,7 @@ from gpumatrix.images.engine import connect
 from support.containers import write_wheel
 from support.matrices import matrix_text, mistakes_in
 from support.project import Project
-from support.services import use_podman
+from support.services import use_lock_tools, use_podman
 
 BACKEND = '[build-system]\nrequires = ["flit_core"]\nbuild-backend = "flit_core.buildapi"\n'
 
@@ -105,6 +105,7 @@ def test_a_lock_reaches_a_private_index(anywhere, index, token):
         tool.uv.index = [{{name = "team", url = "http://{index}", default = true}}]
         """,
     )
+    use_lock_tools(anywhere)
     login = {"UV_INDEX_TEAM_USERNAME": "ci", "UV_INDEX_TEAM_PASSWORD": token}
     with_image(anywhere, token, lock="uv.lock", secrets=list(login))
     anywhere.env |= login
