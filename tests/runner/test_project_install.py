@@ -182,7 +182,7 @@ def test_what_rebuilds(tmp_path, file, rebuilds, in_git):
     address = before.address
     write(tmp_path / file, "# changed")
     after = make_recipe(HOPPER, spec, tmp_path)
-    assert (after.address != address, after.parent.address) == (rebuilds, before.parent.address)
+    assert (after.address != address, after.parent.parent.address) == (rebuilds, before.parent.parent.address)
 
 
 def test_an_edit_during_the_build_is_not_stored_under_the_old_address(in_docker):
