@@ -76,6 +76,8 @@ def test_a_test_that_runs_later_is_not_skipped_for_want_of_its_dependency(projec
     """)
     process = project.start("run", "--out", "out")
     wait_for((project.root / "reached").exists)
+    # A result that is still on its way at Ctrl-C counts as missing.
+    wait_for(lambda: sum('"event":"attempt"' in line for line in project.lines("out/events.jsonl")) == 2)
     process.send_signal(signal.SIGINT)
     assert project.finish(process).outcomes["test_dependent"] == "missing"
     resumed = project.run("--resume")
