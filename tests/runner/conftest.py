@@ -11,7 +11,7 @@ from support.project import Project
 
 # What `-m quick` runs: the files that start few processes, and one that runs gpumatrix from end to end.
 QUICK = re.compile(
-    "test_(matrix_(?!schema|saved)|causes_|hardware_|scheduler_|planner_|images_recipes|runtimes_gpu_access|events"
+    "test_(matrix_(?!schema|saved)|causes_(messages|parts)|hardware_|scheduler_|images_recipes|runtimes_gpu_access|events"
     "|reports_(terminal|escaping)|generated_docs|parity_cases)"
 )
 
