@@ -11,6 +11,7 @@ from gpumatrix.errors import UsageError, did_you_mean
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.load import find_matrix, load_matrix
 from gpumatrix.matrix.model import Group, Matrix, RuntimeName, Workers
+from gpumatrix.matrix.variables import Variables
 from gpumatrix.planning.selection import Selection
 from gpumatrix.reports.stream import say_on_stderr
 from gpumatrix.runtimes.interface import Runtime, choose_runtime
@@ -23,6 +24,7 @@ class Request:
     runtime: RuntimeName | None = None
     python: str | None = None
     images: Mapping[str | None, str] = field(default_factory=dict)  # by target; None for all
+    variables: Variables = field(default_factory=Variables)
     workers: Workers | None = None
     retries: int | None = None
     shard: tuple[int, int] | None = None
@@ -47,7 +49,7 @@ class Request:
 
     def load_matrix(self) -> Matrix:
         """The matrix, with the command line's overrides."""
-        matrix = load_matrix(find_matrix(self.matrix, Path.cwd()))
+        matrix = self.variables.added_to(load_matrix(find_matrix(self.matrix, Path.cwd())))
         for target in self.images:
             if members := [other.name for other in matrix.targets.values() if target and other.family == target]:
                 raise UsageError(f'--image: "{target}" stands for several targets. Name one of {", ".join(members)}.')

@@ -57,6 +57,10 @@ def add_runtime(parser: argparse.ArgumentParser) -> None:
     add_repeatable(parser, "--image", "[TARGET=]REF", "use this image, and build none")
 
 
+def add_env(parser: argparse.ArgumentParser) -> None:
+    add_repeatable(parser, "--env", "NAME[=VALUE]", "set this variable for setup and tests, or pass on yours")
+
+
 def add_reporting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--baseline", type=path, metavar="REPORT", help="an earlier report.json, to tell what is new")
     parser.add_argument("--strict", action="store_true", help="exit 3 on audit findings that no waiver covers")

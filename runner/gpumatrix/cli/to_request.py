@@ -12,6 +12,7 @@ from typing import Any
 
 from gpumatrix.checkout.pytest_settings import USUAL_PATTERNS
 from gpumatrix.errors import UsageError
+from gpumatrix.matrix.variables import Variables
 from gpumatrix.planning.command_lines import TAKES_A_VALUE, TAKES_NOTHING
 from gpumatrix.planning.selection import Narrowing, Selection
 from gpumatrix.request import Request
@@ -41,6 +42,7 @@ def to_request(options: argparse.Namespace) -> Request:
     return Request(
         selection=selection,
         images=dict(map(_image, given.get("image", ()))),
+        variables=Variables.parse(given.get("env", ())),
         max_failures=given.get("maxfail") or max_failures,
         **{key: given[key] for key in same},
     )

@@ -15,6 +15,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_selection(parser)
     flags.add_scheduling(parser)
     flags.add_runtime(parser)
+    flags.add_env(parser)
     parser.add_argument(
         "--deadline", type=flags.duration, metavar="DURATION", help="say how many shards it takes to finish in time"
     )

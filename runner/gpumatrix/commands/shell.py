@@ -28,6 +28,7 @@ EXAMPLES = {"shell --target hopper --group dcp": "with that group's GPUs, variab
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_cells(parser)
     flags.add_runtime(parser)
+    flags.add_env(parser)
 
 
 def main(options: argparse.Namespace) -> int:

@@ -28,6 +28,7 @@ EXAMPLES = {
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_selection(parser)
     flags.add_runtime(parser)
+    flags.add_env(parser)
     flags.add_reporting(parser)
     flags.add_history(parser)
     flags.add_repeatable(parser, "--sbatch", "OPTION", "an option for every job, as in --sbatch=--account=ml")

@@ -101,6 +101,8 @@ class RunSetting(Struct):
     arguments: list[str]  # those for pytest that may change a result
     python: str  # the interpreter's folder
     python_given: bool  # by --python
+    variables: list[str] = []  # as --env gave them
+    inherited: Unmasked[str] = ""  # a digest of the values that it took from the caller, apart from secrets
 
 
 class SourceFile(Struct, omit_defaults=True, gc=False):

@@ -120,8 +120,14 @@ def _setting(request: Request, matrix: Matrix) -> events.RunSetting:
     python = shutil.which(os.path.expanduser(request.python)) or request.python if request.python else sys.executable
     home, root = Path(python).absolute().parent.resolve(), matrix.root.resolve()
     digest = hashlib.sha256(matrix.path.read_bytes()).hexdigest()[:16]
+    inherited = request.variables.inherited(matrix)
     return events.RunSetting(
-        digest, relevant, str(home.relative_to(root) if home.is_relative_to(root) else home), bool(request.python)
+        digest,
+        relevant,
+        str(home.relative_to(root) if home.is_relative_to(root) else home),
+        bool(request.python),
+        request.variables.words,
+        hashlib.sha256(ascii(inherited).encode()).hexdigest()[:16] if inherited else "",
     )
 
 
@@ -133,4 +139,6 @@ def _same_environment(request: Request, matrix: Matrix) -> list[str]:
         words += ["--python", request.python]
     for target, name in request.images.items():
         words += ["--image", f"{target}={name}" if target else name]
+    for word in request.variables.words:
+        words += ["--env", word]
     return words

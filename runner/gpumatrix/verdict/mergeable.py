@@ -76,7 +76,12 @@ def request_difference(one: RunEvent, other: RunEvent) -> str | None:
         return "matrices"
     if mine.arguments != theirs.arguments:
         return f"pytest arguments ({' and '.join(shlex.join(each.arguments) or 'none' for each in (mine, theirs))})"
+    if mine.variables != theirs.variables:
+        flags = (" ".join(f"--env {shlex.quote(word)}" for word in each.variables) for each in (mine, theirs))
+        return f"variables ({' and '.join(given or 'no --env' for given in flags)})"
     # On two machines, paths say nothing; and gpumatrix's own Python may be a new one for each job.
+    if one.host == other.host and mine.inherited != theirs.inherited:
+        return "values of the variables that --env names"
     if (mine.python_given or theirs.python_given) and one.host == other.host and mine.python != theirs.python:
         return f"interpreters (in {mine.python} and {theirs.python})"
     return None

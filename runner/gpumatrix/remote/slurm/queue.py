@@ -100,6 +100,7 @@ def _run_flags(request: Request, matrix: Matrix, runtime: Runtime, out: Path) ->
     return [
         *(f"--{flag}={value}" for flag, value in named.items() if value),
         *(f"--image={f'{target}=' if target else ''}{name}" for target, name in request.images.items()),
+        *(f"--env={word}" for word in request.variables.words),
         *(f"--test={test}" for test in request.selection.narrowing.tests),
     ]
 
