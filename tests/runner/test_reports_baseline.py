@@ -74,7 +74,7 @@ def test_every_format_says_what_changed_since_the_report_that_the_run_replaces(p
     assert markdown.index("| Group |") < markdown.index("### New failures") < markdown.index("### Still failing")
 
     merged = project.merge("out", "--baseline", "out")
-    assert (merged.code, merged.output.splitlines()[-1]) == (1, "Failed: 2 of 4 tests failed (none new).")
+    assert (merged.code, merged.output.splitlines()[-1]) == (1, "Failed: 2 of 4 tests on any failed (none new).")
     assert merged.results["test_breaks"]["past"] == run.results["test_breaks"]["past"]  # one run counts once
 
 
@@ -197,7 +197,7 @@ def test_a_thousand_changes_stay_short_in_a_terminal(tmp_path):
     ]
     gone = [result(f"gone{number}") for number in range(1000)]
     text = render_summary(nights(tmp_path, verdict(before + gone), now), width=80, colour=False)
-    assert text.endswith("Failed: 1,000 of 2,200 tests failed (500 new).")
+    assert text.endswith("Failed: 1,000 of 2,200 tests on all 8 targets failed (500 new).")
     assert len(text.splitlines()) < 130
 
 

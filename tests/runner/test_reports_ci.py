@@ -46,7 +46,7 @@ def test_github_gets_a_group_annotations_and_the_summary(loud):
     assert (group, end) == (("group", {}, "Running tests"), ("endgroup", {}, ""))
     assert run.output.index("::group::") < run.output.index("FAILED") < run.output.index("::endgroup::")
     assert run.output.index("::endgroup::") < run.output.index("Failures")
-    assert verdict == ("error", {"title": "gpumatrix"}, "Failed: 1 of 2 tests failed.")
+    assert verdict == ("error", {"title": "gpumatrix"}, "Failed: 1 of 2 tests on cpu failed.")
     line = loud.lines("tests/test_suite.py").index("def test_loud():") + 3
     assert failure[1] == {"file": "project/tests/test_suite.py", "line": str(line), "title": "Failed on cpu"}
     assert "100% wrong\n" in failure[2] and failure[2].endswith(run.results["test_loud"]["repro"])

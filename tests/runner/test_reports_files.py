@@ -190,7 +190,7 @@ def test_junit_stays_under_gitlabs_limit(tmp_path):
 def test_markdown_has_the_grid_and_what_went_wrong():
     judged = verdicts.red()
     tokens = MARKDOWN.parse(render_markdown(judged))
-    assert tokens[1].content == "Failed: 3 of 65 tests failed."
+    assert tokens[1].content == "Failed: 3 of 65 tests on `ada` and `hopper` failed."
     assert sum(token.type == "td_open" for token in tokens) == 2 * 3
     commands = [token.content.strip() for token in tokens if token.info == "sh"]
     assert commands == [each.repro for each in judged.results if each.outcome in ("failed", "crashed")]

@@ -83,7 +83,9 @@ def test_the_page_gives_the_loaded_cuda_and_not_the_drivers(visit, project):
 
 def test_the_first_screen_has_the_verdict_and_the_grid(visit, night):
     page = visit(night, viewport={"width": 1280, "height": 720})
-    expect(page.locator("h1")).to_have_text("Failed: 6 of 45 tests failed (5 new); 1 fixed.")
+    expect(page.locator("h1")).to_have_text(
+        "Failed: 6 of 45 tests on ada, hopper and blackwell failed (5 new); 1 fixed; none ran on rtx."
+    )
     expect(page.locator(".grid thead th").first).to_have_text("adaL4driver 590.44.01")
     expect(page.locator(".grid .status")).to_have_text(["failed"] * 3 + ["unavailable", "failed", "passed", "passed"])
     expect(page.locator(".grid")).to_be_in_viewport(ratio=1)
@@ -275,7 +277,7 @@ def test_an_address_that_makes_no_sense_still_gives_a_page(visit):
 
 def test_without_scripts_it_shows_the_summary(visit):
     page = visit(verdicts.red(), java_script_enabled=False)
-    assert "Failed: 3 of 65 tests failed." in page.locator("body").inner_text()
+    assert "Failed: 3 of 65 tests on ada and hopper failed." in page.locator("body").inner_text()
 
 
 def test_thousands_of_tracebacks_do_not_swell_the_page(visit, tmp_path):

@@ -35,7 +35,7 @@ Audit
     tests/test_moe.py::test_fp4
 
 Report: out/report.html
-Passed: 202 tests ran and none failed; 3 cells unavailable."""
+Passed: 202 tests ran on hopper and cpu; none ran on ada or blackwell."""
 
 
 def test_a_green_run():
@@ -57,7 +57,7 @@ def test_a_red_run_says_why_and_how_to_repeat_it():
     assert "Advice: Run it again with `CUDA_LAUNCH_BLOCKING=1`" in text
     assert "1 flaky (network): ConnectionResetError" in text
     assert "1 waived: needs capability 9.0" in lines
-    assert lines[-1] == "Failed: 3 of 65 tests failed."
+    assert lines[-1] == "Failed: 3 of 65 tests on ada and hopper failed."
 
 
 def test_an_incomplete_run_folds_alike_cells():
@@ -66,7 +66,9 @@ def test_an_incomplete_run_folds_alike_cells():
     assert text.count("No matching distribution") == 1
     assert "12 missing: shard 2/2 is absent" in text
     assert "different commits" in text
-    assert text.endswith("Incomplete: 12 tests ran; 12 missing; 3 cells incomplete; 1 problem.")
+    assert text.endswith(
+        "12 tests ran on hopper; 12 missing; none ran on ada; ada/dcp and 2 more are incomplete; 1 problem."
+    )
 
 
 @pytest.mark.parametrize("width", [40, 60, 80, 120, 200])
@@ -74,7 +76,8 @@ def test_eight_targets_and_a_thousand_failures_fit(width):
     judged = verdicts.many_failures()
     text = summary(judged, width)
     lines = text.splitlines()
-    assert [line for line in lines if len(line) > width and "test_big" not in line and "report.json" not in line] == []
+    assert [line for line in lines[:-1] if len(line) > width and not re.search("test_big|report.json", line)] == []
+    assert lines[-1] == "Failed: 1,000 of 2,200 tests on all 8 targets failed."
     assert len(lines) < (90 if width >= 80 else 140)
     assert {name for line in lines if line.startswith("group") for name in line.split()[1:]} == set(judged.targets)
     assert "500 failed (cuda-oom)" in text
@@ -145,20 +148,27 @@ def test_a_cell_names_its_gpu_where_a_column_has_several():
 @pytest.mark.parametrize(
     ("judged", "sentence"),
     [
-        (verdict(), "Passed: no test ran."),
-        (verdict(cells=[cell("a", "b", "deselected")]), "Passed: no test ran; 1 cell deselected."),
-        (verdict(cells=[cell("a", "b", "failed", "setup failed")]), "Failed: no test ran; 1 cell failed."),
-        (verdict([result("t", "waived")]), "Passed: 1 test ran (1 waived)."),
+        (verdict(), "Passed: no test ran on any target."),
+        (verdict(cells=[cell("a", "b", "failed", "setup failed")]), "Failed: no test ran on any target; a/b failed."),
+        (verdict([result("t", "waived")]), "Passed: 1 test ran on hopper (1 waived)."),
+        (
+            verdict([result("t"), result("t", "skipped", target="ada")], [cell("hopper", "big", "unavailable")]),
+            "Passed: 1 test ran on hopper; none ran on ada; hopper/big could not run here.",
+        ),
+        (
+            verdict(passes(3, target="cpu"), [cell(f"gpu{number}", "dcp", "unavailable") for number in range(9)]),
+            "Passed: 3 tests ran on cpu; none ran on gpu0, gpu1 or 7 other targets.",
+        ),
         (
             verdict([result("t", "missing")], interrupted=True),
-            "Interrupted: no test ran; 1 missing; 1 cell incomplete.",
+            "Interrupted: no test ran on any target; 1 missing; hopper/dcp is incomplete.",
         ),
         (
             replace(
                 verdict(passes(2), audit=(Finding(FindingKind.LEAK, "t", "a daemon", blocking=True),)),
                 status=RunStatus.INCOMPLETE,
             ),
-            "Incomplete: 2 tests ran; 1 audit finding.",
+            "Incomplete: 2 tests ran on hopper; 1 audit finding.",
         ),
     ],
 )

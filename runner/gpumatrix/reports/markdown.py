@@ -27,7 +27,7 @@ _MARKS = {
 
 
 def render_markdown(verdict: Verdict) -> str:
-    head = f"## {verdict_sentence(verdict)}\n"
+    head = f"## {verdict_sentence(verdict, _code)}\n"
     if verdict.commit:
         head += f"\nCommit {_code(verdict.commit)}\n"
     if verdict.comparison:

@@ -24,11 +24,10 @@ def render_summary(verdict: Verdict, *, width: int, colour: bool, out: Path | No
     layout = _Layout(max(width, _NARROWEST), colour, out)
     blocks = [render_grid(verdict, width=layout.width, colour=colour)]
     blocks += ["\n".join(layout.section(section)) for section in summary_sections(verdict, _LIMITS)]
-    sentence = layout.wrapped(verdict_sentence(verdict), "")
     closing = [
         one_line(f"Baseline: {describe_run(verdict.comparison.baseline)}") if verdict.comparison else "",
         layout.line(f"Report: {openable(out / PAGE)}") if out else "",
-        *(paint(line, _VERDICT_TONES[verdict.status], colour) for line in sentence),
+        layout.line(verdict_sentence(verdict), _VERDICT_TONES[verdict.status]),  # never wrapped, for `tail -1`
     ]
     blocks.append("\n".join(filter(None, closing)))
     return "\n\n".join(filter(None, blocks))

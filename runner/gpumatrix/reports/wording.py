@@ -6,13 +6,16 @@ import functools
 import itertools
 import time
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from enum import Enum
 
 from gpumatrix.events.types import NOT_RUN, RED, Outcome
+from gpumatrix.reports.escaping import one_line
 from gpumatrix.verdict import model
 from gpumatrix.verdict.model import OUTCOMES, CellStatus, CellVerdict, ChangeKind, Result, RunStatus, Verdict
 
+Quote = Callable[[str, int], str]  # makes a name inert, and no longer than this
+_NAMED_TARGETS, _LONGEST_NAME = 3, 30  # in each half of the last line
 _WORST_FIRST = sorted(Outcome, key=lambda outcome: (outcome not in RED, outcome is not Outcome.MISSING))
 
 
@@ -96,7 +99,8 @@ def _whole(some: Iterable[str], every: Iterable[str]) -> set[str]:
     return {name for name, count in Counter(some).items() if count == totals[name] > 1}
 
 
-def verdict_sentence(verdict: Verdict) -> str:
+def verdict_sentence(verdict: Verdict, quote: Quote = one_line) -> str:
+    """The last line: the verdict, on which targets tests ran and on which none did, and what else decided it."""
     counts: Counter[Outcome] = Counter()
     for cell in verdict.cells:
         counts.update(cell.counts)
@@ -104,29 +108,25 @@ def verdict_sentence(verdict: Verdict) -> str:
     red = sum(counts[outcome] for outcome in RED)
     passed = verdict.status is RunStatus.PASSED
     changes = verdict.comparison.counts if verdict.comparison else {}
+    tested = {cell.target for cell in verdict.cells if cell.counts.keys() - NOT_RUN}
+    busy, idle = ([name for name in verdict.targets if (name in tested) is wanted] for wanted in (True, False))
+    where = f"all {len(busy)} targets" if len(busy) > _NAMED_TARGETS and not idle else _some(busy, "and", quote)
     if red:
         new = f"{changes[ChangeKind.NEW_FAILURE]:,}" if ChangeKind.NEW_FAILURE in changes else "none"
-        clauses = [f"{red:,} of {plural(ran, 'test')} failed" + (f" ({new} new)" if verdict.comparison else "")]
+        remark = f" ({new} new)" if verdict.comparison else ""
+        clauses = [f"{red:,} of {plural(ran, 'test')} on {where} failed{remark}"]
     elif ran:
         excused = count_phrases({outcome: counts[outcome] for outcome in (Outcome.FLAKY, Outcome.WAIVED)})
-        remark = f" ({', '.join(excused)})" if excused else " and none failed"
-        clauses = [f"{plural(ran, 'test')} ran{remark if passed else ''}"]
+        clauses = [f"{plural(ran, 'test')} ran on {where}" + (f" ({', '.join(excused)})" if excused and passed else "")]
     else:
-        clauses = ["no test ran"]
+        clauses = ["no test ran on any target"]
     if ChangeKind.FIXED in changes:
         clauses.append(f"{changes[ChangeKind.FIXED]:,} fixed")
     if counts[Outcome.MISSING]:
         clauses.append(f"{counts[Outcome.MISSING]:,} missing")
-
-    # A failed cell is worth a mention only where no failed test accounts for it.
-    statuses = Counter(cell.status for cell in verdict.cells if not has_red_test(cell))
-    noted = [CellStatus.FAILED, CellStatus.INCOMPLETE]
-    if passed or not ran:
-        noted.append(CellStatus.UNAVAILABLE)
-    if passed and not ran:
-        noted.append(CellStatus.DESELECTED)
-    if cells := [f"{plural(statuses[status], 'cell')} {status.value}" for status in noted if statuses[status]]:
-        clauses.append(", ".join(cells))
+    if ran and idle:
+        clauses.append(f"none ran on {_some(idle, 'or', quote)}")
+    clauses += _unaccounted_cells(verdict, tested, quote)
     if not (passed or red or verdict.interrupted):
         if verdict.coverage and verdict.problems == (verdict.coverage.summary,):
             clauses.append("coverage is too low" if verdict.status is RunStatus.FAILED else "coverage is not known")
@@ -136,6 +136,27 @@ def verdict_sentence(verdict: Verdict) -> str:
             clauses.append(plural(blocking, "audit finding"))
     word = "interrupted" if verdict.interrupted else verdict.status.value
     return f"{word.capitalize()}: {'; '.join(clauses)}."
+
+
+def _some(targets: Sequence[str], conjunction: str, quote: Quote) -> str:
+    shown = [quote(name, _LONGEST_NAME) for name in targets[:_NAMED_TARGETS]]
+    if len(targets) > _NAMED_TARGETS:
+        shown[-1] = f"{len(targets) - _NAMED_TARGETS + 1} other targets"
+    return f" {conjunction} ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))
+
+
+def _unaccounted_cells(verdict: Verdict, tested: Collection[str], quote: Quote) -> Iterator[str]:
+    """Those that no red test explains, and those that a green run lacks on a target on which it did run tests."""
+    cells = [cell for cell in verdict.cells if not has_red_test(cell)]
+    lacking = [cell for cell in cells if cell.target in tested and verdict.status is RunStatus.PASSED]
+    for status, among, one, several in (
+        (CellStatus.FAILED, cells, "failed", "failed"),
+        (CellStatus.INCOMPLETE, cells, "is incomplete", "are incomplete"),
+        (CellStatus.UNAVAILABLE, lacking, "could not run here", "could not run here"),
+    ):
+        if found := [cell for cell in among if cell.status is status]:
+            first = quote(f"{found[0].target}/{found[0].group}", 2 * _LONGEST_NAME)
+            yield f"{first} and {len(found) - 1:,} more {several}" if found[1:] else f"{first} {one}"
 
 
 def has_red_test(cell: CellVerdict) -> bool:
