@@ -26,7 +26,7 @@ examples:
   gpumatrix run --target hopper --group dcp       one cell, which must run
   gpumatrix run --shard 1/4 --out out/1           one of four jobs
   gpumatrix report out --all                      merge them, and require every cell
-  gpumatrix run -- -k attention                   only the tests that pytest's -k keeps
+  gpumatrix run -k attention                      only the tests that pytest's -k keeps
 
 exit codes: 0 green, 1 a test failed, 2 bad usage or matrix, 3 incomplete, 130 interrupted"""
 
@@ -41,7 +41,7 @@ def load_command(name: str) -> ModuleType:
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    """What follows `--` goes into `pytest_args`."""
+    """What follows `--` goes into `pytest_args`, and so do pytest's own options and paths before it."""
     cut = arguments.index("--") if "--" in arguments else len(arguments)
     own, pytest_args = list(arguments[:cut]), list(arguments[cut + 1 :])
     if own[:1] == ["help"]:
@@ -55,8 +55,13 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if options.command is None:
         raise UsageError(f"Name a command: {', '.join(COMMANDS)}. See `gpumatrix --help`.")
     takes_pytest = "pytest_args" in options
+    if unknown and takes_pytest:
+        from gpumatrix.cli.pytest_arguments import first_stranger
+
+        pytest_args = [*unknown, *pytest_args]
+        unknown = [stranger] if (stranger := first_stranger(unknown)) is not None else []
     if unknown:
-        hint = "pytest's own arguments go after `--`." if takes_pytest else f"See `gpumatrix {options.command} --help`."
+        hint = "A plugin's arguments go after `--`." if takes_pytest else f"See `gpumatrix {options.command} --help`."
         _unknown("argument", unknown[0].partition("=")[0], flags_by_command()[options.command], hint)
     if pytest_args and not takes_pytest:
         raise UsageError(f"`gpumatrix {options.command}` takes no pytest arguments. Leave out what follows `--`.")

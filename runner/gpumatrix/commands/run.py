@@ -15,7 +15,7 @@ SUMMARY = "build, collect, run and report"
 EXAMPLES = {
     "run --target hopper --group dcp": "one cell, which must run",
     "run --changed-since origin/main": "the groups that this branch concerns",
-    "run --failed -- -x": "what failed last time, up to the first failure",
+    "run --failed -x": "what failed last time, up to the first failure",
 }
 
 
@@ -34,7 +34,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--maxfail", type=flags.count(1), metavar="N", help="stop the whole run after N failures")
     flags.add_ci_plan(parser)
     flags.allow_pytest_args(parser)
-    parser.epilog = f"Arguments after `--` go to pytest, and only narrow what each group runs.\n\n{parser.epilog}"
+    parser.epilog = (
+        "pytest's options and paths work too, and only narrow what each group runs. Put a plugin's after `--`."
+        f"\n\n{parser.epilog}"
+    )
 
 
 def main(options: argparse.Namespace) -> ExitCode:

@@ -20,14 +20,15 @@ from gpumatrix.events.secrets import masker_for
 from gpumatrix.hardware.gpus import Gpu, Inventory
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.command_lines import read_arguments
+from gpumatrix.planning.pytest_options import OPTIONS
 from gpumatrix.planning.selection import Choice, Narrowing, Selection
 from gpumatrix.request import Request
 
-# pytest's options that choose tests, or say only what is shown and where it is written.
+# Beside pytest's own that only show: those that choose tests, and plugins' that say where something is written.
 _CHANGES_NO_RESULT = re.compile(
-    r"-[vqsl]+|-r.*|--(verbose|quiet|tb|color|showlocals|full-trace|no-header|no-summary|capture|show-capture|basetemp"
-    r"|html|self-contained-html|report-log|alluredir|benchmark-json|deselect|junit.*"
-    r"|(cov|durations|ignore|json-report|log-cli|log-file)(-.*)?)"
+    "|".join(name for name, option in OPTIONS.items() if option.only_shows)
+    + r"|-[vqsl]+|-r.*|--(basetemp|html|self-contained-html|report-log|alluredir|benchmark-json|deselect|junit.*"
+    r"|(cov|ignore|json-report)(-.*)?)"
 )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from gpumatrix.agent.node_ids import in_both
 from gpumatrix.errors import GpumatrixError, UsageError
 from gpumatrix.events import json_files
 from gpumatrix.events import types as events
@@ -19,7 +20,7 @@ from gpumatrix.matrix.model import Matrix
 from gpumatrix.output.folder import LOGS
 from gpumatrix.output.runs import runs_in
 from gpumatrix.planning.collected import Test
-from gpumatrix.planning.selection import CellKey, Choice
+from gpumatrix.planning.selection import CellKey, Choice, select
 from gpumatrix.planning.shards import Plan
 from gpumatrix.reports.progress import Progress
 from gpumatrix.request import Request
@@ -41,6 +42,14 @@ def remembered_failures(runs: Sequence[Run], matrix: Matrix) -> Failures:
     remembered = remembered_after(runs[0], judge_cells(runs, Criteria())) if runs else {}
     cells = {(target, group.name) for group in matrix.groups.values() for target in group.targets}
     return {cell: tests for cell, tests in remembered.items() if cell in cells}
+
+
+def failures_within(request: Request, matrix: Matrix, failures: Failures) -> Failures:
+    """Those in the cells, files and tests that the request names."""
+    selection = request.selection_in(matrix)
+    cells = {choice.key for choice in select(matrix, replace(selection, optional=True)) if choice.state == "selected"}
+    named = in_both(selection.narrowing.tests or [EVERYTHING], selection.narrowing.paths or [EVERYTHING])
+    return {cell: tests for cell, tests in failures.items() if cell in cells and in_both(named, [t.id for t in tests])}
 
 
 def earlier_runs(folder: Path, request: Request) -> list[Run]:

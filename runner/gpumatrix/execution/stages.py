@@ -7,7 +7,7 @@ import importlib
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gpumatrix.causes.classify import Causes
@@ -113,7 +113,9 @@ def read_earlier_run(inputs: RunInputs) -> EarlierRun:
     if request.resume:
         return EarlierRun(request, runs, {})
     failures = rerun.remembered_failures(runs, inputs.matrix)
-    if request.failed:
+    if request.last_failed and (wanted := rerun.failures_within(request, inputs.matrix, failures)):
+        request = rerun.narrowed_to_failures(replace(request, failed=True), inputs.out, runs, wanted)
+    elif request.failed:
         request = rerun.narrowed_to_failures(request, inputs.out, runs, failures)
     return EarlierRun(request, [], failures)
 

@@ -8,17 +8,18 @@ import shlex
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from gpumatrix.planning.pytest_options import OPTIONS
+
 # pytest's command lines
 
 _PYTHON = re.compile(r"python[0-9.]*")
-TAKES_NOTHING = re.compile(
-    r"-[vqsxl]+|-[^-].+|--(verbose|quiet|showlocals|full-trace|runxfail|exitfirst|pyargs|forked|doctest-modules"
-    r"|continue-on-collection-errors|lf|ff|no-.*|disable-.*|strict.*)",
-    re.DOTALL,
+_WITH_VALUE, _WITHOUT_VALUE = (
+    "|".join(name for name, option in OPTIONS.items() if option.takes_value is wanted) for wanted in (True, False)
 )
+# Both also know some plugins' options.
+TAKES_NOTHING = re.compile(rf"{_WITHOUT_VALUE}|-[^-].+|--(forked|no-.*|disable-.*|strict.*)", re.DOTALL)
 TAKES_A_VALUE = re.compile(
-    r"-[vqsxl]*[ckmnoprW]|--(basetemp|config-file|confcutdir|cov|cov-config|cov-report|deselect|dist|durations|ignore"
-    r"|ignore-glob|import-mode|junit-?xml|log-file|maxfail|rootdir|tb|timeout)"
+    rf"{_WITH_VALUE}|-[vqsxl]+[ckmnoprW]|--(cov|cov-config|cov-report|cov-fail-under|timeout|reruns)"
 )
 
 
