@@ -32,6 +32,7 @@ class Request:
     baseline: Path | None = None
     deadline: float | None = None  # seconds
     out: Path | None = None
+    cache: Path | None = None
     strict: bool = False
     resume: bool = False
     failed: bool = False

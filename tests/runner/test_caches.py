@@ -1,24 +1,31 @@
 """A kept cache never changes a result, and stays warm while nothing changes."""
 
 import importlib.util
+import json
 import os
 import sys
 import time
 
 import pytest
 
+from gpumatrix.agent.compilers import COMPILERS
+from gpumatrix.checkout.imports import joined_by_imports
 from support.project import wait_for
 from support.services import apptainer_env
 
-# A compiler that never looks at the code again.
+# A compiler that never looks at the code again, in a suite that may register a custom op.
 COMPILES = """
+    def custom_op(): from lib import helper
     def test_compiles():
         for name in ("TORCHINDUCTOR_CACHE_DIR", "CUPY_CACHE_DIR"):
             kept = Path(os.environ[name], "kernel")
             with open("found", "a") as file: print("warm" if kept.exists() else "cold", file=file)
-            kept.parent.mkdir(exist_ok=True)
             kept.touch()
         while os.path.exists("wait"): time.sleep(0.02)
+"""
+INSTALLS = """
+    import os, site
+    os.mkdir(site.getsitepackages()[0] + "/ops-" + open("../newest").read() + ".dist-info")
 """
 PACKAGING = """
 [project]
@@ -28,6 +35,7 @@ version = "1"
 packages = ["lib"]
 shared-scripts = {"bin/factor-script" = "factor-script"}
 """
+STORE = "cache/gpumatrix/caches/compilers"
 WARM, COLD, ONLY_NATIVE_WARM = ["warm", "warm"], ["cold", "cold"], ["cold", "warm"]
 
 
@@ -52,6 +60,7 @@ def test_a_cache_is_warm_until_the_code_changes(request, tmp_path_factory, runti
     project.write("lib/helper.py", "FACTOR = 2")
     assert found(project) == COLD
     project.write("README.md", "Prose.")
+    project.write("lib/kernels.py", "# which no custom op reaches")
     project.write("lib/helper.py", "FACTOR = 2")
     project.commit()
     assert found(project) == WARM
@@ -82,23 +91,40 @@ def test_a_change_outside_the_source_empties_it_too(project):
     assert found(project) == WARM
 
 
-def test_groups_and_entries_share_none_and_scripts_keep_none(project):
+def test_groups_and_entries_share_none_and_unknown_scripts_keep_none(project):
     entries = [{"name": mode, "tests": "tests", "env": {"MODE": mode}} for mode in "ab"]
-    project.matrix({"groups": {"entries": {"tests": entries}, "installs": {"tests": "tests", "setup": "true"}}})
+    groups = {
+        "entries": {"tests": entries},
+        "exports": {"commands": ["export MODE=c", "A=1 python -m pytest tests 2>&1"]},
+        "fetches": {"tests": "tests", "setup": "true && git --version"},
+    }
+    project.matrix({"groups": groups})
     project.suite(COMPILES)
-    assert found(project) == COLD * 3
-    assert [found(project, "--group", group) for group in ("entries", "installs")] == [WARM * 2, COLD]
+    assert found(project) == COLD * 4
+    assert [found(project, "--group", group) for group in groups] == [WARM * 2, WARM, COLD]
+
+
+@pytest.mark.slow
+def test_what_setup_installs_is_part_of_the_key(project):
+    project.write("install.py", INSTALLS)
+    project.matrix(setup="python install.py")
+    project.suite(COMPILES)
+    seen = []
+    for version in "112":
+        project.write("../newest", version)
+        seen.append(found(project))
+    assert seen == [COLD, WARM, COLD]
 
 
 @pytest.mark.parametrize("ending", ["edited", "killed"])
 def test_a_cache_is_not_trusted_after_an_edit_or_a_kill_during_its_run(project, ending):
     project.suite(COMPILES)
-    project.write("helper.py", "FACTOR = 2")
+    project.write("lib/helper.py", "FACTOR = 2")
     project.write("wait", "")
     running = project.start("run", "--out", "out")
     wait_for(lambda: len(project.lines("found")) == 2)
     if ending == "edited":
-        project.write("helper.py", "FACTOR = 3")
+        project.write("lib/helper.py", "FACTOR = 3")
     else:
         running.kill()
     (project.root / "wait").unlink()
@@ -121,12 +147,75 @@ def test_two_runs_at_once_have_a_folder_each(project):
 def test_a_folder_that_no_run_has_used_for_weeks_is_removed(project):
     project.suite(COMPILES)
     found(project)
-    store = project.root.parent / "cache/gpumatrix/caches/keyed"
-    (old,) = store.iterdir()
+    (old,) = (key.parent for key in project.root.parent.glob(f"{STORE}/*/cupy.key"))
     os.utime(old, (time.time() - 15 * 24 * 3600,) * 2)
     project.matrix({"groups": {"renamed": {"tests": "tests"}}})
     found(project)
-    assert (old.exists(), len(list(store.iterdir()))) == (False, 1)
+    assert (old.exists(), len(list(old.parent.glob("*/cupy.key")))) == (False, 1)
+
+
+def test_past_the_size_limit_the_oldest_kernels_go_whole_and_clean_removes_the_rest(project):
+    project.suite("""
+        def test_compiles():
+            for days, kernel in enumerate(("new", "old", "older")):
+                for part in ("code", "facts"):
+                    file = Path(os.environ["TRITON_CACHE_DIR"], kernel, part)
+                    file.parent.mkdir(exist_ok=True)
+                    file.write_bytes(bytes(1000))
+                    os.utime(file, (time.time() - days * 86400,) * 2)
+    """)
+
+    def kept():
+        files = project.root.parent.glob(f"{STORE}/*/*/triton/*/*/*")
+        return sorted(f"{file.parent.name}/{file.name}" for file in files)
+
+    project.env["GPUMATRIX_CACHE_SIZE"] = "5kB"
+    assert project.run().code == 0
+    assert kept() == ["new/code", "new/facts", "old/code", "old/facts"]
+    project.env["GPUMATRIX_CACHE_SIZE"] = "much"
+    assert "GPUMATRIX_CACHE_SIZE: expected a size" in (refused := project.run()).output and refused.code == 2
+    assert (project.call("clean").code, len(kept())) == (0, 4)
+    assert (project.call("clean", "--caches").code, kept()) == (0, [])
+
+
+def test_what_a_killed_builder_has_left_is_gone_by_the_next_run(project):
+    project.suite("""
+        import shutil
+        def test_builds():
+            top = Path(os.environ["TORCH_EXTENSIONS_DIR"])
+            Path("found").write_text(" ".join(sorted(os.listdir(top))))
+            for name in ("whole", "locked", "cut"):
+                (top / name).mkdir(exist_ok=True)
+                shutil.copyfile(sys.executable, top / name / "ops.so")
+            (top / "locked/lock").touch()
+            os.truncate(top / "cut/ops.so", 1000)
+    """)
+    assert [found(project), found(project)] == [[], ["whole"]]
+
+
+def test_every_compiler_gets_a_folder_under_the_users_cache(project):
+    project.env |= {"NUMBA_CACHE_DIR": "/stale", "CCACHE_DIR": "/mine"}
+    project.matrix(env={"CUPY_CACHE_DIR": "/chosen"})
+    project.suite("import json\ndef test_it(): Path('found').write_text(json.dumps(dict(os.environ)))")
+    env = json.loads(found(project)[0])
+    assert (env["CCACHE_DIR"], env["CUPY_CACHE_DIR"]) == ("/mine", "/chosen")
+    folders = [env[each.variable] for each in COMPILERS if each.folder not in ("ccache", "cupy")]
+    assert all(folder.startswith(project.env["XDG_CACHE_HOME"]) and os.path.isdir(folder) for folder in folders)
+    assert "JAX_COMPILATION_CACHE_MAX_SIZE" in env  # without which it takes no lock
+
+
+@pytest.mark.parametrize(
+    ("ops", "joined"),
+    [
+        ("from . import (\n  maths,\n)", "lib/maths.py lib/__init__.py user.py fakes.py"),
+        ("import importlib; importlib.import_module(name)", "lib/maths.py lib/__init__.py user.py fakes.py other.py"),
+        ("", "lib/__init__.py user.py fakes.py"),
+    ],
+)
+def test_a_custom_op_depends_on_what_it_imports_and_on_what_its_importers_may_hand_it(ops, joined):
+    sources = {"lib/ops.py": ops, "user.py": "import fakes\nfrom lib.ops import register", "other.py": "import fakes"}
+    sources |= dict.fromkeys(("lib/__init__.py", "lib/maths.py", "fakes.py"), "")
+    assert joined_by_imports(["lib/ops.py"], sources) == {"lib/ops.py", *joined.split()}
 
 
 @needs("torch")
@@ -171,6 +260,6 @@ def test_an_untracked_file_that_the_build_reads_installs_the_project_again(proje
 
 
 def test_a_store_that_cannot_be_used_costs_only_warmth(project):
-    project.write("../cache/gpumatrix/caches/keyed", "a file in the folder's place")
+    project.write(f"../{STORE}", "a file in the folder's place")
     project.suite(COMPILES)
     assert [found(project), found(project)] == [COLD, COLD]

@@ -92,12 +92,12 @@ def test_the_container(bench, monkeypatch):
     assert (bench.root / "made").read_text() == "made\n"
     ask(container, f"! touch deep/data/new && ! touch /gpumatrix/agent/new && ! test -e {bench.folder}")
     assert ask(container, 'echo "[$LEAK][${CUDA_VISIBLE_DEVICES-unset}]"; cat /proc/1/comm') == "[][]\nappinit"
-    ask(container, "touch ~/new /tmp/new $PIP_CACHE_DIR/new $TRITON_CACHE_DIR/kept ~/.cache/mine/kept")
+    ask(container, "touch ~/new /tmp/new $PIP_CACHE_DIR/new $TORCH_HOME/kept ~/.cache/mine/kept")
     assert ask(container, "head -c 3000000 /dev/zero | tr '\\0' x") == "x" * 3_000_000
     assert container.stop(30) == container.stop(0) == ContainerExit(0)
 
     container = runtime.start(bench.launch(network="none"))
-    ask(container, "ls $TRITON_CACHE_DIR/kept ~/.cache/mine/kept && ! ls ~/new && ! ls /tmp/new")
+    ask(container, "ls $TORCH_HOME/kept ~/.cache/mine/kept && ! ls ~/new && ! ls /tmp/new")
     assert ask(container, "tail -n +3 /proc/net/dev | cut -d: -f1") == "lo"
     tell(container, "print('last'); sys.exit('went wrong')")
     assert (read_all(container), container.stop(30)) == (b"last\n", ContainerExit(1, detail="went wrong"))

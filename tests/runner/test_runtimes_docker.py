@@ -179,7 +179,7 @@ def test_it_runs_as_the_caller_with_a_home_and_lasting_caches(bench):
     write(bench.folder / "cache/huggingface/hub/model", "weights ")
     write(bench.folder / "cache/huggingface/token", "secret")
     runtime = bench.give_away(caches=("~/.cache/mine", "/var/cache/other"))
-    folders = "$HF_HOME $TORCH_HOME $TRITON_CACHE_DIR $CUDA_CACHE_PATH $PIP_CACHE_DIR/wheels"
+    folders = "$HF_HOME $TORCH_HOME $PIP_CACHE_DIR/wheels"
     folders += " ~/.cache/mine /var/cache/other"
     container = runtime.start(bench.launch())
     who = ask(container, "id -u; id -G; python3 -c 'import getpass; print(getpass.getuser())'")

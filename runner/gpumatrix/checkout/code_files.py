@@ -1,10 +1,13 @@
-"""Stamps each file that a cell's tests may run, so that a cache can tell when the code has changed."""
+"""Lists the files that a cell's tests may run, by name and content, so that a cache can tell when code has changed."""
 
 from __future__ import annotations
 
+import base64
+import functools
 import hashlib
 import json
 import os
+import stat
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -16,13 +19,18 @@ from gpumatrix.checkout.git import tracked_files
 from gpumatrix.events.log import FILE_NAME
 
 # Tests write files too, so of those that git does not track only these count.
-_SOURCE = (".py", ".pyx", ".so", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".inl", ".ptx", ".cubin", ".pth")
+_HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc")
+_SOURCE = (*_HEADERS, ".py", ".pyx", ".so", ".c", ".cc", ".cpp", ".cxx", ".cu", ".ptx", ".cubin")
 _CODE = (*_SOURCE, ".toml", ".ini", ".cfg", ".yaml", ".yml", ".json", ".jinja")
 _LEFT_OUT = (".md", ".rst", ".pyc")
-_NEVER_CODE = ("__pycache__", "node_modules")
-_LARGEST_READ = 1 << 20
+_NEVER_CODE = ("__pycache__", "node_modules", ".dist-info", ".egg-info")
+_OUR_MANIFEST = "_gpumatrix_project.json"  # holds the checkout's path
 _MOST_FILES = 500_000
-_SEARCH_PATH = "import json, sys; print(json.dumps(sys.path))"
+_SEARCH_PATH = """
+import json, os, sys
+library = os.path.dirname(os.__file__)
+print(json.dumps([path for path in sys.path if path not in ("", library, os.path.join(library, "lib-dynload"))]))
+"""
 
 
 class UnknownCode(Exception):
@@ -31,36 +39,51 @@ class UnknownCode(Exception):
 
 @dataclass(frozen=True)
 class CodeFiles:
-    stamps: dict[str, str]
-    last_change: float
+    """Paths by names that do not depend on where the folders lie. A file that cannot be read counts as empty."""
+
+    own: dict[str, str]  # the checkout's
+    others: dict[str, str]  # those elsewhere, less the files that are as their package installed them
+
+    def read(self, name: str) -> bytes:
+        with suppress(OSError):
+            if os.path.isfile(self.own[name]):
+                return Path(self.own[name]).read_bytes()
+        return b""
+
+    def digest(self, name: str) -> str:
+        return _digest(self.own.get(name) or self.others[name])
+
+    def last_change(self, names: Iterable[str]) -> float:
+        times = [0.0]
+        for name in names:
+            with suppress(OSError):
+                times.append(os.stat(self.own.get(name) or self.others[name]).st_ctime)
+        return max(times)
 
 
-def read_code_files(checkout: Path, elsewhere: Sequence[Path]) -> CodeFiles:
-    """The checkout's go by content, so that a fresh clone is no change. The others are too many to read."""
+def list_code_files(checkout: Path, elsewhere: Sequence[Path]) -> CodeFiles:
     visited: set[str] = set()
-    tracked = tracked_files(checkout)
-    own = {str(checkout / name) for name in tracked if not name.endswith(_LEFT_OUT)} | {*_code_in([checkout], visited)}
-    stamps, last_change = {}, 0.0
-    for path in (*own, *_code_in(elsewhere, visited)):
-        with suppress(OSError):  # then no test can read it either
-            status = os.stat(path)
-            is_read = path in own and status.st_size <= _LARGEST_READ and os.path.isfile(path)
-            if is_read:
-                stamps[path] = hashlib.sha256(Path(path).read_bytes()).hexdigest()
-            else:
-                stamps[path] = f"{status.st_size} {status.st_mtime_ns}"
-            last_change = max(last_change, status.st_ctime)
-    return CodeFiles(stamps, last_change)
+    names = {name for name in tracked_files(checkout) if not name.endswith(_LEFT_OUT)} | {*_code_in(checkout, visited)}
+    others: dict[str, str] = {}
+    for number, top in enumerate(elsewhere):
+        if top.is_file():
+            others[f"/{number}"] = str(top)
+            continue
+        installed = _installed_in(top)
+        for name in _code_in(top, visited):
+            if name != _OUR_MANIFEST and not _is_as_installed(f"{top}/{name}", installed.get(name)):
+                others[f"/{number}/{name}"] = f"{top}/{name}"
+    return CodeFiles({name: f"{checkout}/{name}" for name in names}, others)
 
 
 def importable_folders(python: str) -> list[Path]:
-    """Those on its path, and the projects that are installed there in editable form."""
+    """Those on its path but the standard library, and the projects that are installed there in editable form."""
     try:
         done = subprocess.run([python, "-c", _SEARCH_PATH], stdin=subprocess.DEVNULL, capture_output=True, timeout=60)
-        folders = [Path(folder) for folder in json.loads(done.stdout.splitlines()[-1]) if folder]
+        folders = [Path(folder) for folder in json.loads(done.stdout.splitlines()[-1])]
     except (OSError, subprocess.TimeoutExpired, ValueError, IndexError) as error:
         raise UnknownCode from error
-    for origin in [file for folder in folders for file in folder.glob("*.dist-info/direct_url.json")]:
+    for origin in sorted(file for folder in folders for file in folder.glob("*.dist-info/direct_url.json")):
         with suppress(OSError, ValueError, KeyError):
             said = json.loads(origin.read_bytes())
             if said["dir_info"]["editable"]:
@@ -68,22 +91,56 @@ def importable_folders(python: str) -> list[Path]:
     return folders
 
 
-def _code_in(tops: Iterable[Path], visited: set[str]) -> Iterator[str]:
-    count = 0
-    for top in map(str, tops):
-        if os.path.isfile(top):
-            yield top
-        for folder, folders, files in os.walk(top, followlinks=True):
-            if (count := count + len(files) + 1) > _MOST_FILES:
-                raise UnknownCode
-            real = os.path.realpath(folder)
-            is_foreign = "pyvenv.cfg" in files or "conda-meta" in folders or _holds_reports(files)
-            if real in visited or (is_foreign and folder != top):
-                folders.clear()
-                continue
-            visited.add(real)
-            folders[:] = sorted(name for name in folders if not name.startswith(".") and name not in _NEVER_CODE)
-            yield from (os.path.join(folder, name) for name in files if name.endswith(_CODE) and name[0] != ".")
+def _installed_in(folder: Path) -> dict[str, tuple[str, float]]:
+    """Each file's digest and time of installation, by its package's record."""
+    found = {}
+    for record in folder.glob("*.dist-info/RECORD"):
+        with suppress(OSError):
+            when = record.stat().st_mtime
+            for line in record.read_text("utf-8", "surrogateescape").splitlines():
+                name, _, rest = line.partition(",sha256=")
+                found[name] = rest.partition(",")[0], when
+    return found
+
+
+def _is_as_installed(path: str, record: tuple[str, float] | None) -> bool:
+    with suppress(OSError):
+        return record is not None and (os.stat(path).st_mtime <= record[1] or _digest(path) == record[0])
+    return False
+
+
+def _digest(path: str) -> str:
+    """In the form that a package's record has."""
+    with suppress(OSError):
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode):
+            return _read_digest(path, status.st_ino, status.st_size, status.st_ctime_ns)
+    return ""
+
+
+@functools.cache
+def _read_digest(path: str, *signs_of_change: int) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
+
+
+def _code_in(top: Path, visited: set[str]) -> Iterator[str]:
+    count, start = 0, os.path.join(top, "")
+    for folder, folders, files in os.walk(start, followlinks=True):
+        if (count := count + len(files) + 1) > _MOST_FILES:
+            raise UnknownCode
+        real = os.path.realpath(folder)
+        is_foreign = "pyvenv.cfg" in files or "conda-meta" in folders or _holds_reports(files)
+        if real in visited or (is_foreign and folder != start):
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith(".") and not name.endswith(_NEVER_CODE))
+        inside = os.path.join(folder, "")[len(start) :]
+        yield from (inside + name for name in files if name.endswith(_CODE) and name[0] != ".")
 
 
 def _holds_reports(files: Sequence[str]) -> bool:

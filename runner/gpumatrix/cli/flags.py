@@ -67,6 +67,10 @@ def add_reporting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--out", type=path, metavar="DIR", help="where the reports go (default: under .gpumatrix/)")
 
 
+def add_cache(parser: argparse.ArgumentParser, text: str = "read and renew compiled kernels in this folder") -> None:
+    parser.add_argument("--cache", type=path, metavar="DIR", help=text)
+
+
 def add_ci_plan(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ci-plan", type=path, metavar="DIR", help="in a pipeline: follow what `ci --start` decided")
 

@@ -22,6 +22,7 @@ _IN_USE = 409  # the engine's answer
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", help="also other projects' images and containers, anybody's")
+    parser.add_argument("--caches", action="store_true", help="also the compilers' caches, which projects share")
     parser.add_argument("--dry-run", action="store_true", help="list them, and remove nothing")
 
 
@@ -40,7 +41,7 @@ def main(options: argparse.Namespace) -> ExitCode:
     code = ExitCode.GREEN
     verb = "would remove" if dry_run else "removed"
     with contextlib.ExitStack() as stack:
-        for found in list(_find(matrix, every_project, stack)):
+        for found in [*_find(matrix, every_project, stack), *(_caches(matrix) if options.caches else ())]:
             reason = found.in_use
             try:
                 if reason is None and not dry_run:
@@ -57,6 +58,13 @@ def main(options: argparse.Namespace) -> ExitCode:
     counts = ", ".join(plural(count, kind) for kind, count in (+removed).items())
     say(f"{verb.capitalize()} {counts or 'nothing'}.")
     return code
+
+
+def _caches(matrix: Matrix | None) -> Iterator[Leftover]:
+    from gpumatrix.caches import store
+    from gpumatrix.runtimes.caches import cache_store, usual_store
+
+    return store.leftovers((cache_store(matrix) if matrix else usual_store()) / store.FOLDER)
 
 
 def _find(matrix: Matrix | None, every_project: bool, stack: contextlib.ExitStack) -> Iterator[Leftover]:

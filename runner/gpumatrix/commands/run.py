@@ -24,6 +24,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_scheduling(parser)
     flags.add_runtime(parser)
     flags.add_env(parser)
+    flags.add_cache(parser)
     flags.add_reporting(parser)
     parser.add_argument("--case", metavar="DIGEST", help="from a repro command: the case of --test with these values")
     parser.add_argument("--resume", action="store_true", help="run only what the run in --out did not finish")

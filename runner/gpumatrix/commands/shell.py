@@ -32,6 +32,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
+    from gpumatrix.caches.cells import caches_for_shell
     from gpumatrix.cli.to_request import to_request
     from gpumatrix.execution.images import prepare_images
     from gpumatrix.execution.jobs import secrets_of
@@ -40,7 +41,6 @@ def main(options: argparse.Namespace) -> int:
     from gpumatrix.hardware.leases import Leases
     from gpumatrix.planning.selection import wanted_on
     from gpumatrix.reports.progress import open_progress
-    from gpumatrix.runtimes.caches import throwaway_caches
     from gpumatrix.scheduling.sessions import environment
 
     request = to_request(options)
@@ -61,7 +61,7 @@ def main(options: argparse.Namespace) -> int:
                 raise image
             gpus = _wait_for_gpus(choice, leases, progress)
             env = environment(choice, secrets_of(group, progress.say))
-        with throwaway_caches(matrix) as caches:  # the code is edited while a shell is open
+        with caches_for_shell(runtime) as caches:
             return runtime.shell(launch_for(choice, image, gpus, caches), _script(group), env)
 
 

@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from queue import Empty
 
 from gpumatrix.causes.classify import Causes
@@ -32,8 +33,9 @@ def run_jobs(
     stop: threading.Event,
     save: Callable[[], None] = lambda: None,
     max_failures: int | None = None,
+    cache: Path | None = None,
 ) -> None:
-    with LocalMachine(runtime, [job.choice for job in jobs], progress) as machine:
+    with LocalMachine(runtime, [job.choice for job in jobs], progress, cache) as machine:
         scheduler = Scheduler(jobs, World(machine, journal, causes, time.monotonic), max_failures)
         while not scheduler.done and not stop.is_set():
             with contextlib.suppress(Empty):

@@ -13,6 +13,7 @@ from queue import SimpleQueue
 
 from gpumatrix.agent.processes import available_ram_mib, cgroup_files, read_proc
 from gpumatrix.agent.protocol import FromHost, MessageReader, ToHost, encode
+from gpumatrix.caches.cells import CellCaches
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.hardware.gpus import Gpu, Usage
@@ -21,7 +22,7 @@ from gpumatrix.hardware.monitor import Monitor
 from gpumatrix.images.image import Image
 from gpumatrix.planning.selection import CellKey, Choice
 from gpumatrix.reports.progress import Progress
-from gpumatrix.runtimes.caches import KeyedCaches
+from gpumatrix.runtimes.caches import CompilerFolders
 from gpumatrix.runtimes.container import RunningContainer
 from gpumatrix.runtimes.interface import Launch, Runtime
 from gpumatrix.scheduling.ports import ContainerEnded, GpuSampled, ImageReady, Received, Update
@@ -32,7 +33,7 @@ _GRACE_SECONDS = 10.0  # the agent lets its processes unwind before it ends
 _MOST_UNREAD = 64  # past this an agent waits, so that a noisy suite cannot fill the host's memory
 
 
-def launch_for(choice: Choice, image: Image, gpus: Sequence[Gpu], caches: Path | None = None) -> Launch:
+def launch_for(choice: Choice, image: Image, gpus: Sequence[Gpu], caches: CompilerFolders | None = None) -> Launch:
     group = choice.group
     disposable, sanitized = bool(group.setup or group.commands), bool(group.sanitizer)
     env = environment(choice, {})
@@ -49,13 +50,13 @@ class _Link:
 
 
 class LocalMachine:
-    def __init__(self, runtime: Runtime, choices: Sequence[Choice], progress: Progress) -> None:
+    def __init__(self, runtime: Runtime, choices: Sequence[Choice], progress: Progress, cache: Path | None) -> None:
         self._runtime, self._progress = runtime, progress
         self._choices = {choice.key: choice for choice in choices}
         self._links: dict[int, _Link] = {}
         self._threads: list[threading.Thread] = []
         self._leases = Leases()
-        self._caches = KeyedCaches(runtime)
+        self._caches = CellCaches(runtime, cache, progress.say)
         self._monitor = Monitor()
         self._watched: frozenset[str] = frozenset()
         self._closing = threading.Event()
@@ -149,7 +150,7 @@ class LocalMachine:
     def _run_container(self, number: int, link: _Link, choice: Choice, gpus: Sequence[Gpu]) -> None:
         image = self.images[choice.key]
         try:
-            caches = self._caches.folder_for(choice.label, choice.group, image)
+            caches = self._caches.folders_for(choice, image)
             container = link.running = self._runtime.start(launch_for(choice, image, gpus, caches))
         except GpumatrixError as error:
             reason, _, detail = str(error).partition("\n")

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gpumatrix.caches.store import check_cache_settings
 from gpumatrix.causes.classify import Causes
 from gpumatrix.checkout.pytest_settings import settings_of_run
 from gpumatrix.checkout.state import read_state, record_activity, state_folder
@@ -96,6 +97,7 @@ class PytestFiles:
 
 def read_inputs(request: Request, progress: Progress) -> RunInputs:
     matrix = request.load_matrix()
+    check_cache_settings(request.cache)
     out = request.out or state_folder(matrix, "run")
     baseline, history = load_baseline(request.baseline), history_for(request.history, matrix, progress.say)
     return RunInputs(request, matrix, out, baseline, history, masker_for(matrix), progress)
@@ -173,7 +175,8 @@ def run_tests(
             if runtime is not None:
                 log.add(RuntimeEvent(runtime.name))
                 threading.Timer(_IDLE_AFTER, _import_ahead).start()
-                run_jobs(work.jobs, runtime, journal, causes, progress, stop, log.flush, inputs.request.max_failures)
+                limit, cache = inputs.request.max_failures, inputs.request.cache
+                run_jobs(work.jobs, runtime, journal, causes, progress, stop, log.flush, limit, cache)
         except InfrastructureError as error:
             problem = error
         if problem is not None:

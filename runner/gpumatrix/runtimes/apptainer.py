@@ -95,7 +95,7 @@ class ApptainerRuntime(Runtime):
         private = [Mount(scratch / name, place) for name, place in _PRIVATE.items()]
         home = "/root" if as_root else HOME_FOLDER
         folders = container_folders(
-            self.matrix, self._boot.parent, home, probe.env, private=private, keyed=launch.keyed_caches
+            self.matrix, self._boot.parent, home, probe.env, private=private, compiled=launch.caches
         )
         gpus = by_device_nodes(launch.gpus, self.matrix.mounts) if launch.gpus else NO_GPUS
 

@@ -1,63 +1,48 @@
-"""The folders that outlive a container: models, compiled kernels and pip's downloads.
-
-Some caches go stale when the code changes. Each cell gets its own of those, with a key for what they were made from.
-The key is taken away while the cache is in use, and written when the run ends. So a cache is not trusted after a run
-that was killed, or during which the code was edited. A cache that stays empty needs no key, and costs no time.
-"""
+"""The folders that outlive a container: models, pip's downloads, and where it finds the compilers' caches."""
 
 from __future__ import annotations
 
-import fcntl
-import functools
-import hashlib
-import itertools
 import os
-import re
 import tempfile
-import threading
-import time
-from collections.abc import Callable, Container, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import quote
 
-from gpumatrix.agent.plugins.gpu_libraries import KEYED, KeyedCache
-from gpumatrix.checkout.code_files import CodeFiles, UnknownCode, importable_folders, read_code_files
-from gpumatrix.checkout.files import project_top
-from gpumatrix.checkout.git import top_of_checkout
+from gpumatrix.agent.compilers import COMPILERS, KEPT
 from gpumatrix.errors import InfrastructureError
-from gpumatrix.images.image import Image
 from gpumatrix.images.store import user_cache
-from gpumatrix.matrix.model import Group, Matrix, Mount
-from gpumatrix.runtimes.caller import variables_without_secrets
-from gpumatrix.runtimes.interface import Runtime
-from gpumatrix.runtimes.scratch import remove_tree, scratch_folder
+from gpumatrix.matrix.model import Matrix, Mount
+from gpumatrix.runtimes.scratch import scratch_folder
 
 CACHE_FOLDER = "/gpumatrix/cache"
 
-_BUILT_IN = {
-    "HF_HOME": "huggingface",
-    "TORCH_HOME": "torch",
-    "TRITON_CACHE_DIR": "triton",
-    "CUDA_CACHE_PATH": "cuda",
-}
+_BUILT_IN = {"HF_HOME": "huggingface", "TORCH_HOME": "torch"}
 # pip refuses a cache whose top folder is another user's, so only what lies below that is shared.
 _PIP_FOLDERS = ("http", "http-v2", "wheels")
 
-_KEY_VERSION = 1
-_UNUSED_SECONDS = 14 * 24 * 3600
-# These tell one terminal or job from the next, and nothing about the code.
-_SESSION_VARIABLE = re.compile(
-    r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|DOCKER_CONFIG"
-    r"|(TERM|TMUX|SSH_|XDG_SESSION|DBUS_|VSCODE_|CI_|GITHUB_|RUNNER_|GITLAB_|BUILDKITE|SLURM).*"
-)
 
-_ReadCode = Callable[[Path, tuple[Path, ...]], CodeFiles]
+@dataclass(frozen=True)
+class CompilerFolders:
+    """They have a folder for each compiler, which the package `caches` fills and keeps."""
+
+    shared: Path
+    keyed: Path  # the cell's own, for the caches that can go stale
+    is_carried: bool = False  # under --cache
+    has_agent: bool = True  # which takes away a cache that is not safe with the packages that it finds
+
+    def variables(self, set_already: Container[str]) -> dict[str, str]:
+        wanted = (each for each in COMPILERS if each.variable not in set_already and (self.has_agent or not each.needs))
+        return {each.variable: str((self.keyed if each.key else self.shared) / each.folder) for each in wanted}
+
+
+def usual_store() -> Path:
+    return user_cache() / "gpumatrix" / "caches"
 
 
 def cache_store(matrix: Matrix) -> Path:
-    store = _usable(user_cache() / "gpumatrix" / "caches") or matrix.state_dir / "caches"
+    store = _usable(usual_store()) or matrix.state_dir / "caches"
     store.mkdir(mode=0o700, parents=True, exist_ok=True)
     return store
 
@@ -77,7 +62,7 @@ def throwaway_caches(matrix: Matrix) -> Iterator[Path]:
 
 
 def cache_mounts(
-    matrix: Matrix, home: str, set_by_image: Container[str], other_user: str | None, keyed: Path | None
+    matrix: Matrix, home: str, set_by_image: Container[str], other_user: str | None, compiled: CompilerFolders | None
 ) -> tuple[list[Mount], dict[str, str]]:
     """The mounts, with their folders made, and the variables that point at them. An image's own setting wins."""
     store = cache_store(matrix)
@@ -92,10 +77,12 @@ def cache_mounts(
     if "HF_HOME" in env and "HF_HUB_CACHE" not in set_by_image and not other_user and (hub := _usable(_hub_cache())):
         env["HF_HUB_CACHE"] = f"{CACHE_FOLDER}/huggingface-hub"
         folders[env["HF_HUB_CACHE"]] = hub
-    for cache in KEYED:
-        if keyed and cache.variable not in set_by_image:
-            env[cache.variable] = f"{CACHE_FOLDER}/{cache.folder}"
-            folders[env[cache.variable]] = keyed / cache.folder
+    if compiled:
+        inside = replace(compiled, shared=Path(CACHE_FOLDER, "shared", KEPT), keyed=Path(CACHE_FOLDER, "keyed", KEPT))
+        env |= inside.variables(set_by_image)
+        folders |= {str(inside.shared): compiled.shared, str(inside.keyed): compiled.keyed}
+        for path in compiled.variables(()).values() if other_user else ():
+            os.chmod(path, 0o777)
     for path in matrix.caches:
         folders[home + path[1:] if path.startswith("~/") else path] = store / "named" / quote(path, safe="")
     store.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -117,122 +104,3 @@ def _usable(folder: Path) -> Path | None:
     except OSError:
         return None
     return folder.resolve() if os.access(folder, os.W_OK) else None
-
-
-@dataclass(frozen=True)
-class _CellCaches:
-    place: Path  # holds the keys, which tests do not see
-    group: Group
-    image: Image
-    since: float
-
-    @property
-    def folder(self) -> Path:
-        return self.place / "caches"
-
-
-class KeyedCaches:
-    """Gives each cell a folder for the caches that can go stale, and empties those whose key has changed."""
-
-    def __init__(self, runtime: Runtime) -> None:
-        self._matrix = runtime.matrix
-        self._on_this_machine = runtime.name == "process"
-        self._cells: dict[str, _CellCaches] = {}
-        self._held = ExitStack()
-        self._guard = threading.Lock()
-
-    def folder_for(self, cell: str, group: Group, image: Image) -> Path:
-        """Ask as the cell starts, since the code may have changed while it waited."""
-        with self._guard:
-            if cell not in self._cells:
-                try:
-                    self._cells[cell] = self._open(self._take_place(cell), group, image)
-                except OSError:  # a folder that cannot be written or locked
-                    place = self._held.enter_context(throwaway_caches(self._matrix))
-                    self._cells[cell] = self._open(place, group, image)
-            return self._cells[cell].folder
-
-    def close(self) -> None:
-        read = functools.cache(read_code_files)
-        with self._guard, self._held:
-            for caches in self._cells.values():
-                for cache in KEYED:
-                    with suppress(OSError):
-                        if _has_files(caches.folder / cache.folder) and (key := self._key(caches, cache, read)):
-                            (caches.place / f"{cache.folder}.key").write_text(key)
-
-    def _take_place(self, cell: str) -> Path:
-        """Runs of one cell at the same time get one each."""
-        store = cache_store(self._matrix) / "keyed"
-        store.mkdir(exist_ok=True)
-        if not self._cells:
-            _remove_unused(store)
-        name = _digest([str(self._matrix.path), cell, self._on_this_machine])
-        places = (store / f"{name}-{number}" for number in itertools.count())
-        return next(place for place in places if _lock(place, self._held))
-
-    def _open(self, place: Path, group: Group, image: Image) -> _CellCaches:
-        caches, read = _CellCaches(place, group, image, time.time()), functools.cache(read_code_files)
-        for cache in KEYED:
-            folder, key = caches.folder / cache.folder, place / f"{cache.folder}.key"
-            is_fresh = key.exists() and key.read_text(errors="replace") == self._key(caches, cache, read)
-            key.unlink(missing_ok=True)
-            if not is_fresh and folder.exists() and any(folder.iterdir()):
-                # Moved first, since another user's files cannot be removed.
-                remove_tree(folder.rename(place / f"stale-{os.urandom(4).hex()}"))
-            folder.mkdir(parents=True, exist_ok=True)
-        return caches
-
-    def _key(self, caches: _CellCaches, cache: KeyedCache, read: _ReadCode) -> str | None:
-        group, image = caches.group, caches.image
-        if group.setup or group.commands:  # which may install anything
-            return None
-        top = project_top(self._matrix)
-        try:
-            code = read(top_of_checkout(top) or top, self._code_elsewhere(caches))
-        except UnknownCode:
-            return None
-        if code.last_change > caches.since:
-            return None
-        files = sorted(item for item in code.stamps.items() if cache.follows_python or not item[0].endswith(".py"))
-        inherited = variables_without_secrets(self._matrix) if self._on_this_machine else {}
-        variables = sorted(item for item in inherited.items() if not _SESSION_VARIABLE.fullmatch(item[0]))
-        settings = [image.reference, image.digest, image.env, group.env, group.entries, group.user, variables]
-        return f"{_KEY_VERSION} {_digest([settings, files])}\n"
-
-    def _code_elsewhere(self, caches: _CellCaches) -> tuple[Path, ...]:
-        """What the image's digest does not cover."""
-        if not self._on_this_machine:
-            return tuple(mount.source for mount in self._matrix.mounts)
-        named = (
-            self._matrix.root / entry.workdir / folder
-            for entry in caches.group.entries
-            for folder in entry.env.get("PYTHONPATH", "").split(os.pathsep)
-        )
-        return (*importable_folders(caches.image.reference), *named)
-
-
-def _lock(place: Path, held: ExitStack) -> bool:
-    place.mkdir(exist_ok=True)
-    with ExitStack() as stack, suppress(BlockingIOError):
-        fcntl.flock(stack.enter_context((place / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
-        os.utime(place)
-        held.push(stack.pop_all())
-        return True
-    return False
-
-
-def _remove_unused(store: Path) -> None:
-    """Such as those of a checkout that is gone."""
-    for place in store.iterdir():
-        with suppress(OSError), ExitStack() as held:
-            if time.time() - place.stat().st_mtime > _UNUSED_SECONDS and _lock(place, held):
-                remove_tree(place.rename(store / f"stale-{os.urandom(4).hex()}"))
-
-
-def _has_files(folder: Path) -> bool:
-    return any(files for _, _, files in os.walk(folder))
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(ascii(value).encode()).hexdigest()[:24]

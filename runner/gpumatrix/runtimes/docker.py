@@ -40,7 +40,7 @@ from gpumatrix.images.image import Image
 from gpumatrix.images.progress import BuildProgress
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Matrix, Mount, Target
-from gpumatrix.runtimes.caches import CACHE_FOLDER
+from gpumatrix.runtimes.caches import CACHE_FOLDER, CompilerFolders
 from gpumatrix.runtimes.caller import ROOT, Caller
 from gpumatrix.runtimes.container import (
     AGENT_FOLDER,
@@ -130,7 +130,7 @@ class DockerRuntime(Runtime):
         config = inspect_image(api, launch.image.digest or launch.image.reference).get("Config") or {}
         image_env = dict(line.partition("=")[::2] for line in config.get("Env") or ())
         return docker_setup(
-            self.matrix, self._engine, self._caller, launch.user, image_env, self._boot.parent, launch.keyed_caches
+            self.matrix, self._engine, self._caller, launch.user, image_env, self._boot.parent, launch.caches
         )
 
     @contextmanager
@@ -217,7 +217,7 @@ def docker_setup(
     user: str | None,
     image_env: Mapping[str, str],
     agent: Path,
-    keyed: Path | None = None,
+    compiled: CompilerFolders | None = None,
 ) -> DockerSetup:
     rootless = engine.has_security_option("rootless")
     # A rootless engine's root is the caller, and the caller's own id would be a stranger there.
@@ -236,7 +236,8 @@ def docker_setup(
     # Podman's default is 2,048 threads, which a few workers on a large machine exceed. Docker has none.
     if is_podman(engine.info) and (not rootless or engine.info.get("CgroupDriver") == "systemd"):
         host_config["PidsLimit"] = -1
-    folders = container_folders(matrix, agent, home, image_env, None if is_root or is_caller else who, keyed=keyed)
+    other_user = None if is_root or is_caller else who
+    folders = container_folders(matrix, agent, home, image_env, other_user, compiled=compiled)
     return DockerSetup(
         user=user or own,
         mounts=folders.mounts,

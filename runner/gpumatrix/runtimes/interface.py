@@ -19,6 +19,7 @@ from gpumatrix.images.image import Image
 from gpumatrix.images.progress import Cancellation
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Matrix, RuntimeName, Target
+from gpumatrix.runtimes.caches import CompilerFolders
 from gpumatrix.runtimes.container import BOOT_SCRIPT, RunningContainer
 
 
@@ -33,7 +34,7 @@ class Launch:
     memory_limit: int | None = None
     disposable: bool = False  # the group runs commands, and what they install must not outlive the container
     sanitized: bool = False  # its tests run under compute-sanitizer
-    keyed_caches: Path | None = None  # the cell's folder for the caches that can go stale
+    caches: CompilerFolders | None = None
     env: Mapping[str, str] = field(default_factory=dict)  # the cell's, which the agent is told later
 
 

@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from gpumatrix.checkout.files import paths_in_groups, project_top
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.matrix.model import Matrix, Mount
-from gpumatrix.runtimes.caches import cache_mounts
+from gpumatrix.runtimes.caches import CompilerFolders, cache_mounts
 from gpumatrix.runtimes.container import AGENT_FOLDER
 
 PROJECT_FOLDER = "/workspace"
@@ -34,7 +34,7 @@ def container_folders(
     image_env: Mapping[str, str],
     other_user: str | None = None,
     private: Sequence[Mount] = (),
-    keyed: Path | None = None,
+    compiled: CompilerFolders | None = None,
 ) -> ContainerFolders:
     """Makes the mount points within other mounts, which an engine would make as root and Apptainer not at all."""
     for mount in matrix.mounts:
@@ -42,7 +42,7 @@ def container_folders(
             raise InfrastructureError(f"`mounts` names {mount.source}, which does not exist. Make it, or correct it.")
     try:
         workdir, project = _checkout_mounts(matrix)
-        caches, env = cache_mounts(matrix, home, image_env, other_user, keyed)
+        caches, env = cache_mounts(matrix, home, image_env, other_user, compiled)
         by_place = {mount.destination: mount for mount in (*private, *caches, *project, *matrix.mounts)}
         mounts = (*by_place.values(), Mount(agent, AGENT_FOLDER, read_only=True))
         _make_mount_points(mounts)

@@ -11,7 +11,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from gpumatrix.agent.plugins.gpu_libraries import KEYED
+from gpumatrix.agent.compilers import COMPILERS
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.architectures import flags_on_this_machine
 from gpumatrix.images.build_venv import make_overlay, prepare_venv, with_project
@@ -19,7 +19,6 @@ from gpumatrix.images.image import Image
 from gpumatrix.images.progress import BuildProgress, Notice
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Matrix, Target
-from gpumatrix.runtimes.caches import cache_store
 from gpumatrix.runtimes.caller import ROOT, variables_without_secrets
 from gpumatrix.runtimes.container import BOOT_SCRIPT, ProcessContainer, RunningContainer, run_on_terminal, starting
 from gpumatrix.runtimes.interface import Launch, Runtime
@@ -139,12 +138,11 @@ def _refuse_unapplied_axis(target: Target, spec: ImageSpec, matrix: Matrix) -> N
 def _environment(matrix: Matrix, launch: Launch, python: str) -> dict[str, str]:
     env = {**variables_without_secrets(matrix), **launch.image.env}
     env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in launch.gpus)
-    if launch.keyed_caches:
-        env |= {cache.variable: str(launch.keyed_caches / cache.folder) for cache in KEYED}
-        # Triton's cache cannot go stale, but Inductor would move it into its own.
-        if not env.keys() & {"TRITON_CACHE_DIR", "TRITON_HOME"}:
-            with suppress(OSError):
-                env["TRITON_CACHE_DIR"] = str(cache_store(matrix) / "triton")
+    if launch.caches:
+        # The caller's own folder will do for a cache that cannot go stale, unless that is to be carried.
+        theirs = {each.variable for each in COMPILERS if each.variable in env and not each.key}
+        theirs |= {"TRITON_CACHE_DIR"} if "TRITON_HOME" in env else set()
+        env |= launch.caches.variables(() if launch.caches.is_carried else theirs)
     folders = dict.fromkeys(map(os.path.dirname, (python, launch.image.reference, *launch.image.below)))
     env["PATH"] = os.pathsep.join([*folders, env.get("PATH", os.defpath)])
     prefix = Path(python).parent.parent

@@ -1,4 +1,4 @@
-"""What the agent knows of torch, CuPy, JAX and their kin: builds, compiler caches, memory pools and random seeds.
+"""What the agent knows of torch, CuPy, JAX and their kin: builds, memory pools and random seeds.
 
 It imports none of them: that would be slow, and might start CUDA.
 """
@@ -12,7 +12,6 @@ import os
 import re
 import sys
 import types
-from collections.abc import Mapping
 from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
@@ -88,29 +87,6 @@ def build_in(folder: str) -> LibraryBuild | None:
         return LibraryBuild(f"jaxlib {beside['jaxlib']}", None)
     oldest = min(builds, key=lambda build: int(build.cuda or 0), default=None)
     return oldest and oldest._replace(is_certain=len({build.cuda for build in builds}) == 1)
-
-
-# Compilers whose caches miss some changes to the code. The host keeps their folders only while nothing changes.
-
-
-class KeyedCache(NamedTuple):
-    variable: str
-    folder: str
-    follows_python: bool  # an edit to a Python file can make it stale
-
-
-KEYED = (
-    KeyedCache("TORCHINDUCTOR_CACHE_DIR", "inductor", True),  # misses a custom op's backward and its fake
-    KeyedCache("VLLM_CACHE_ROOT", "vllm", True),  # holds an Inductor cache of its own
-    KeyedCache("NUMBA_CACHE_DIR", "numba", True),  # misses the functions that a kernel calls
-    KeyedCache("CUPY_CACHE_DIR", "cupy", False),  # misses the project's headers
-)
-
-
-def caches_apart(entry: int, environment: Mapping[str, str]) -> dict[str, str]:
-    """Folders for an entry whose variables may change what is compiled. One that the group chose stays."""
-    ours = {name: folder for name, *_ in KEYED if (folder := os.environ.get(name)) and folder == environment.get(name)}
-    return {name: os.path.join(folder, f"entry-{entry}") for name, folder in ours.items()}
 
 
 # Memory pools

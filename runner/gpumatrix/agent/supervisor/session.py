@@ -6,7 +6,7 @@ import json
 import os
 
 from .. import processes
-from ..plugins.gpu_libraries import caches_apart
+from ..compilers import own_folders
 from ..protocol import (
     WORKER_ID,
     ClosedMessage,
@@ -107,7 +107,7 @@ class SupervisedCommands(SupervisedSession):
         self, host: HostConnection, children: Children, message: OpenCommandsMessage, environment: dict[str, str]
     ) -> None:
         spec: CommandsSpec = {**message, "root": os.getcwd(), "scratch": children.scratch}
-        super().__init__(host, children, spec, environment)
+        super().__init__(host, children, spec, own_folders(environment, None))
         host.send({"op": "opened"})
 
 
@@ -116,8 +116,9 @@ class SupervisedPytest(SupervisedSession):
         self, host: HostConnection, children: Children, message: OpenPytestMessage, environment: dict[str, str]
     ) -> None:
         self._spec: PytestSpec = {**message, "root": os.getcwd(), "scratch": children.scratch, "controlled": False}
-        own_caches = caches_apart(message["entry"], environment) if message["env"] else {}
-        super().__init__(host, children, self._spec, {**environment, **own_caches})
+        super().__init__(
+            host, children, self._spec, own_folders(environment, message["entry"] if message["env"] else None)
+        )
         self._file: str | None = None  # the one being collected
         self._crashed_files: list[FileResult] = []
         self._collector: Child | None = None

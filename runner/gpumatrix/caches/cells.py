@@ -1,0 +1,195 @@
+"""Gives each cell of a run its folders for compilers, and keeps what they hold at the end.
+
+Caches that cannot go stale are shared. Each cell has its own of the others, with a key for what they were made from.
+The key is taken away while the cache is in use, and written when the run ends. So a cache is not trusted after a run
+that was killed, or during which the code was edited. A cache that stays empty needs no key, and costs no time.
+
+Under `--cache` the folders start empty, are filled from the carried folder alone, and are emptied at the end. So what
+a pull request has compiled on a machine never reaches the next job there.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpumatrix.agent.compilers import COMPILERS, KEPT, Compiler
+from gpumatrix.caches import store
+from gpumatrix.caches.entries import has_entries, remove_unfinished
+from gpumatrix.images.image import Image, content_address
+from gpumatrix.planning.selection import Choice
+from gpumatrix.runtimes.caches import CompilerFolders, cache_store, throwaway_caches
+from gpumatrix.runtimes.interface import Runtime
+
+if TYPE_CHECKING:
+    from gpumatrix.caches.carried import CarriedFolder, Restored
+    from gpumatrix.caches.keys import Keys
+
+_SHARED = tuple(compiler for compiler in COMPILERS if compiler.key is None)
+_KEYED = tuple(compiler for compiler in COMPILERS if compiler.key)
+
+_Digest = Callable[[Compiler], str | None]
+
+
+@dataclass
+class _Place:
+    path: Path  # holds the keys, which tests do not see
+    compilers: tuple[Compiler, ...]
+    choice: Choice
+    image: Image
+    since: float = field(default_factory=time.time)
+    keys: dict[str, str] = field(default_factory=dict)  # of the caches that started warm, by compiler
+    restored: dict[str, Restored] = field(default_factory=dict)
+
+    def folder(self, compiler: Compiler) -> Path:
+        return self.path / KEPT / compiler.folder
+
+
+class CellCaches:
+    def __init__(self, runtime: Runtime, carried: Path | None, say: Callable[[str], None]) -> None:
+        self._runtime, self._matrix, self._say = runtime, runtime.matrix, say
+        self._limit = store.size_limit()
+        self._places: dict[str, _Place] = {}
+        self._held = ExitStack()
+        self._guard = threading.Lock()
+        self._carried = None
+        if carried:
+            from gpumatrix.caches.carried import CarriedFolder
+
+            self._carried = CarriedFolder(carried, say)
+
+    def folders_for(self, choice: Choice, image: Image) -> CompilerFolders:
+        """Ask as the cell starts, since the code may have changed while it waited."""
+        scope = self._scope(choice) if self._carried else "shared"
+        # The path of a carried cache is the same for any checkout, since Inductor writes it into its files.
+        cell = _short(choice.label, self._runtime.name, scope if self._carried else str(self._matrix.path))
+        with self._guard:
+            started, before = time.monotonic(), self._count_restored()
+            shared = self._place(scope + (f"-{_short(user)}" if (user := choice.group.user) else ""), choice, image)
+            keyed = self._place(cell, choice, image, _KEYED)
+            if count := self._count_restored() - before:
+                self._say(f"cache: restored {count:,} entries for {choice.label} in {time.monotonic() - started:.1f} s")
+        return CompilerFolders(shared.path / KEPT, keyed.path / KEPT, is_carried=bool(self._carried))
+
+    def close(self) -> None:
+        with self._guard, self._held:
+            started = time.monotonic()
+            if count := sum(map(self._keep, self._places.values())):
+                self._say(f"cache: saved {count:,} new entries in {time.monotonic() - started:.1f} s")
+        with suppress(OSError):
+            if self._carried:
+                self._carried.tidy(self._limit)
+            if self._places:
+                store.trim(cache_store(self._matrix) / store.FOLDER, self._limit)
+
+    def _place(self, name: str, choice: Choice, image: Image, compilers: tuple[Compiler, ...] = _SHARED) -> _Place:
+        if name not in self._places:
+            take = store.take_place if self._carried or compilers is _KEYED else store.share_place
+            try:
+                path = take(cache_store(self._matrix) / store.FOLDER, name, self._held)
+                self._places[name] = self._fill(_Place(path, compilers, choice, image))
+            except OSError:  # a folder that cannot be written or locked
+                path = self._held.enter_context(throwaway_caches(self._matrix))
+                self._places[name] = self._fill(_Place(path, compilers, choice, image))
+        return self._places[name]
+
+    def _fill(self, place: _Place) -> _Place:
+        digest = self._digests(place)
+        if self._carried:
+            store.discard(place.path / KEPT)
+        for compiler in place.compilers:
+            folder, key = place.folder(compiler), place.path / f"{compiler.folder}.key"
+            if compiler.key and not self._carried:
+                if key.exists() and (known := key.read_text(errors="replace")) == digest(compiler):
+                    place.keys[compiler.folder] = known
+                elif has_entries(folder):
+                    store.discard(folder)
+                key.unlink(missing_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
+            if self._carried:
+                self._restore(self._carried, place, compiler, digest)
+        return place
+
+    def _restore(self, carried: CarriedFolder, place: _Place, compiler: Compiler, digest: _Digest) -> None:
+        start, folder = self._shelf(place, compiler), place.folder(compiler)
+        if not carried.has_shelves(start):
+            return
+        if (key := digest(compiler)) is None or not carried.has_shelves(start + key):
+            self._say(f"cache: {compiler.folder} starts cold in {place.choice.label}, as its code or settings are new")
+            return
+        place.keys[compiler.folder], place.restored[compiler.folder] = key, carried.restore(start + key, folder)
+        for inner, _, _ in os.walk(folder) if place.choice.group.user else ():
+            os.chmod(inner, 0o777)
+
+    def _keep(self, place: _Place) -> int:
+        """Returns how many entries it has added to the carried folder."""
+        digest, count = self._digests(place), 0
+        for compiler in place.compilers:
+            name, folder = compiler.folder, place.folder(compiler)
+            if not (compiler.key or self._carried) or not has_entries(folder):
+                continue
+            if (key := digest(compiler)) is None or key != place.keys.get(name, key):
+                continue
+            if compiler.key:
+                remove_unfinished(folder, compiler)
+            if self._carried:
+                count += self._carried.save(
+                    self._shelf(place, compiler) + key, folder, compiler, place.restored.get(name)
+                )
+            else:
+                with suppress(OSError):
+                    (place.path / f"{name}.key").write_text(key)
+        if self._carried:
+            with suppress(OSError):
+                store.discard(place.path / KEPT)
+        return count
+
+    def _digests(self, place: _Place) -> _Digest:
+        """For the code as it is now, which is read only if some key is asked for."""
+
+        @functools.cache
+        def keys() -> Keys:
+            from gpumatrix.caches.keys import Keys
+
+            return Keys(self._matrix, self._runtime.name, place.choice.group, place.image, place.since)
+
+        return lambda compiler: keys().digest(compiler.key) if compiler.key else "any"
+
+    def _scope(self, choice: Choice) -> str:
+        """The architecture and the toolchain, as far as the matrix tells them. The agent divides it further."""
+        spec = choice.group.images[choice.target.name]
+        gpus = "-".join(sorted({"sm{}{}".format(*gpu.capability) for gpu in choice.gpus})) or "cpu"
+        toolchain = _short(self._runtime.name == "process", spec.cuda, spec.python, spec.base, spec.stage)
+        return f"{platform.machine()}-{gpus}-{toolchain}"
+
+    def _shelf(self, place: _Place, compiler: Compiler) -> str:
+        """All of its name but the key."""
+        cell = f"-{_short(place.choice.label)}" if compiler.key else ""
+        return f"{self._scope(place.choice)}/{compiler.folder}{cell}@"
+
+    def _count_restored(self) -> int:
+        return sum(len(each.times) for place in self._places.values() for each in place.restored.values())
+
+
+@contextmanager
+def caches_for_shell(runtime: Runtime) -> Iterator[CompilerFolders]:
+    """The code is edited while a shell is open, so it keeps only what cannot go stale."""
+    with ExitStack() as held:
+        shared = keyed = held.enter_context(throwaway_caches(runtime.matrix))
+        with suppress(OSError):
+            shared = store.share_place(cache_store(runtime.matrix) / store.FOLDER, f"shell-{runtime.name}", held)
+        for compiler in COMPILERS:
+            (keyed if compiler.key else shared).joinpath(KEPT, compiler.folder).mkdir(parents=True, exist_ok=True)
+        yield CompilerFolders(shared / KEPT, keyed / KEPT, has_agent=False)
+
+
+def _short(*facts: object) -> str:
+    return content_address(facts, {})[:12]

@@ -1,0 +1,132 @@
+"""The key of a cache that can go stale: a digest of what its compiler may read, alike on every machine."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+
+from gpumatrix.agent.compilers import COMPILERS, Key
+from gpumatrix.checkout.code_files import CodeFiles, UnknownCode, importable_folders, list_code_files
+from gpumatrix.checkout.files import project_top
+from gpumatrix.checkout.git import top_of_checkout
+from gpumatrix.checkout.imports import joined_by_imports
+from gpumatrix.images.image import Image, content_address, identity
+from gpumatrix.matrix.model import Group, Matrix
+from gpumatrix.runtimes.caller import variables_without_secrets
+
+_VERSION = 2
+# No compiler includes these. Any other file may be a header.
+_NOT_NATIVE = (
+    *(".py", ".pyi", ".ipynb", ".toml", ".ini", ".cfg", ".yaml", ".yml", ".json", ".lock", ".csv", ".html", ".svg"),
+    *(".png", ".jpg", ".gif", ".pdf", ".npy", ".npz", ".pt", ".safetensors", ".gitignore"),
+)
+# These tell one machine, terminal or job from the next, and nothing about the code.
+_SESSION_VARIABLE = re.compile(
+    r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|DOCKER_CONFIG|HOME|HOSTNAME|USER|LOGNAME|MAIL|PATH|TMPDIR|PS1"
+    r"|VIRTUAL_ENV|PYTHONPYCACHEPREFIX|INVOCATION_ID|JOURNAL_STREAM|ImageVersion|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
+    r"|.*_VISIBLE_DEVICES|(TERM|TMUX|SSH_|XDG_|DBUS_|SYSTEMD_|VSCODE_|CI_|GITHUB_|ACTIONS_|RUNNER_|GITLAB_|BUILDKITE"
+    r"|SLURM|KUBERNETES_|GPUMATRIX_(SHARD|CACHE|CI_|OPTIONAL)).*"
+)
+_COMPILER_VARIABLE = re.compile(r"CC|CXX|CPATH|.*(FLAGS|INCLUDE|CUDA|NVCC|NVRTC|CUPY|TORCH|FLASHINFER|TILELANG|DG_).*")
+_TOOLS = ("cc", "c++", "g++", "nvcc")
+# Commands that bring no code, and for `setup` those whose work the agent sees in the list of packages.
+_HARMLESS = re.compile(r"(export|unset|set|cd|pwd|ls|echo|true|mkdir|nvidia-smi|pytest|python[\d.]*|torchrun)$")
+_INSTALLERS = re.compile(r"(pip[\d.]*|uv|conda|mamba|micromamba)$")
+
+
+class Keys:
+    """Of one cell, as things are at one moment."""
+
+    def __init__(self, matrix: Matrix, runtime: str, group: Group, image: Image, since: float) -> None:
+        self._matrix, self._runtime, self._group, self._image, self._since = matrix, runtime, group, image, since
+
+    def digest(self, key: Key) -> str | None:
+        """None if the code is unknown, or has changed since the cell started."""
+        if not _brings_no_code(self._group) or (code := self._code) is None:
+            return None
+        python = [name for name in code.own if name.endswith(".py")] if key.python is not None else []
+        texts = {name: code.read(name).decode("latin-1") for name in python}
+        matches = re.compile(key.python or "").search
+        counted = {name for name in python if matches(texts[name])}
+        is_wide = key.runs_python and bool(counted)
+        if is_wide:
+            counted = joined_by_imports(counted, texts)
+        counted |= {name for name in code.own if not name.endswith(".py" if is_wide else _NOT_NATIVE)}
+        counted |= {name for name in code.others if key.runs_python or not name.endswith(_NOT_NATIVE)}
+        files = sorted((name, code.digest(name)) for name in counted)
+        if code.last_change([*counted, *python]) > self._since:
+            return None
+        settings = ascii(self._settings(key)).replace(ascii(str(self._checkout))[1:-1], "")
+        return content_address([_VERSION, settings, files], {})
+
+    @cached_property
+    def _checkout(self) -> Path:
+        top = project_top(self._matrix)
+        return top_of_checkout(top) or top
+
+    @cached_property
+    def _code(self) -> CodeFiles | None:
+        try:
+            return list_code_files(self._checkout, self._code_elsewhere())
+        except UnknownCode:
+            return None
+
+    def _code_elsewhere(self) -> list[Path]:
+        """What the image does not cover."""
+        if self._runtime != "process":
+            return [mount.source for mount in self._matrix.mounts]
+        named = (
+            self._matrix.root / entry.workdir / folder
+            for entry in self._group.entries
+            for folder in entry.env.get("PYTHONPATH", "").split(os.pathsep)
+        )
+        return [*importable_folders(self._image.reference), *named]
+
+    def _settings(self, key: Key) -> list[object]:
+        group, image = self._group, self._image
+        entries = [(entry.env, entry.args, entry.workdir) for entry in group.entries]
+        settings = [image.env, group.env, entries, group.setup, group.commands, group.user, group.sanitizer]
+        if self._runtime != "process":
+            # Not the refresh: the agent sees what that has changed.
+            return [*settings, identity(image, self._runtime).partition("+")[0]]
+        replaced = {compiler.variable for compiler in COMPILERS}
+        variables = sorted(
+            (name, value)
+            for name, value in variables_without_secrets(self._matrix).items()
+            if not (name in replaced or _SESSION_VARIABLE.fullmatch(name))
+            and (key.runs_python or _COMPILER_VARIABLE.fullmatch(name))
+        )
+        tools = [(os.path.realpath(path), os.path.getsize(path)) for path in filter(None, map(shutil.which, _TOOLS))]
+        return [*settings, variables, tools]
+
+
+def _brings_no_code(group: Group) -> bool:
+    return _all_known(group.setup, may_install=True) and _all_known(group.commands, may_install=False)
+
+
+def _all_known(scripts: Iterable[str], *, may_install: bool) -> bool:
+    for script in scripts:
+        if "$(" in script or "`" in script:
+            return False
+        lexer = shlex.shlex(script.replace("\\\n", " ").replace("\n", " ; "), posix=True, punctuation_chars=";&|()")
+        lexer.whitespace_split, lexer.commenters = True, ""
+        try:
+            words = list(lexer)
+        except ValueError:
+            return False
+        if not may_install and any(_INSTALLERS.match(word) or word == "setup.py" for word in words):
+            return False
+        starts_command = True
+        for word in words:
+            if word and set(word) <= set(";&|()"):
+                starts_command = True
+            elif starts_command and not re.match(r"\w+=|\d$", word):  # a variable, or the end of 2>&1
+                if not (_HARMLESS.match(word) or _INSTALLERS.match(word)):
+                    return False
+                starts_command = False
+    return True

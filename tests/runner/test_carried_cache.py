@@ -1,0 +1,186 @@
+"""`run --cache DIR` carries compiled kernels to a fresh machine, and nothing in that folder can spoil a run."""
+
+import os
+import shutil
+import time
+
+import pytest
+
+from gpumatrix.agent.compilers import COMPILERS
+from gpumatrix.caches import packs
+from gpumatrix.caches.carried import TOP, CarriedFolder
+from support.project import Project, wait_for
+from support.services import apptainer_env
+
+# Each stores a kernel as its namesake does. Triton lists a kernel's files by their full paths.
+COMPILES = """
+    import json
+    def triton(name):
+        group = Path(os.environ["TRITON_CACHE_DIR"], name, "__grp__kernel.json")
+        if group.exists() and os.path.exists(code := json.loads(group.read_text())["child_paths"]["cubin"]):
+            return Path(code).read_text() == name * 1000
+        group.parent.mkdir(exist_ok=True)
+        group.with_name("cubin").write_text(name * 1000)
+        group.write_text(json.dumps({"child_paths": {"cubin": str(group.with_name("cubin"))}}))
+    def inductor(name, variable="TORCHINDUCTOR_CACHE_DIR"):
+        code = Path(os.environ[variable], name)
+        if code.exists(): return code.read_text() == name
+        code.write_text(name)
+    def cupy(name): return inductor(name, "CUPY_CACHE_DIR")
+
+    @pytest.mark.parametrize("name", "ab")
+    def test_kernel(name):
+        for compiler in (triton, inductor, cupy):
+            is_right = compiler(name)
+            assert is_right is not False
+            if is_right is None:
+                with open("compiled", "a") as file: print(compiler.__name__, file=file)
+        while os.path.exists("wait"): time.sleep(0.02)
+"""
+ALL = ["cupy", "inductor", "triton"]
+TRITON = COMPILERS[0]
+DAY = 24 * 3600
+
+
+def compiled(project, folder, *arguments):
+    (project.root / "compiled").unlink(missing_ok=True)
+    project.last = project.run("--cache", str(folder), *arguments)
+    assert project.last.code == 0, project.last
+    return sorted(set(project.lines("compiled")))
+
+
+def on_another_machine(project, folder):
+    folder.mkdir()
+    other = Project(folder, project.base_image)
+    shutil.copytree(project.root, other.root, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    shutil.rmtree(other.root / ".gpumatrix")
+    other.env = {**project.env, "XDG_CACHE_HOME": str(folder / "cache"), "HOSTNAME": "other"}
+    return other
+
+
+@pytest.mark.parametrize("runtime", ["process", "docker", pytest.param("apptainer", marks=pytest.mark.slow)])
+def test_a_fresh_checkout_compiles_only_what_an_edit_may_have_changed(request, tmp_path, tmp_path_factory, runtime):
+    first = request.getfixturevalue("project" if runtime == "process" else "in_docker")
+    if runtime == "apptainer":
+        first.env |= apptainer_env(first.env["PATH"], tmp_path_factory)
+    first.matrix({"runtime": runtime})
+    first.suite(COMPILES)
+    first.write("lib/kernels.py", "FACTOR = 2")
+    first.write("lib/ops.py", "from lib import backward\ndef define(): torch.library.custom_op")
+    first.write("lib/backward.py", "FACTOR = 2")
+    assert compiled(first, tmp_path / "saved") == ALL
+    assert "cache: saved 6 new entries" in first.last.output
+    folder = shutil.copytree(tmp_path / "saved", tmp_path / "fetched", copy_function=shutil.copyfile)
+    second = on_another_machine(first, tmp_path / "elsewhere")
+    second.write("lib/kernels.py", "FACTOR = 3")
+    assert compiled(second, folder) == []
+    assert "cache: restored 6 entries" in second.last.output and "saved" not in second.last.output
+    second.write("lib/backward.py", "FACTOR = 3")
+    assert compiled(second, folder) == ["inductor"]
+    assert "inductor starts cold" in second.last.output
+
+
+def test_shards_share_a_folder_at_once_and_the_machine_keeps_nothing_of_it(project, tmp_path):
+    project.suite(COMPILES.replace('"ab"', '"a"'))
+    project.suite(COMPILES.replace('"ab"', '"b"'), "tests/test_other.py")
+    project.write("wait", "")
+    runs = [project.start("run", f"--shard={n}/2", f"--cache={tmp_path}/kept", f"--out=out{n}") for n in (1, 2)]
+    wait_for(lambda: len(project.lines("compiled")) == 6)
+    (project.root / "wait").unlink()
+    assert [project.finish(run).code for run in runs] == [0, 0]
+    assert compiled(project, tmp_path / "kept") == []
+    assert compiled(project, tmp_path / "empty") == ALL
+    assert not list(tmp_path.glob("cache/**/cubin"))
+
+
+def test_a_damaged_or_foreign_folder_costs_only_warmth(project, tmp_path):
+    project.suite(COMPILES)
+    folder = tmp_path / "mine"
+    notes = project.write("../mine/notes.txt", "keep")
+    assert compiled(project, folder) == ALL
+    assert "holds no cache. Its files are left alone" in project.last.output
+
+    (cut,), (forged,) = folder.glob("*/*/triton*/*.pack"), folder.glob("*/*/cupy*/*.pack")
+    os.truncate(cut, cut.stat().st_size - 5)
+    outside = [f"{tmp_path}/outside", "../" * 20 + f"{tmp_path}/outside"]
+    for name in map(os.fsencode, outside):
+        entry = packs.PackedEntry(name, 0, [packs.PackedFile(name, 0, False, b"")])
+        packs.write_pack(packs.Pack("/".join(forged.parts[-3:-1]), [entry]), forged.parent, time.time())
+    assert compiled(project, folder) == ["triton"]
+    assert project.last.output.count("has damaged files, which are ignored") == 1
+
+    project.env["GPUMATRIX_CACHE_SIZE"] = "1b"
+    assert compiled(project, folder) == []
+    assert "damaged" not in project.last.output
+    assert (list(folder.rglob("*.pack")), notes.read_text(), (tmp_path / "outside").exists()) == ([], "keep", False)
+
+    refused = project.run("--cache", str(notes))
+    assert (refused.code, "is not a folder" in refused.output) == (2, True)
+
+
+class Shelf:
+    """Runs that use one shelf, each on a fresh machine."""
+
+    def __init__(self, tmp_path):
+        self.said = []
+        self.folder, self.work = CarriedFolder(tmp_path / "carried", self.said.append), tmp_path / "work"
+
+    def restore(self):
+        shutil.rmtree(self.work, ignore_errors=True)
+        self.work.mkdir()
+        self.restored = self.folder.restore("arch/triton@any", self.work)
+        return {str(file.relative_to(self.work)): file.read_text() for file in self.work.glob("*/*")}
+
+    def save(self, files, age=0):
+        for name, text in files.items():
+            (self.work / name).parent.mkdir(exist_ok=True)
+            (self.work / name).write_text(text)
+            os.utime(self.work / name, (time.time() - age,) * 2)
+        self.folder.save("arch/triton@any", self.work, TRITON, self.restored)
+
+    @property
+    def packs(self):
+        return list(self.folder.path.rglob("*.pack"))
+
+
+def test_two_versions_of_an_entry_are_never_mixed(tmp_path):
+    """numba numbers a function's files in the order in which it compiled them."""
+    one, other = Shelf(tmp_path), Shelf(tmp_path)
+    one.restore(), other.restore()
+    one.save({"f/index": "int, float", "f/1": "int", "f/2": "float"})
+    shutil.rmtree(one.work / "f")
+    other.save({"f/index": "float", "f/1": "float"})
+    assert one.restore() in (
+        {"f/index": "float", "f/1": "float"},
+        {"f/index": "int, float", "f/1": "int", "f/2": "float"},
+    )
+    assert one.said == other.said == []
+
+
+def test_packs_are_joined_without_what_no_run_has_used_for_weeks(tmp_path):
+    shelf = Shelf(tmp_path)
+    shelf.restore()
+    shelf.save({"unused/code": "1", "used/code": "2"}, age=20 * DAY)
+    shelf.restore()
+    for name, read in (("unused", 20 * DAY), ("used", 0)):
+        file = shelf.work / name / "code"
+        os.utime(file, (time.time() - read, file.stat().st_mtime))
+    shelf.save({"new/code": "3"})
+    shelf.folder.tidy(10**9, most_runs=0)
+    assert (len(shelf.packs), shelf.restore()) == (1, {"used/code": "2", "new/code": "3"})
+
+
+def test_links_lead_neither_into_the_folder_nor_out_of_it(tmp_path):
+    shelf = Shelf(tmp_path)
+    shelf.restore()
+    (tmp_path / "private").write_text("secret")
+    (shelf.work / "linked").mkdir()
+    (shelf.work / "linked/code").symlink_to(tmp_path / "private")
+    shelf.save({"plain/code": "1"})
+    assert shelf.restore() == {"plain/code": "1"}
+    moved = (shelf.folder.path / TOP / "arch").rename(tmp_path / "other")
+    (shelf.folder.path / TOP / "arch").symlink_to(moved)
+    assert shelf.restore() == {}
+    shelf.save({"more/code": "2"})
+    shelf.folder.tidy(1)
+    assert (len(list(moved.rglob("*.pack"))), "a link in it leads elsewhere" in shelf.said[0]) == (1, True)
