@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -108,6 +109,9 @@ class Request:
                 images[target] = ImageSpec(name=name, network=spec.network, cuda=cuda, entrypoint=spec.entrypoint)
             elif self.refresh_name or self.in_pipeline:
                 images[target] = replace(spec, refresh=self.refresh_name, follows_registry=self.in_pipeline)
+        if self.selection.narrowing.debugs:
+            group = replace(group, timeout=None, time_limit=None, collect_timeout=math.inf, setup_timeout=math.inf)
+            return replace(group, images=images, workers=1, retries=self.retries or 0)
         workers = group.workers if self.workers is None or group.commands else self.workers
         retries = group.retries if self.retries is None else self.retries
         return replace(group, images=images, workers=workers, retries=retries)

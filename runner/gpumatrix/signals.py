@@ -15,17 +15,17 @@ def stop_signals(*, hang_up: bool = True) -> Iterator[threading.Event]:
     numbers = [signal.SIGINT, signal.SIGTERM]
     if hang_up and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
         numbers.append(signal.SIGHUP)
-    with _handled_by(lambda *_: stop.set(), *numbers):
+    with handled_by(lambda *_: stop.set(), *numbers):
         yield stop
 
 
 def interrupted_by(*numbers: int) -> contextlib.AbstractContextManager[None]:
     """Within it, these signals raise KeyboardInterrupt."""
-    return _handled_by(signal.default_int_handler, *numbers)
+    return handled_by(signal.default_int_handler, *numbers)
 
 
 @contextlib.contextmanager
-def _handled_by(handler: Callable[..., object], *numbers: int) -> Iterator[None]:
+def handled_by(handler: Callable[..., object], *numbers: int) -> Iterator[None]:
     before = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield

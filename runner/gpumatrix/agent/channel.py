@@ -18,7 +18,7 @@ from . import processes
 from .protocol import RECLAIMED, RECORD, CatalogMessage, CloseMessage, FromChild, MessageReader, Spec, ToChild, encode
 from .unpatched import os
 
-ARTIFACTS = "artifacts"  # within the channel's folder
+ARTIFACTS, LIVE_LOG, SHOWN = "artifacts", "log", "shown"  # within the channel's folder
 
 
 def open_high(path: str, flags: int) -> int:
@@ -36,15 +36,23 @@ def temporary_folder(child_folder: str) -> str:
     return os.path.join(scratch, "tmp", name)
 
 
+def terminal_link(folder: str, pid: int) -> str:
+    return os.path.join(folder, f"terminal-{pid}")
+
+
 class Channel:
     def __init__(self, folder: str) -> None:
         self.folder = folder
         self.worker = 0  # the host's number for this process, once it is told to work
+        self.subject = ""  # the test or file that it is at
+        self._live_log: int | None = None
+        self._shown: int | None = None  # the supervisor's answers to `forget_output`
         appending = os.O_RDWR | os.O_CREAT | os.O_APPEND
         self.stdout, self.stderr, self._stack = (
             open_high(self.path(name), appending) for name in ("stdout", "stderr", "stack")
         )
         self._stdin = open_high(os.devnull, os.O_RDONLY)
+        self._standard = self._stdin, self.stdout, self.stderr
         self._events = open_high(self.path("events"), os.O_RDWR)
         self._orders = open_high(self.path("orders"), os.O_RDWR)
         self._queue = open_high(self.path("queue"), os.O_RDWR | os.O_NONBLOCK)
@@ -59,12 +67,37 @@ class Channel:
         return os.path.join(self.folder, name)
 
     def redirect(self) -> None:
-        for standard, descriptor in enumerate((self._stdin, self.stdout, self.stderr)):
+        for standard, descriptor in enumerate(self._standard):
             os.dup2(descriptor, standard)
 
     def forget_output(self) -> None:
-        os.ftruncate(self.stdout, 0)
-        os.ftruncate(self.stderr, 0)
+        if self._shown is None:
+            os.ftruncate(self.stdout, 0)
+            os.ftruncate(self.stderr, 0)
+        else:
+            self.send({"op": "forget_output", "subject": self.subject})
+            os.read(self._shown, 1)
+
+    @property
+    def is_live(self) -> bool:
+        return self._shown is not None
+
+    def go_live(self, *, prints: bool) -> None:
+        """Has the supervisor show what `write_live` is given and, with `prints`, all other output."""
+        if self.is_live:
+            return
+        os.mkfifo(self.path(SHOWN), 0o600)
+        self._shown = open_high(self.path(SHOWN), os.O_RDWR)
+        self._live_log = open_high(self.path(LIVE_LOG), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        if prints:  # in one file, they keep their order
+            os.dup2(self.stdout, self._live_log, inheritable=False)
+            self._standard = self._stdin, self.stdout, self.stdout
+            self.redirect()
+        self.send({"op": "live", "prints": prints})
+
+    def write_live(self, text: str) -> None:
+        if self._live_log is not None:
+            processes.write_all(self._live_log, text.encode("utf-8", "backslashreplace"))
 
     def watch_stack(self) -> None:
         faulthandler.enable(self._stack, all_threads=True)
@@ -84,7 +117,8 @@ class Channel:
         raise KeyboardInterrupt
 
     def descriptors(self) -> tuple[int, ...]:
-        return (self.stdout, self.stderr, self._stack, self._stdin, self._events, self._orders, self._queue)
+        live = filter(None, (self._live_log, self._shown))
+        return (self.stdout, self.stderr, self._stack, self._stdin, self._events, self._orders, self._queue, *live)
 
     def close(self) -> None:
         for descriptor in self.descriptors():

@@ -19,17 +19,17 @@ def clip(text: str, limit: int = TEXT_LIMIT) -> str:
     return text[:head] + _gap(len(text) - limit, "characters") + text[head - limit :]
 
 
-def read_clipped(descriptor: int, start: int, end: int) -> str:
+def read_clipped(descriptor: int, start: int, end: int, limit: int = TEXT_LIMIT) -> str:
     """`clip` for a part of a file, without reading its middle."""
 
     def text(offset: int, size: int) -> str:
         return os.pread(descriptor, size, offset).decode("utf-8", "replace")
 
-    if end - start <= TEXT_LIMIT:
+    if end - start <= limit:
         return text(start, end - start)
-    head = TEXT_LIMIT // 4
-    tail = TEXT_LIMIT - head
-    return text(start, head) + _gap(end - start - TEXT_LIMIT, "bytes") + text(end - tail, tail)
+    head = limit // 4
+    tail = limit - head
+    return text(start, head) + _gap(end - start - limit, "bytes") + text(end - tail, tail)
 
 
 def read_file(path: str) -> str:

@@ -28,11 +28,14 @@ RECLAIMED = -3  # what was queued has been taken back
 WORKER_ID, ARTIFACTS_VARIABLE = "PYTEST_XDIST_WORKER", "GPUMATRIX_ARTIFACTS"
 WORKER_VARIABLES = (WORKER_ID, "MASTER_PORT", "GPUMATRIX_PORT", ARTIFACTS_VARIABLE)
 
+QUIT = "the debugger was quit"  # a test's failure
+
 # Parts of messages
 
 TryOutcome = Literal["passed", "failed", "skipped", "xfailed", "crashed", "timeout", "missing", "unfit"]
 Stage = Literal["proof", "setup", "turn", "sanitizer"]
 Role = Literal["forkserver", "collector", "worker", "controller"]
+TerminalSize = Sequence[int]  # columns and lines
 Hit = Union[int, Sequence[int]]  # a line's number or, where branches are measured, the two numbers of a jump
 
 
@@ -57,6 +60,7 @@ class TryDetails(DeathEvidence, total=False):  # what does not apply is left out
     hidden_skip: bool  # it skipped in a child process
     ran_nothing: bool  # it is a command whose pytest ran no test
     unchecked: bool  # the sanitizer checked no kernel
+    debugged: bool  # it stopped in a debugger
     used_gpu: bool
     leaked: list[str]  # the command lines of the processes that it left
     properties: list[tuple[str, str]]
@@ -156,6 +160,7 @@ class SessionOptions(TypedDict):  # what both kinds of session are opened with
     spread: bool  # several processes share its tests
     side_by_side: bool  # and they run at the same time
     first_worker_id: int  # the N of xdist's gwN
+    terminal: TerminalSize | None  # the user's, if a debugger may have it
     lockstep: bool  # no test runs until the host has been sent its `start`
     sanitizer: str | None
     sanitizer_args: Sequence[str]
@@ -164,6 +169,7 @@ class SessionOptions(TypedDict):  # what both kinds of session are opened with
 class OpenCommandsMessage(SessionOptions):  # answered by `opened`
     op: Literal["open_commands"]
     commands: Sequence[str]
+    live: bool  # their output is shown as it comes
 
 
 class OpenPytestMessage(SessionOptions):  # answered by `collected` or `broken`
@@ -181,6 +187,7 @@ class OpenPytestMessage(SessionOptions):  # answered by `collected` or `broken`
     preload_at_once: bool
     sole_worker: bool
     retries_in_place: bool
+    debugging: bool  # under --pdb or --trace
 
 
 class CatalogMessage(TypedDict):  # the planned tests; from now on a test is its place in these lists
@@ -229,14 +236,26 @@ class ExpireMessage(TypedDict):  # end a worker, and give its test a timeout
     reason: str
 
 
+class BreakInMessage(TypedDict):  # Ctrl-C, for a worker's running test
+    op: Literal["break_in"]
+    worker: int
+
+
+class KeysMessage(TypedDict):  # what was typed at a prompt, if anything
+    op: Literal["keys"]
+    prompt: int
+    keys: str
+    size: TerminalSize
+
+
 class CloseMessage(TypedDict):  # answered by `closed`
     op: Literal["close"]
     transcript: list[TranscriptEntry]
 
 
-ToWorker = Union[LeaseMessage, ReclaimMessage, RetryAnswerMessage, RetryMessage, ExpireMessage]
+ToWorker = Union[LeaseMessage, ReclaimMessage, RetryAnswerMessage, RetryMessage, ExpireMessage, BreakInMessage]
 ToSession = Union[CatalogMessage, SpawnMessage, SparesMessage, CloseMessage, ToWorker]
-FromHost = Union[HelloMessage, OpenCommandsMessage, OpenPytestMessage, ToSession]
+FromHost = Union[HelloMessage, OpenCommandsMessage, OpenPytestMessage, KeysMessage, ToSession]
 
 # From the supervisor to the host: of the container and its session
 
@@ -305,6 +324,34 @@ class ClosedMessage(ExitReport):
     op: Literal["closed"]
 
 
+# From the supervisor to the host: for the user's terminal
+
+
+class OutputMessage(TypedDict):  # whole lines, under `-s` or live logging
+    op: Literal["output"]
+    subject: str  # the test or file that wrote them
+    text: str
+
+
+class PromptMessage(TypedDict):  # a debugger has stopped, and takes `keys` until `prompt_closed`
+    op: Literal["prompt"]
+    prompt: int
+    worker: int  # 0 for a process that runs no test
+    subject: str
+
+
+class ScreenMessage(TypedDict):  # what it wrote
+    op: Literal["screen"]
+    prompt: int
+    text: str
+
+
+class PromptClosedMessage(TypedDict):
+    op: Literal["prompt_closed"]
+    prompt: int
+    quit: bool
+
+
 # From the supervisor to the host: of one worker
 
 
@@ -361,7 +408,8 @@ AboutContainer = Union[ProgressMessage, UnusableMessage, NoticeMessage, GpuUseMe
 AboutSession = Union[CollectedMessage, BrokenMessage, LostMessage, CoveredMessage, ClosedMessage]
 FromWorker = Union[WorkingMessage, WantTestsMessage, StartMessage, FixturesReadyMessage, AskRetryMessage, ResultMessage]
 AboutWorker = Union[FromWorker, ReturnedMessage, ExitedMessage]
-ToHost = Union[AboutContainer, AboutSession, AboutWorker]
+ForUser = Union[OutputMessage, PromptMessage, ScreenMessage, PromptClosedMessage]
+ToHost = Union[AboutContainer, AboutSession, AboutWorker, ForUser]
 
 # From the supervisor to a child
 
@@ -483,11 +531,35 @@ class StateMessage(
     op: Literal["controlling", "unforkable", "rerun", "finishing"]
 
 
+class LiveMessage(TypedDict):  # show its live log from now on
+    op: Literal["live"]
+    prints: bool  # and all its other output
+
+
+class ForgetOutputMessage(TypedDict):  # from one that is live: show the rest of its output, and empty the files
+    op: Literal["forget_output"]
+    subject: str  # of what follows
+
+
+class StoppedMessage(TypedDict):  # a debugger wants a terminal, in this process or a fork of it; answered by a link
+    op: Literal["stopped"]
+    pid: int
+    worker: int
+    subject: str
+
+
+class ResumedMessage(TypedDict):
+    op: Literal["resumed"]
+    pid: int
+    quit: bool
+
+
+ToConsole = Union[LiveMessage, ForgetOutputMessage, StoppedMessage, ResumedMessage]
 FromStep = Union[SetupCommandMessage, StepDoneMessage]
 FromForkServer = Union[CannotStartMessage, PreloadedMessage]
 FromCollector = Union[ImportingMessage, CollectingMessage, CollectedMessage]
 FromPytest = Union[FromCollector, FromWorker, CoveredMessage, FailingMessage, SessionFailedMessage, StateMessage]
-FromChild = Union[PidMessage, ExitMessage, FromStep, FromForkServer, FromPytest]
+FromChild = Union[PidMessage, ExitMessage, FromStep, FromForkServer, FromPytest, ToConsole]
 
 # Framing
 

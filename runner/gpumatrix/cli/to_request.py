@@ -12,6 +12,7 @@ from gpumatrix.cli.pytest_arguments import read_pytest_arguments
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.variables import Variables
 from gpumatrix.planning.selection import Selection
+from gpumatrix.reports.stream import has_keyboard
 from gpumatrix.request import Request
 
 
@@ -22,6 +23,11 @@ def to_request(options: argparse.Namespace) -> Request:
         if "failed" not in given or given["resume"] or given["case"] is not None:
             raise UsageError("pytest's --lf goes only with `gpumatrix run`, and not with --resume or --case.")
         given["failed" if or_nothing else "last_failed"] = True
+    if narrowing.debugs and (options.command == "submit" or not has_keyboard()):
+        raise UsageError(
+            "pytest's --pdb and --trace need a terminal, and this run has none. Use `gpumatrix run` in the foreground "
+            "of one, with no pipe: on Slurm under `srun --pty`, and over ssh with `ssh -t`."
+        )
     if "" in given.get("test", ()):
         raise UsageError("--test is empty. Give a test's id, such as tests/test_a.py::test_x.")
     if given.get("resume") and (given["failed"] or given["repeat"] > 1):

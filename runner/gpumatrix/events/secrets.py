@@ -38,6 +38,10 @@ class Masker:
         self._spellings = sorted(found, key=len, reverse=True)  # one may lie within another
         self._whole = [_SecretPattern(spelling[: 2 * _SHORTEST_PIECE], spelling) for spelling in self._spellings]
 
+    @property
+    def has_secrets(self) -> bool:
+        return bool(self._whole)
+
     @functools.cached_property
     def _cut_off(self) -> list[_SecretPattern]:
         return [part for spelling in self._spellings for part in _cut_patterns(spelling)]

@@ -11,8 +11,9 @@ from gpumatrix.history import History
 from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.output.history import today
 from gpumatrix.planning.selection import Choice, Selection
+from gpumatrix.reports.stream import has_keyboard, is_ci, terminal_size
 from gpumatrix.request import Request
-from gpumatrix.scheduling.ports import Job
+from gpumatrix.scheduling.ports import Job, UserTerminal
 from gpumatrix.verdict.waivers import covering
 
 
@@ -34,6 +35,10 @@ def jobs_for(
     secrets = {group.name: secrets_of(group, say) for group in {c.group.name: c.group for c in choices}.values()}
     seed = int((commit_of(matrix.root) or "0")[:7], 16)
     day = datetime.now(timezone.utc).date()
+    debugging = selection.narrowing.debugs
+    # Some CI systems give a job a terminal, at which nobody would ever answer.
+    is_attended = has_keyboard() and (debugging or not is_ci(os.environ))
+    terminal = UserTerminal(terminal_size(1), os.environ.get("TERM", "dumb")) if is_attended else None
 
     def job_for(choice: Choice) -> Job:
         keys = [(*choice.key, name) for name in entry_names(choice.group)]
@@ -51,6 +56,8 @@ def jobs_for(
             other_targets=[matrix.targets[name] for name in choice.group.targets if name != choice.target.name],
             repeat=request.repeat,
             stops_early=request.max_failures is not None,
+            terminal=terminal,
+            debugging=debugging,
             is_waived=lambda test: covering(matrix.waivers, day, test, *choice.key) is not None,
         )
 

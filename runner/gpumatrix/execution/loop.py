@@ -11,7 +11,9 @@ from pathlib import Path
 from queue import Empty
 
 from gpumatrix.causes.classify import Causes
+from gpumatrix.events.secrets import masker_for
 from gpumatrix.events.types import ImageEvent
+from gpumatrix.execution.console import Console
 from gpumatrix.execution.machine import LocalMachine
 from gpumatrix.images.image import identity
 from gpumatrix.reports.progress import Progress
@@ -35,8 +37,14 @@ def run_jobs(
     max_failures: int | None = None,
     cache: Path | None = None,
 ) -> None:
-    with LocalMachine(runtime, [job.choice for job in jobs], progress, cache) as machine:
+    with (
+        LocalMachine(runtime, [job.choice for job in jobs], progress, cache) as machine,
+        contextlib.ExitStack() as stack,
+    ):
         scheduler = Scheduler(jobs, World(machine, journal, causes, time.monotonic), max_failures)
+        console = stack.enter_context(Console(machine, progress, masker_for(runtime.matrix), scheduler.label_of, stop))
+        if any("--pdb" in job.narrowing.args for job in jobs):
+            console.break_in_on_ctrl_c()
         while not scheduler.done and not stop.is_set():
             with contextlib.suppress(Empty):
                 for turn in range(_UPDATES_PER_TURN):
@@ -51,7 +59,9 @@ def run_jobs(
                         journal.add(update.cell, event)
                     if _tells_of_sigterm(update) and stop.wait(_SIGNAL_LAG_SECONDS):
                         break
+                    console.handle(update)
                     scheduler.handle(update)
+            console.tick()
             if not stop.is_set():
                 scheduler.advance()
             save()

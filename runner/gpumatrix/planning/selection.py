@@ -30,6 +30,14 @@ class Narrowing:
         return ("-k", self.keyword), ("-m", self.markers)
 
     @property
+    def debugs(self) -> bool:
+        return "--pdb" in self.args or "--trace" in self.args
+
+    @property
+    def shows_output(self) -> bool:
+        return any(word in ("-s", "--capture=no", "--capture=tee-sys") for word in self.args)
+
+    @property
     def filters(self) -> bool:
         return self.must_match or self.failed is not None
 

@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
 
 from gpumatrix.events.types import RED, Outcome
-from gpumatrix.reports.escaping import one_line, openable, plain
+from gpumatrix.reports.escaping import one_line, openable, plain, shorten
 from gpumatrix.reports.stream import CiProvider, SafeStream, ci_provider, is_ci, wants_colour, wants_live_display
 from gpumatrix.reports.wording import Tone, count_phrases, duration, plural
 
 HEARTBEAT_SECONDS = 30
 RED_LINES_PER_CELL = 20
 _LONG_SECONDS = 300
+_MOST_HELD, _LONGEST_HELD = 2000, 1 << 16
 _BUILDING, _TESTING = "Building images", "Running tests"
 
 
@@ -74,6 +76,12 @@ class LineDisplay:
 
     def print(self, text: str, tone: Tone | None = None) -> None:
         self._stream.write(plain(text) + "\n")
+
+    def print_output(self, heading: str | None, text: str) -> None:
+        """Prints a test's own lines, of which there may be very many."""
+        if heading:
+            self.print(heading, Tone.STRONG)
+        self._stream.write(plain(text).removesuffix("\n") + "\n")
 
     def announce(self, text: str) -> None:
         """Prints a step of the run, for which only a job's log has room."""
@@ -137,6 +145,26 @@ class BriefDisplay(LineDisplay):
         self.interval = min(2 * self.interval, _LONG_SECONDS)
 
 
+class _HeldDisplay(LineDisplay):
+    """Keeps the latest lines for when the terminal is free again."""
+
+    def __init__(self) -> None:
+        self._system = self._section = None
+        self.lines: deque[tuple[str, Tone | None]] = deque(maxlen=_MOST_HELD)
+
+    def print(self, text: str, tone: Tone | None = None) -> None:
+        self.lines.append((shorten(text, _LONGEST_HELD), tone))
+
+    def print_output(self, heading: str | None, text: str) -> None:
+        self.print("\n".join(filter(None, [heading, text.removesuffix("\n")])))
+
+    def announce(self, text: str) -> None:
+        """It would be out of date."""
+
+    def show(self, cells: Sequence[CellProgress], build: ImageProgress | None, now: float) -> None:
+        """Likewise."""
+
+
 def _fold_marks(system: CiProvider, title: str) -> tuple[str, str]:
     """What starts a folded section of a job's log, and what ends it. The title must be gpumatrix's own words."""
     if system is CiProvider.GITHUB:
@@ -157,6 +185,7 @@ class Progress:
         self._cells: dict[str, CellProgress] = {}
         self._build: ImageProgress | None = None
         self._shown = clock()
+        self._source: str | None = None  # of the latest live output
 
     def __enter__(self) -> Progress:
         return self
@@ -172,6 +201,28 @@ class Progress:
     def say(self, text: str) -> None:
         with self._lock:
             self._display.print(text)
+
+    def output(self, source: str, text: str) -> None:
+        """Live output, under a line that says whose it is."""
+        with self._lock:
+            self._display.print_output(None if source == self._source else source, text)
+            self._source = source
+
+    @contextlib.contextmanager
+    def out_of_the_way(self, why: str) -> Iterator[None]:
+        """Within it, the terminal is another's."""
+        with self._lock:
+            display, held = self._display, _HeldDisplay()
+            display.close()
+            display.print(why, Tone.STRONG)
+            self._display, self._source = held, None
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._display = display
+                for text, tone in held.lines:
+                    display.print(text, tone)
 
     def build_started(self, label: str, log: Path | None) -> None:
         """One at a time. A thread keeps the display going, since the caller waits for the build."""

@@ -37,6 +37,10 @@ class BarDisplay(LineDisplay):
     def print(self, text: str, tone: Tone | None = None) -> None:
         self._console.print(Text(plain(text), _STYLES[tone] if tone else ""), soft_wrap=True)
 
+    def print_output(self, heading: str | None, text: str) -> None:
+        self.close()  # rich is too slow for so much; the bars return at the next tick
+        super().print_output(heading, text)
+
     def announce(self, text: str) -> None:
         """The bars say it."""
 

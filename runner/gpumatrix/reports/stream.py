@@ -49,6 +49,23 @@ def wants_live_display(stream: TextIO, environ: Mapping[str, str]) -> bool:
     return _is_terminal(stream, environ) and not is_ci(environ)
 
 
+def has_keyboard() -> bool:
+    """Whether standard input and output are a terminal, and this is not a background job in it."""
+    try:
+        return os.isatty(1) and os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:
+        return False
+
+
+def terminal_size(descriptor: int) -> tuple[int, int]:
+    """Its columns and lines."""
+    try:
+        columns, lines = os.get_terminal_size(descriptor)
+    except OSError:
+        columns = lines = 0
+    return columns or 80, lines or 24
+
+
 def _is_terminal(stream: TextIO, environ: Mapping[str, str]) -> bool:
     try:
         return stream.isatty() and environ.get("TERM") not in ("dumb", "unknown")
@@ -78,10 +95,9 @@ class SafeStream:
     def size(self) -> tuple[int, int]:
         """The terminal's columns and lines."""
         try:
-            columns, lines = os.get_terminal_size(self._stream.fileno())
+            return terminal_size(self._stream.fileno())
         except (OSError, ValueError):
-            columns = lines = 0
-        return columns or 80, lines or 24
+            return terminal_size(-1)
 
     def _discard_the_rest(self) -> None:
         # Python flushes the standard streams again at exit, and would exit 120 on a closed pipe.

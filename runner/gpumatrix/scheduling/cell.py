@@ -40,6 +40,8 @@ class CellRunner:
         self._was_crowded_out = False
         self._has_lost_container = False  # a test then starts only once that is reported, so that it can be blamed
         self._is_expiring = False  # its workers are being killed for time, and their results are awaited
+        self._prompts: list[ContainerState] = []  # one for each debugger that has stopped
+        self._stopped_seconds = self._advanced_at = 0.0
         self.done = False
 
     @property
@@ -103,6 +105,10 @@ class CellRunner:
                 self._record(events.GpuUseEvent(message["touched"], message["builds"], message["cuda"]))
             case "notice":
                 self._errors.notice(message["text"])
+            case "prompt":
+                self._prompts.append(container)
+            case "prompt_closed":
+                self._prompts.remove(container)
             case "ready":
                 if self._group.setup and self._running is None:
                     self._record(events.SetUpEvent())
@@ -241,7 +247,10 @@ class CellRunner:
     def advance(self) -> None:
         now, limit = self._world.clock(), self._group.time_limit
         seconds = 0 if self._started_at is None else now - self._started_at
-        if limit is not None and seconds > limit and not self._errors.abandoned:
+        if any(container.phase is not Phase.STOPPING for container in self._prompts):
+            self._stopped_seconds += now - self._advanced_at
+        self._advanced_at = now
+        if limit is not None and seconds - self._stopped_seconds > limit and not self._errors.abandoned:
             self._run_out_of_time(limit)
         if self._running is None and self._sessions.next_entry is None and not self._errors.abandoned:
             self._plan()

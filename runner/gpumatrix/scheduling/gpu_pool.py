@@ -119,13 +119,15 @@ class GpuDemand:
     def needed(self, queue: WorkQueue | None) -> Fit | None:
         """What it cannot go on without."""
         fits = [self._to_collect] if queue is None else [lane.fit for lane in queue.lanes()]
+        if self._job.debugging and self._containers:
+            return None
         if not fits or any(container.serves(fit) for fit in fits for container in self._containers):
             return None
         return self._proven(fits[0])
 
     def wanted(self, queue: WorkQueue | None) -> Fit | None:
         """What would make it faster."""
-        if self._job.plan_only or not self._to_collect.count:
+        if self._job.plan_only or self._job.debugging or not self._to_collect.count:
             return None
         if queue is None:
             return None if self._job.narrowing.tests or not self._containers else self._proven(self._to_collect)

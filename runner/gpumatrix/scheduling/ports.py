@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from gpumatrix.agent.protocol import CoverageOptions, CoveragePiece, FromHost, ToHost
+from gpumatrix.agent.protocol import CoverageOptions, CoveragePiece, FromHost, TerminalSize, ToHost
 from gpumatrix.causes.classify import Causes
 from gpumatrix.events.types import Attempt, CellEvent, WarningLimit
 from gpumatrix.hardware.gpus import Gpu, Usage
@@ -15,6 +15,13 @@ from gpumatrix.matrix.model import Target
 from gpumatrix.planning.collected import Test
 from gpumatrix.planning.selection import CellKey, Choice, Narrowing
 from gpumatrix.planning.shards import Plan
+
+
+class UserTerminal(NamedTuple):
+    """The one that a debugger may have."""
+
+    size: TerminalSize
+    kind: str  # as TERM names it
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,8 @@ class Job:
     repeat: int = 1
     plan_only: bool = False
     stops_early: bool = False  # under --maxfail
+    terminal: UserTerminal | None = None
+    debugging: bool = False  # under --pdb or --trace: one test at a time in the whole run, and no time limits
     is_waived: Callable[[str], bool] = lambda _: False  # by a test's id
 
 

@@ -141,7 +141,7 @@ class Reruns:
         if may_retry and self._grant(test, result, cause, pausing=self._queue.is_pausing):
             return RerunReason.RETRY_COMMAND if self._sessions.one_shell else RerunReason.RETRY_ELSEWHERE
         is_ordinary = cause is None and result.get("duration", 0.0) <= _LONGEST_CHECK_SECONDS
-        may_check = not self._job.stops_early and len(self._checks) < _MOST_CHECKS
+        may_check = not (self._job.stops_early or result.get("debugged")) and len(self._checks) < _MOST_CHECKS
         return RerunReason.CHECK_ALONE if _had_company(worker, test) and is_ordinary and may_check else None
 
     def _blame_sharing(

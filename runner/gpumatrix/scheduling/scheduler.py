@@ -61,7 +61,11 @@ class Scheduler:
                 cell.cut_short(f"the run stopped early, as asked, at failure {self._max_failures}")
         for cell in active:
             cell.advance()
-        self._hand_out([cell for cell in active if not cell.done])
+        active = [cell for cell in active if not cell.done]
+        self._hand_out(active[:1] if active and active[0].job.debugging else active)
+
+    def label_of(self, container: int) -> str:
+        return self._containers[container][0].job.choice.label
 
     def _hand_out(self, cells: list[CellRunner]) -> None:
         """First what cells need, in the matrix's order; on a GPU of their own or else beside others; then idle GPUs."""

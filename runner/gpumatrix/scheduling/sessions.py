@@ -118,7 +118,7 @@ class Sessions(ABC):
         return {
             "op": "catalog",
             "tests": [(test.function, test.case, test.id) for test in tests],
-            "timeouts": [_timeout(test, self._group.timeout) for test in tests],
+            "timeouts": [None if self.job.debugging else _timeout(test, self._group.timeout) for test in tests],
             "same_gpus": gpus <= self._group.gpus,
         }
 
@@ -135,6 +135,7 @@ class Sessions(ABC):
             "spread": self.spread,
             "side_by_side": self.side_by_side,
             "first_worker_id": (container.number - 1) * _WORKER_IDS_EACH,
+            "terminal": self.job.terminal.size if self.job.terminal else None,
             "lockstep": lockstep,
             "sanitizer": group.sanitizer,
             "sanitizer_args": group.sanitizer_args,
@@ -142,7 +143,7 @@ class Sessions(ABC):
 
     def _default_environment(self, container: ContainerState, workers: int) -> dict[str, str]:
         """What lets processes live side by side, or a sanitizer see. Whatever the user sets comes first."""
-        env: dict[str, str] = {}
+        env = {"TERM": self.job.terminal.kind} if self.job.terminal else {}  # readline looks as pytest starts
         if self._group.sanitizer in ("memcheck", "initcheck"):
             env |= _WITHOUT_POOLS  # to the tool, a pool is one valid allocation
         if not self._group.has_sole_worker and container.gpus:
@@ -161,7 +162,8 @@ class CommandSessions(Sessions):
     one_shell = True
 
     def open_message(self, container: ContainerState, entry: int, *, lockstep: bool) -> protocol.OpenCommandsMessage:
-        return {"op": "open_commands", **self._options(container, 1, lockstep), "commands": self._group.commands}
+        options, live = self._options(container, 1, lockstep), self.job.narrowing.shows_output
+        return {"op": "open_commands", **options, "commands": self._group.commands, "live": live}
 
     def add_tests(self, collected: protocol.CollectedMessage | None) -> None:
         self._tests[self._to_open.pop(0)] = from_commands(self._group.commands)
@@ -173,7 +175,7 @@ class PytestSessions(Sessions):
     def __init__(self, job: Job, packing: Packing) -> None:
         super().__init__(job, packing)
         group = self._group
-        self.side_by_side = group.workers != 1 or len(job.choice.gpus) >= 2 * group.gpus
+        self.side_by_side = not job.debugging and (group.workers != 1 or len(job.choice.gpus) >= 2 * group.gpus)
         self.spread = self.side_by_side or not group.has_sole_worker or job.shard[1] > 1
         self.keeps_order = not self.side_by_side or (group.has_sole_worker and group.worker_split == "file")
         self.retries_in_place = group.retries > 0 and job.repeat == 1 and group.isolate != "test"
@@ -200,6 +202,7 @@ class PytestSessions(Sessions):
             "preload_at_once": not group.has_sole_worker and not job.plan_only and has_spare_core,
             "sole_worker": group.has_sole_worker,
             "retries_in_place": self.retries_in_place,
+            "debugging": job.debugging,
             "only": _only(job),
             "unsafe_files": [file["id"] for file in files if "host_oom" in file],  # their import ended the process
         }

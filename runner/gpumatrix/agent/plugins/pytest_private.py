@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import io
 import sys
 import traceback
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, TextIO
 
 import pytest
 
@@ -111,8 +111,46 @@ def without_own_wrapping(errors: list[str]) -> list[str]:
 # The session
 
 
-def redirect_terminal(reporter: Any, screen: io.StringIO) -> None:
+def redirect_terminal(reporter: Any, screen: TextIO) -> None:
     reporter._tw._file = screen
+
+
+@contextlib.contextmanager
+def terminal_redirected(config: pytest.Config, screen: TextIO) -> Iterator[None]:
+    """To a real terminal, with its width."""
+    reporter: Any = config.pluginmanager.get_plugin("terminalreporter")
+    before, reporter._tw = reporter._tw, type(reporter._tw)(screen)
+    try:
+        yield
+    finally:
+        reporter._tw = before
+
+
+def redirect_live_logs(config: pytest.Config, stream: object) -> bool:
+    """Whether they are on."""
+    handler: Any = getattr(config.pluginmanager.get_plugin("logging-plugin"), "log_cli_handler", None)
+    if hasattr(handler, "stream"):
+        handler.stream = stream
+    return hasattr(handler, "stream")
+
+
+def suspend_capture(config: pytest.Config | None) -> None:
+    """Of fixtures such as capfd. pytest does so for a debugger too, but would then undo a change of the streams."""
+    if manager := config and config.pluginmanager.get_plugin("capturemanager"):
+        manager.suspend(in_=True)
+
+
+def before_each_debugger(action: Callable[[], None]) -> None:
+    debuggers: Any = pytest.set_trace.__self__  # type: ignore[attr-defined]
+    make = debuggers._init_pdb
+
+    def make_after_action(*arguments: object, **options: object) -> object:
+        __tracebackhide__ = True
+        suspend_capture(debuggers._config)
+        action()
+        return make(*arguments, **options)
+
+    debuggers._init_pdb = make_after_action
 
 
 class WorkerCleanups:

@@ -9,7 +9,7 @@ import select
 import shutil
 import signal
 import time
-from typing import Callable
+from typing import Callable, Protocol
 
 from .. import processes
 from ..channel import ARTIFACTS, temporary_folder
@@ -43,11 +43,22 @@ class _PipeWriter:
             self.backlog = self.backlog[written:]
 
 
+class Observer(Protocol):
+    """Follows every child, whatever its role. console.py has the one."""
+
+    @property
+    def descriptors(self) -> list[int]: ...
+
+    def take(self, child: Child, message: FromChild) -> bool: ...
+
+    def forget(self, child: Child) -> None: ...
+
+
 class Child:
-    def __init__(self, folder: str, on_message: Callable[[Child, FromChild], None]) -> None:
+    def __init__(self, folder: str, on_message: Callable[[Child, FromChild], None], observer: Observer) -> None:
         os.makedirs(os.path.join(folder, ARTIFACTS))
         self.folder = folder
-        self.on_message = on_message
+        self.on_message, self._observer = on_message, observer
         self.events = self._pipe("events")
         self._orders = _PipeWriter(self._pipe("orders"))
         self._queue = _PipeWriter(self._pipe("queue"))
@@ -93,6 +104,10 @@ class Child:
         if not self.overdue:
             self.deadline = None if seconds is None else time.monotonic() + seconds
 
+    def postpone(self, seconds: float) -> None:
+        if self.deadline is not None and not self.overdue:
+            self.deadline += seconds
+
     def expire(self) -> None:
         self.set_deadline(0)
         self.check(time.monotonic())
@@ -109,10 +124,12 @@ class Child:
                 self.reaper = message["pid"]
             elif message["op"] == "born":
                 self.pid = message["pid"]
-            elif not self.closed and not self.overdue:
+            elif self.closed or self._observer.take(self, message):
+                continue
+            elif not self.overdue:
                 self.on_message(self, message)
             # Once it is late, that is its result, whatever it still says and even if it unwinds to a clean exit.
-            elif not self.closed and message["op"] == "exit":
+            elif message["op"] == "exit":
                 self.on_message(self, {**message, "code": message["code"] or None})
 
     def check(self, now: float) -> None:
@@ -158,6 +175,7 @@ class Child:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
+            self._observer.forget(self)
             for descriptor in (self.events, self._orders.descriptor, self._queue.descriptor):
                 os.close(descriptor)
             for folder in (self.folder, temporary_folder(self.folder)):
@@ -165,22 +183,23 @@ class Child:
 
 
 class Children:
-    def __init__(self, scratch: str) -> None:
-        self.scratch = scratch
+    def __init__(self, scratch: str, observer: Observer) -> None:
+        self.scratch, self._observer = scratch, observer
         self._open: list[Child] = []
         self._unwinding: list[int] = []  # the reapers of closed children, while they live
         self._numbers = itertools.count()
 
     def add(self, on_message: Callable[[Child, FromChild], None]) -> Child:
         """Makes the channel. The caller has a process started for it."""
-        self._open.append(Child(os.path.join(self.scratch, str(next(self._numbers))), on_message))
+        self._open.append(Child(os.path.join(self.scratch, str(next(self._numbers))), on_message, self._observer))
         return self._open[-1]
 
     def read_all(self, *, or_until_readable: int) -> bool:
         """Waits a little for their messages, and handles them. Returns whether that descriptor can be read."""
         self._forget_closed()
         waiting = select.poll()
-        waiting.register(or_until_readable, select.POLLIN)
+        for descriptor in (or_until_readable, *self._observer.descriptors):
+            waiting.register(descriptor, select.POLLIN)
         seconds = CHECK_EVERY
         for child in self._open:
             waiting.register(child.events, select.POLLIN)
@@ -198,6 +217,10 @@ class Children:
                 child.check(now)
         self._unwinding = list(filter(processes.is_alive, self._unwinding))
         processes.reap()
+
+    def postpone_all(self, seconds: float) -> None:
+        for child in self._open:
+            child.postpone(seconds)
 
     def end_all(self) -> None:
         for child in self._open:

@@ -12,20 +12,22 @@ import time
 from .. import chown, processes
 from ..protocol import FromHost, MessageReader
 from .child import CHECK_EVERY, Children
+from .console import Console
 from .gpu_use import GpuWatcher
 from .host import HostConnection
 from .preparation import Preparation
 from .session import SupervisedCommands, SupervisedPytest, SupervisedSession
 
 _HEARTBEAT_EVERY = 5.0
+_STALL_SECONDS = 2.0
 
 
 class Supervisor:
     _preparation: Preparation
     _session: SupervisedSession
 
-    def __init__(self, children: Children, from_host: int, to_host: int) -> None:
-        self._children, self._from_host, self._host = children, from_host, HostConnection(to_host)
+    def __init__(self, children: Children, console: Console, from_host: int, host: HostConnection) -> None:
+        self._children, self._console, self._from_host, self._host = children, console, from_host, host
         self._gpu_watcher: GpuWatcher | None = None
 
     def serve(self) -> None:
@@ -39,6 +41,7 @@ class Supervisor:
                     return
                 for message in reader.feed(data):
                     self._handle(message)
+            self._console.tick()
             now = time.monotonic()
             if now - checked >= CHECK_EVERY:
                 checked = now
@@ -49,13 +52,16 @@ class Supervisor:
                 heartbeat = now
                 self._host.send_heartbeat()
             self._host.flush_and_pause()
+            # A pager may stop taking the live output, and the workers that wait for that are not late.
+            if self._console.is_live and (stalled := time.monotonic() - now) > _STALL_SECONDS:
+                self._children.postpone_all(stalled)
 
     def _handle(self, message: FromHost) -> None:
         host, children = self._host, self._children
         if message["op"] == "hello":
             self._preparation = Preparation(host, children, message)
         elif message["op"] == "open_pytest" or message["op"] == "open_commands":
-            environment = self._preparation.environment
+            environment, self._console.size = self._preparation.environment, message["terminal"]
             if message["has_gpu"]:
                 self._gpu_watcher = GpuWatcher({**environment, **message["env"]}, host.send)
                 host.before_sending = self._gpu_watcher.take_from
@@ -63,6 +69,8 @@ class Supervisor:
                 self._session = SupervisedPytest(host, children, message, environment)
             else:
                 self._session = SupervisedCommands(host, children, message, environment)
+        elif message["op"] == "keys":
+            self._console.from_host(message)
         else:
             self._session.handle(message)
 
@@ -78,10 +86,12 @@ def main() -> None:
     # A background job inherits this as ignored, and so would the tests.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     scratch = tempfile.mkdtemp(prefix="gpumatrix-")
-    children = Children(scratch)
+    host = HostConnection(to_host)
+    console = Console(host)
+    children = Children(scratch, console)
     try:
         os.mkdir(os.path.join(scratch, "tmp"))
-        Supervisor(children, from_host, to_host).serve()
+        Supervisor(children, console, from_host, host).serve()
     except (BrokenPipeError, ConnectionError):
         pass
     finally:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import binascii
 import os
 import shutil
+import signal
 import stat
 import time
 
 from ..channel import ARTIFACTS
 from ..plugins.known_packages import TIMEOUT_BANNER
-from ..processes import describe_exit
+from ..processes import describe_exit, send
 from ..protocol import (
     DeathEvidence,
     ExitedMessage,
@@ -66,6 +67,9 @@ class WorkerMonitor:
         elif message["op"] == "expire":
             self._expired = message["reason"]
             self._child.expire()
+        elif message["op"] == "break_in":
+            if self._test is not None and self._child.pid is not None:
+                send(self._child.pid, signal.SIGINT)
         else:
             self._child.order(message)
 

@@ -51,7 +51,7 @@ class Capture:
     def begin_test(self) -> None:
         self._channel.redirect()
         sys.stdin, sys.stdout, sys.stderr = self._streams
-        if self._dirty:
+        if self._dirty or self._channel.is_live:
             self._channel.forget_output()
             self._offsets = {"stdout": 0, "stderr": 0}
             self._dirty = False
@@ -98,12 +98,14 @@ class QuietTerminal:
     def shown(self) -> str:
         return self._screen.getvalue()
 
+    def hide(self, config: pytest.Config) -> None:
+        if reporter := config.pluginmanager.get_plugin("terminalreporter"):
+            redirect_terminal(reporter, self._screen)
+
     @pytest.hookimpl(hookwrapper=True)
     def pytest_collection(self, session: pytest.Session) -> Generator[None, Any, None]:
-        reporter: Any = session.config.pluginmanager.get_plugin("terminalreporter")
-        if reporter is not None:
-            redirect_terminal(reporter, self._screen)
-            self._channel.forget_output()
+        self.hide(session.config)
+        self._channel.forget_output()
         yield
 
     @pytest.hookimpl(trylast=True)

@@ -121,6 +121,7 @@ class CollectionPlugin:
     def _announce(self, name: str | None, config: pytest.Config) -> None:
         self._safety.imported(self._last, config)
         self._last = name or self._last
+        self._channel.subject = name or ""
         self._channel.forget_output()
         self._channel.send({"op": "collecting", "file": name})
 

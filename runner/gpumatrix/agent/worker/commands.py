@@ -23,11 +23,14 @@ def run_commands(channel: Channel, spec: CommandsSpec) -> None:
     order = channel.next_order()
     assert order["op"] == "work"
     worker = channel.worker = order["worker"]
+    if spec["live"]:
+        channel.go_live(prints=True)
     shell = Shell(spec["scratch"], "commands", ".")
     channel.send({"op": "working", "worker": worker, "pid": os.getpid()})
     while (index := channel.next_record(idle=True, pooled=False)) != FINISH:
         if index < 0:
             continue
+        channel.subject = spec["commands"][index]
         channel.forget_output()
         channel.send({"op": "start", "worker": worker, "test": index})
         started = time.monotonic()

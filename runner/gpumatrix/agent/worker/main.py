@@ -21,7 +21,9 @@ from ..reaper import fork_under_reaper
 from . import controller, forking
 from .capture import QuietTerminal
 from .collection import CaseIdentity, CollectionPlugin
+from .debugger import Debugger
 from .fork_safety import ForkSafety, ImportLog
+from .live import LiveOutput
 from .options import OptionsPlugin
 from .results import ExitStatus
 from .run_tests import TestLoop
@@ -50,8 +52,10 @@ class MainPlugin:
         self._collection = CollectionPlugin(channel, spec, safety)
         self._coverage = CoverageAdapter(lambda: self._channel, spec)
         self._status = ExitStatus()
+        self._debugger = Debugger(lambda: self._channel, spec)
+        self._live = LiveOutput(lambda: self._channel, self._terminal.hide, from_the_start=role == "collector")
         self.plugins: list[object] = [self._options, self._coverage, self._adapters, self._terminal, self._status]
-        self.plugins += [self, self._collection]
+        self.plugins += [self, self._collection, self._debugger, self._live]
         self._is_controller = role == "controller"
         # Only the suite's start shows whether it needs a controller, so the first process starts as one would.
         self._may_control = role == "collector" and spec["side_by_side"] and not spec["controlled"]
@@ -91,6 +95,7 @@ class MainPlugin:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         self._session = session
+        self._debugger.resume()
         self._stop_following()
         self._safety.blockers.stop()
         if self._imports is not None:
@@ -187,9 +192,11 @@ class MainPlugin:
 
     def _run_tests(self, session: pytest.Session, places: list[int | None]) -> bool:
         """True if it retired."""
+        self._channel.forget_output()
+        self._live.start()
         self._coverage.become_worker()
         recorder = controller.ReportRecorder(session.config) if self._records(session.config) else None
-        loop = TestLoop(self._channel, session, places, self._spec, recorder, self._adapters.warnings)
+        loop = TestLoop(self._channel, session, places, self._spec, recorder, self._adapters.warnings, self._debugger)
         retired = loop.run()
         self._coverage.report()
         self._status.failures = self._collection.failures + loop.failures

@@ -24,7 +24,7 @@ _MARKERS = (
 _OVERRIDES = {
     **xdist.TURNED_OFF,
     **dict.fromkeys(("lf", "failedfirst", "newfirst", "stepwise", "stepwise_skip", "stepwise_reset"), False),
-    **dict.fromkeys(("usepdb", "trace", "cacheclear"), False),
+    "cacheclear": False,
     "maxfail": 0,
     "xmlpath": None,
     "color": "no",
@@ -54,6 +54,8 @@ class OptionsPlugin:
         for name, value in _OVERRIDES.items():
             if hasattr(options, name):
                 setattr(options, name, value)
+        if self._spec["terminal"] is None:
+            options.usepdb = options.trace = False
         for name, narrower in (("keyword", self._spec["keyword"]), ("markexpr", self._spec["markexpr"])):
             if narrower:
                 own = getattr(options, name)

@@ -15,11 +15,12 @@ from ..cuda import Driver
 from ..plugins import gpu_libraries, pytest_private
 from ..plugins.adapters import WarningCount
 from ..plugins.known_packages import RERUNS
-from ..protocol import FINISH, PAUSE, PytestSpec, TryDetails, TryResult
+from ..protocol import FINISH, PAUSE, QUIT, PytestSpec, TryDetails, TryResult
 from ..sanitizer import log as sanitizer
 from ..unpatched import os, time
 from .capture import Capture
 from .controller import ReportRecorder
+from .debugger import Debugger
 from .leaks import Leaks
 from .memory_use import MemoryMeter
 from .next_test import Lookahead, RetryInPlace
@@ -35,9 +36,11 @@ class TestLoop:
         spec: PytestSpec,
         recorder: ReportRecorder | None,
         warnings: WarningCount | None,
+        debugger: Debugger,
     ) -> None:
         self._channel, self._session, self._places = channel, session, places
         self._recorder, self._warnings = recorder, warnings
+        self._debugger = debugger
         self._pid = os.getpid()
         self._driver = Driver() if spec["has_gpu"] else None
         self._lockstep = spec["lockstep"]
@@ -79,6 +82,7 @@ class TestLoop:
                 self._fixtures.forget_errors()
             else:
                 record = self._lookahead.take()
+        self._channel.subject = ""
         self._capture.begin_test()
         self._channel.send({"op": "finishing"})
         return self._retired
@@ -90,6 +94,7 @@ class TestLoop:
             return {"outcome": "missing", "message": "the process that was to run it collected other cases"}
         self._builder = ResultBuilder()
         self._retry.begin_test()
+        self._channel.subject = items[place].nodeid
         self._capture.begin_test()
         self._resetter.prepare(items[place])
         self._channel.send({"op": "start", "worker": self._channel.worker, "test": index})
@@ -105,7 +110,8 @@ class TestLoop:
             if os.getpid() != self._pid:
                 os._exit(1)
             errors = error_chain(error)
-            self._builder.fail(f"it ended the pytest session: {errors[0]}", errors, traceback.format_exc())
+            if not self._debugger.has_quit:
+                self._builder.fail(f"it ended the pytest session: {errors[0]}", errors, traceback.format_exc())
             details["output"] = read_output(self._channel.folder)
             self._retired = True
         if self._channel.interrupted:
@@ -137,7 +143,9 @@ class TestLoop:
             details["hidden_skip"] = True
         if leaked := self._leaks.find():
             details["leaked"] = leaked
-        if self._capture.damaged:
+        if self._debugger.has_quit and self._builder.outcome != "failed":
+            self._builder.fail(QUIT, [])
+        if self._capture.damaged or self._debugger.has_quit:
             self._retired = True
             try:  # now, since a retired worker's end is not reported
                 pytest_private.tear_down(self._session)
@@ -172,6 +180,7 @@ class TestLoop:
         outcome = yield
         if os.getpid() != pid:
             _end_stray_child(outcome.excinfo[1] if outcome.excinfo else None)
+        self._debugger.resume()
         self._capture.end_phase(item, phase)
 
     @pytest.hookimpl(hookwrapper=True, trylast=True)
