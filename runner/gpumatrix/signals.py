@@ -12,11 +12,13 @@ from collections.abc import Callable, Iterator
 def stop_signals(*, hang_up: bool = True) -> Iterator[threading.Event]:
     """Within it, these signals only set the event, so that containers are removed and reports written."""
     stop = threading.Event()
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if hang_up and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # under nohup it stays ignored
-        numbers.append(signal.SIGHUP)
-    with handled_by(lambda *_: stop.set(), *numbers):
+    with handled_by(lambda *_: stop.set(), signal.SIGINT, *ending_signals(hang_up=hang_up)):
         yield stop
+
+
+def ending_signals(*, hang_up: bool = True) -> list[int]:
+    heeds_hang_up = hang_up and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN  # under nohup it stays ignored
+    return [signal.SIGTERM, signal.SIGHUP] if heeds_hang_up else [signal.SIGTERM]
 
 
 def interrupted_by(*numbers: int) -> contextlib.AbstractContextManager[None]:

@@ -54,6 +54,10 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     options, unknown = parser.parse_known_args(own)
     if options.command is None:
         raise UsageError(f"Name a command: {', '.join(COMMANDS)}. See `gpumatrix --help`.")
+    if "program" in options:
+        options.program, pytest_args = pytest_args, []
+        if unknown and not unknown[0].startswith("-"):
+            raise UsageError(f"Put `--` before the command, as in `gpumatrix {options.command} -- {unknown[0]}`.")
     takes_pytest = "pytest_args" in options
     if unknown and takes_pytest:
         from gpumatrix.cli.pytest_arguments import first_stranger

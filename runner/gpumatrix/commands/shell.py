@@ -1,4 +1,4 @@
-"""`gpumatrix shell`: a prompt in the container that a cell's tests get."""
+"""`gpumatrix shell`: a prompt, or one command, in the container that a cell's tests get."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ import os
 import shlex
 import sys
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gpumatrix.cli import flags
-from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
+from gpumatrix.errors import ExitCode, GpumatrixError, InfrastructureError, UsageError
 
 if TYPE_CHECKING:
     from gpumatrix.hardware.gpus import Gpu
@@ -21,14 +22,19 @@ if TYPE_CHECKING:
     from gpumatrix.planning.selection import Choice
     from gpumatrix.reports.progress import Progress
 
-SUMMARY = "open a prompt in the container that a cell's tests get"
-EXAMPLES = {"shell --target hopper --group dcp": "with that group's GPUs, variables and setup"}
+SUMMARY = "open a prompt, or run one command, in the container that a cell's tests get"
+EXAMPLES = {
+    "shell --target hopper --group dcp": "with that group's GPUs, variables and setup",
+    "shell --target hopper --group dcp -- python bench.py": "one command there, and its exit code",
+}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_cells(parser)
     flags.add_runtime(parser)
     flags.add_env(parser)
+    parser.set_defaults(program=[])
+    parser.epilog = f"What follows `--` is run in place of the prompt.\n\n{parser.epilog}"
 
 
 def main(options: argparse.Namespace) -> int:
@@ -62,22 +68,30 @@ def main(options: argparse.Namespace) -> int:
             gpus = _wait_for_gpus(choice, leases, progress)
             env = environment(choice, secrets_of(group, progress.say))
         with caches_for_shell(runtime) as caches:
-            return runtime.shell(launch_for(choice, image, gpus, caches), _script(group), env)
+            return runtime.shell(launch_for(choice, image, gpus, caches), _script(group, options.program), env)
 
 
-def _script(group: Group) -> str:
-    """Setup stops where a run's would, but the prompt still comes, since it is the place to find out why."""
+def _script(group: Group, program: Sequence[str]) -> str:
+    """Setup stops where a run's would. A prompt still comes, since it is the place to find out why; a program does not.
+
+    Standard input and output are kept for the program.
+    """
     from gpumatrix.agent.shell import STOP_AT_FAILURE
 
     enter = f"cd {shlex.quote(group.workdir)}"
     setup = "".join(f"set -e; eval {shlex.quote(command)}\n" for command in group.setup)
+    give_up = f'echo "gpumatrix: the command did not run" >&2; exit {ExitCode.INCOMPLETE.value}'
+    # After `exit 0` in setup, only the trap is left to say that the program never ran.
+    begin = f"trap {shlex.quote(give_up)} EXIT" if program else ""
+    run = f"[[ $__status == 0 ]] && exec env -- {shlex.join(program)}; trap - EXIT; {give_up}"
+    end = f'cd "$__root" && {enter}' + (f" && {run}" if program else "\nexec bash --norc")
     return f"""set -o pipefail; __root="$PWD"; {enter} 2>/dev/null
+{begin}
 {STOP_AT_FAILURE}
-for __once in 1; do {setup}__status=0; done
+for __once in 1; do {setup}__status=0; done >&2 </dev/null
 set +e
 [[ ${{__status:-0}} == 0 ]] || echo "gpumatrix: setup stopped at a line that exited with code $__status" >&2
-cd "$__root" && {enter}
-exec bash --norc"""
+{end}"""
 
 
 def _wait_for_gpus(choice: Choice, leases: Leases, progress: Progress) -> tuple[Gpu, ...]:

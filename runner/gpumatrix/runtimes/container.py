@@ -16,6 +16,7 @@ from pathlib import Path
 
 from gpumatrix.agent.processes import PARENT, SESSION, START_TIME, everyone, read_proc, shows_life
 from gpumatrix.errors import InfrastructureError
+from gpumatrix.signals import ending_signals, handled_by
 
 BOOT_SCRIPT = Path(__file__).parent.parent / "agent" / "boot.py"
 AGENT_FOLDER = "/gpumatrix/agent"  # where a container has the folder of that script
@@ -199,9 +200,21 @@ def _process_tree(leader: int, mark: str) -> set[int]:
     return tree
 
 
-def run_on_terminal(command: Sequence[str], env: Mapping[str, str], cwd: Path | None = None) -> int:
-    with subprocess.Popen(command, env=env, cwd=cwd) as process:
+def run_on_terminal(
+    command: Sequence[str], env: Mapping[str, str], cwd: Path | None = None, ending: Sequence[int] = ()
+) -> int:
+    """Signals that end us end the command, which would go on using GPUs that are no longer leased."""
+    received: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        received.append(number)
+        process.send_signal(number)
+
+    with (
+        subprocess.Popen(command, env=env, cwd=cwd) as process,
+        handled_by(pass_on, *ending_signals(), *ending),
+    ):
         while process.returncode is None:
             with suppress(KeyboardInterrupt):  # the command got it too, and decides what it means
                 process.wait()
-    return _exit_code(process.returncode)
+    return _exit_code(-received[0] if received else process.returncode)

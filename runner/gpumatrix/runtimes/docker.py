@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import json
 import os
+import signal
 import socket
 import struct
 import tarfile
@@ -111,13 +112,15 @@ class DockerRuntime(Runtime):
             if launch.gpus:  # the engine's own program would only print a refusal
                 trial, gpus = self._start(api, launch, setup, ["/bin/sh", "-c", ":"])
                 trial.stop(_REMOVAL_SECONDS)
-            terminal = {"TERM": os.environ.get("TERM", "xterm")} if os.isatty(0) and os.isatty(1) else {}
+            terminal = {"TERM": os.environ.get("TERM", "xterm")} if all(map(os.isatty, range(3))) else {}
             setup = replace(setup, env={**setup.env, **terminal, **env})
             command = activated("bash", "-c", script)
             request = container_request(launch, setup, gpus, command, lock_memory=self._may_lock_memory)
             request["Tty"] = bool(terminal)
             with self._created(api, setup, request) as created:
-                code = run_on_terminal([*program, "start", "--attach", "--interactive", created], os.environ)
+                # Docker's program exits with 0 when it is signalled, whatever becomes of the container.
+                attach = [*program, "start", "--attach", "--interactive", created]
+                code = run_on_terminal(attach, os.environ, ending=[signal.SIGINT])
                 _remove(api, created)
         self._hand_back(launch, setup)
         return code
