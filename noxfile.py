@@ -16,6 +16,7 @@ gpumatrix.nox.sessions()
 
 BENCHMARK_NEEDS = {
     "overhead": ["torch"],
+    "watch": ["torch"],
     "shards": [],
     "report": ["playwright"],
     "gpu": ["--requirement", "tests/requirements.txt", "scikit-learn", "cupy-cuda13x"],
@@ -35,7 +36,7 @@ def selftest(session):
 @nox.session(default=False, reuse_venv=True)
 def bench(session):
     """Measure beside the peers. After --, name one script of benchmarks/ and give its arguments."""
-    chosen = [session.posargs] if session.posargs else [["overhead"], ["shards"], ["report"]]
+    chosen = [session.posargs] if session.posargs else [["overhead"], ["watch"], ["shards"], ["report"]]
     session.install("--quiet", ".", "pytest-xdist")
     for name, *arguments in chosen:
         if name not in BENCHMARK_NEEDS:

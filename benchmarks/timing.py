@@ -55,8 +55,10 @@ def share_bytecode(folder: Path) -> None:
     os.environ.setdefault("PYTHONPYCACHEPREFIX", str(folder / "bytecode"))
 
 
-def pytest(folder: Path, arguments: Sequence[str], env: Mapping[str, str] | None = None) -> Measure:
-    ran = run([sys.executable, "-m", "pytest", "-q", *arguments], folder, env)
+def pytest(
+    folder: Path, arguments: Sequence[str], env: Mapping[str, str] | None = None, python: str = sys.executable
+) -> Measure:
+    ran = run([python, "-m", "pytest", "-q", *arguments], folder, env)
     last = next((line for line in reversed(ran.output.splitlines()) if _TALLY.search(line)), "")
     return Measure(ran.seconds, _counted((name, int(count)) for count, name in _TALLY.findall(last)), ran.peak_mib)
 

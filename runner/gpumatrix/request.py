@@ -38,6 +38,7 @@ class Request:
     resume: bool = False
     failed: bool = False
     last_failed: bool = False  # pytest's --lf: as --failed if any of the selection failed, and else all of it
+    watch: bool = False
     case: str | None = None  # the digest of its values, for the one function that is selected
     of_shard: tuple[int, int] | None = None  # under --failed, the shard whose failures these are
     repeat: int = 1

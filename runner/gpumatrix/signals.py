@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -24,6 +25,26 @@ def ending_signals(*, hang_up: bool = True) -> list[int]:
 def interrupted_by(*numbers: int) -> contextlib.AbstractContextManager[None]:
     """Within it, these signals raise KeyboardInterrupt."""
     return handled_by(signal.default_int_handler, *numbers)
+
+
+@contextlib.contextmanager
+def noted_signals() -> Iterator[Callable[[], set[int]]]:
+    """Gives a function that returns the signals which came since its last call, whoever handled them."""
+    reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+    def take() -> set[int]:
+        try:
+            return set(os.read(reading, 1 << 16))
+        except BlockingIOError:
+            return set()
+
+    before = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
+    try:
+        yield take
+    finally:
+        signal.set_wakeup_fd(before)
+        os.close(reading)
+        os.close(writing)
 
 
 @contextlib.contextmanager

@@ -27,6 +27,8 @@ RECLAIMED = -3  # what was queued has been taken back
 # The variables that set one worker apart from the others.
 WORKER_ID, ARTIFACTS_VARIABLE = "PYTEST_XDIST_WORKER", "GPUMATRIX_ARTIFACTS"
 WORKER_VARIABLES = (WORKER_ID, "MASTER_PORT", "GPUMATRIX_PORT", ARTIFACTS_VARIABLE)
+# Those that may differ between the rounds of a watch, and that no library reads on import.
+ROUND_VARIABLES = ("PYTEST_XDIST_WORKER_COUNT", "PYTEST_XDIST_TESTRUNUID")
 
 QUIT = "the debugger was quit"  # a test's failure
 
@@ -136,6 +138,20 @@ class ExitReport(DeathEvidence, total=False):  # empty unless a process died out
 
 
 # From the host to the supervisor
+
+
+class StayMessage(TypedDict):  # under --watch, before each round's `hello`
+    op: Literal["stay"]
+    edited: list[str]  # the Python files that were saved since the watch began
+
+
+class RestMessage(TypedDict):  # the round is over; answered by `resting`, or else the agent ends
+    op: Literal["rest"]
+
+
+class RestingMessage(TypedDict):  # it holds nothing of a GPU, and says no more until the next round
+    op: Literal["resting"]
+    survives: list[str] | None  # the files whose edits its setup does not depend on; None if it had no setup
 
 
 class HelloMessage(TypedDict):  # the first; answered by `proven` and `ready`, in either order, or by `unusable`
@@ -255,7 +271,7 @@ class CloseMessage(TypedDict):  # answered by `closed`
 
 ToWorker = Union[LeaseMessage, ReclaimMessage, RetryAnswerMessage, RetryMessage, ExpireMessage, BreakInMessage]
 ToSession = Union[CatalogMessage, SpawnMessage, SparesMessage, CloseMessage, ToWorker]
-FromHost = Union[HelloMessage, OpenCommandsMessage, OpenPytestMessage, KeysMessage, ToSession]
+FromHost = Union[StayMessage, RestMessage, HelloMessage, OpenCommandsMessage, OpenPytestMessage, KeysMessage, ToSession]
 
 # From the supervisor to the host: of the container and its session
 
@@ -423,6 +439,8 @@ class PytestSpec(OpenPytestMessage):  # likewise
     root: str
     scratch: str
     controlled: bool  # it has a controller
+    in_watch: bool
+    kept: bool  # its fork servers may be those of an earlier round
 
 
 Spec = Union[CommandsSpec, PytestSpec]
@@ -508,6 +526,16 @@ class ImportingMessage(TypedDict):  # the collector is importing a heavy library
     step: ImportStep
 
 
+class StaleMessage(TypedDict):  # the collector's fork server imported what the suite would no longer get
+    op: Literal["stale"]
+    reason: str
+
+
+class ProjectModulesMessage(TypedDict):  # what the collector imported from the checkout
+    op: Literal["project_modules"]
+    files: list[str]
+
+
 class CollectingMessage(TypedDict):
     op: Literal["collecting"]
     file: str | None  # None after the last
@@ -557,7 +585,7 @@ class ResumedMessage(TypedDict):
 ToConsole = Union[LiveMessage, ForgetOutputMessage, StoppedMessage, ResumedMessage]
 FromStep = Union[SetupCommandMessage, StepDoneMessage]
 FromForkServer = Union[CannotStartMessage, PreloadedMessage]
-FromCollector = Union[ImportingMessage, CollectingMessage, CollectedMessage]
+FromCollector = Union[StaleMessage, ProjectModulesMessage, ImportingMessage, CollectingMessage, CollectedMessage]
 FromPytest = Union[FromCollector, FromWorker, CoveredMessage, FailingMessage, SessionFailedMessage, StateMessage]
 FromChild = Union[PidMessage, ExitMessage, FromStep, FromForkServer, FromPytest, ToConsole]
 

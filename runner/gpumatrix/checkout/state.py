@@ -21,7 +21,7 @@ from gpumatrix.checkout.files import Listing, list_checkout
 from gpumatrix.events.types import Checkout, SourceFile
 from gpumatrix.matrix.model import Matrix
 
-_CODE = (".py", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".sh", ".toml", ".ini", ".cfg")
+CODE = (".py", ".pyx", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cuh", ".sh", ".toml", ".ini", ".cfg")
 # A GPU waits meanwhile, so data is read only within limits.
 _READ_WHOLE = 16 << 20
 _READ_IN_ALL = 512 << 20
@@ -61,7 +61,7 @@ def read_state(matrix: Matrix, is_report: Callable[[Path], bool], *, untracked: 
     files = {name: digester.describe(name) for name in listing.edited}
     files |= _untracked(matrix, listing, digester, is_report)
     files |= {name: SourceFile(digest=commit) for name, commit in listing.repositories.items()}
-    code = [*listing.edited, *(name for name in listing.untracked if name.endswith(_CODE))]
+    code = [*listing.edited, *(name for name in listing.untracked if name.endswith(CODE))]
     root = matrix.root.resolve()
     names = [matrix.path.name, *(os.path.relpath(listing.top / name, root) for name in code)]
     digest = _digest(root, names, listing.commit or "")
@@ -73,7 +73,7 @@ def _untracked(
 ) -> dict[str, SourceFile]:
     activities, found, needed = _read_activities(matrix), {}, set()
     for name in sorted(listing.untracked):
-        path, is_code = listing.top / name, name.endswith(_CODE)
+        path, is_code = listing.top / name, name.endswith(CODE)
         try:
             status = path.stat()
         except OSError:
@@ -91,7 +91,7 @@ def _untracked(
             with contextlib.suppress(OSError):
                 activity.file.unlink()
     # Code that appears beside other code is more likely somebody's work, saved while the tests ran.
-    code = [name for name in (*listing.tracked, *found) if name.endswith(_CODE)]
+    code = [name for name in (*listing.tracked, *found) if name.endswith(CODE)]
     sources = {"", *(os.path.dirname(name) for name in code if name not in found or not found[name].written)}
     for name in code:
         if name in found and os.path.dirname(name) in sources:
@@ -110,7 +110,7 @@ class _FileDigester:
             size = status.st_size
             if not stat.S_ISREG(status.st_mode):
                 return SourceFile(digest=_short(os.fsencode(os.readlink(path))))
-            if name.endswith(_CODE):
+            if name.endswith(CODE):
                 return SourceFile(size, _short(path.read_bytes()))
             if self._left <= 0:
                 return SourceFile(size, stamp=status.st_mtime_ns)

@@ -1,4 +1,4 @@
-"""`gpumatrix clean`: removes the images, environments and containers that gpumatrix made."""
+"""`gpumatrix clean`: removes the images, environments, containers and earlier runs that gpumatrix keeps."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import argparse
 import contextlib
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 from gpumatrix.errors import ExitCode
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from gpumatrix.matrix.model import Matrix
     from gpumatrix.runtimes.leftovers import Leftover
 
-SUMMARY = "remove the images, environments and containers that gpumatrix made for this project"
+SUMMARY = "remove this project's images, environments, containers and earlier runs"
 EXAMPLES = {"clean --dry-run": "list what would go", "clean --all": "every project's images too"}
 
 _IN_USE = 409  # the engine's answer
@@ -71,6 +72,7 @@ def _find(matrix: Matrix | None, every_project: bool, stack: contextlib.ExitStac
     """Containers first, since they hold their images."""
     from gpumatrix.images.engine import EngineUnavailable, connect
     from gpumatrix.images.store import ProjectImages
+    from gpumatrix.output import earlier
     from gpumatrix.reports.stream import say
     from gpumatrix.runtimes import leftovers
 
@@ -89,3 +91,5 @@ def _find(matrix: Matrix | None, every_project: bool, stack: contextlib.ExitStac
     yield from leftovers.sif_files(only)
     if matrix:
         yield from leftovers.environments(matrix)
+        for place in earlier.kept_runs(matrix.state_dir):
+            yield leftovers.Leftover("earlier run", str(place), partial(earlier.remove, place))

@@ -38,7 +38,7 @@ def main(options: argparse.Namespace) -> ExitCode:
 
 def merge(request: Request, folders: Sequence[Path]) -> ExitCode:
     from gpumatrix.checkout.state import record_activity, state_folder
-    from gpumatrix.output import folder
+    from gpumatrix.output import earlier, folder
     from gpumatrix.output.history import given_history
     from gpumatrix.output.publish import judge_and_publish, without_garbage_collection
     from gpumatrix.output.runs import copy_logs, find_runs
@@ -58,7 +58,10 @@ def merge(request: Request, folders: Sequence[Path]) -> ExitCode:
         with folder.claim(out, say_on_stderr), record_activity(matrix) if matrix else contextlib.nullcontext():
             folder.discard_reports(out)
             copy_logs(runs, out)
-            return judge_and_publish(lambda: runs, criteria, history, out, matrix).exit_code
+            verdict = judge_and_publish(lambda: runs, criteria, history, out, matrix)
+            if matrix is not None and not request.in_pipeline:
+                earlier.keep(matrix, out, verdict)
+            return verdict.exit_code
 
 
 def _with_expected_cells(criteria: Criteria, matrix: Matrix, selection: Selection) -> Criteria:

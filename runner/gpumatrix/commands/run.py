@@ -6,16 +6,23 @@ import argparse
 import contextlib
 import os
 import sys
+from typing import TYPE_CHECKING
 
 from gpumatrix.cli import flags
 from gpumatrix.commands.ci import pipeline_request
 from gpumatrix.errors import ExitCode
+
+if TYPE_CHECKING:
+    from gpumatrix.request import Request
+    from gpumatrix.runtimes.standby import Standby
+    from gpumatrix.verdict.model import Verdict
 
 SUMMARY = "build, collect, run and report"
 EXAMPLES = {
     "run --target hopper --group dcp": "one cell, which must run",
     "run --changed-since origin/main": "the groups that this branch concerns",
     "run --failed -x": "what failed last time, up to the first failure",
+    "run --watch -k rope": "again at each save, with the libraries still imported",
 }
 
 
@@ -29,6 +36,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--case", metavar="DIGEST", help="from a repro command: the case of --test with these values")
     parser.add_argument("--resume", action="store_true", help="run only what the run in --out did not finish")
     parser.add_argument("--failed", action="store_true", help="run only what failed in the run in --out")
+    parser.add_argument("--watch", action="store_true", help="stay, and run again when a file is saved")
     parser.add_argument(
         "--repeat", type=flags.count(1), default=1, metavar="N", help="run each test N times, to find flaky ones"
     )
@@ -42,17 +50,27 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> ExitCode:
+    with pipeline_request(options) as (request, _):
+        if not request.watch:
+            return run(request).exit_code
+        from gpumatrix.watch.rounds import watch
+
+        return watch(request, run)
+
+
+def run(request: Request, standby: Standby | None = None) -> Verdict:
+    """`standby` has the containers that a watch keeps."""
     from gpumatrix.execution import stages
     from gpumatrix.reports.progress import open_progress
     from gpumatrix.signals import stop_signals
 
-    with pipeline_request(options) as (request, _), contextlib.ExitStack() as until_the_end:
+    with contextlib.ExitStack() as until_the_end:
         with open_progress(sys.stdout, os.environ) as progress:
             inputs = stages.read_inputs(request, progress)
             until_the_end.enter_context(stages.claim_folder(inputs))
             earlier = stages.read_earlier_run(inputs)
             work = stages.choose_work(inputs, earlier)
-            runtime = stages.choose_runtime(inputs, earlier, work)
+            runtime = stages.choose_runtime(inputs, earlier, work, standby)
             # Whatever can refuse the run has done so, and Ctrl-C now leads to a report.
             stop = until_the_end.enter_context(stop_signals())
             stages.clear_folder(inputs, earlier)

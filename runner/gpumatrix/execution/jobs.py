@@ -34,7 +34,7 @@ def jobs_for(
 ) -> list[Job]:
     secrets = {group.name: secrets_of(group, say) for group in {c.group.name: c.group for c in choices}.values()}
     seed = int((commit_of(matrix.root) or "0")[:7], 16)
-    day = datetime.now(timezone.utc).date()
+    day, run_id = datetime.now(timezone.utc).date(), os.urandom(16).hex()
     debugging = selection.narrowing.debugs
     # Some CI systems give a job a terminal, at which nobody would ever answer.
     is_attended = has_keyboard() and (debugging or not is_ci(os.environ))
@@ -51,6 +51,7 @@ def jobs_for(
             timings=timings,
             records=[history.record(key) for key in keys],
             today=today(),
+            run_id=run_id,
             seed=seed,
             secrets=secrets[choice.group.name],
             other_targets=[matrix.targets[name] for name in choice.group.targets if name != choice.target.name],

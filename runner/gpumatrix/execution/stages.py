@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpumatrix.caches.store import check_cache_settings
 from gpumatrix.causes.classify import Causes
 from gpumatrix.checkout.pytest_settings import settings_of_run
 from gpumatrix.checkout.state import read_state, record_activity, state_folder
-from gpumatrix.errors import ExitCode, InfrastructureError
+from gpumatrix.errors import InfrastructureError
 from gpumatrix.events.log import EventLog
 from gpumatrix.events.secrets import Masker, masker_for
 from gpumatrix.events.types import EndEvent, RememberedTest, RunEvent, RunProblemEvent, RuntimeEvent, SurveyEvent
@@ -38,7 +40,11 @@ from gpumatrix.scheduling.ports import Job
 from gpumatrix.verdict.compare import Baseline
 from gpumatrix.verdict.judge import Criteria
 from gpumatrix.verdict.last_failed import carried_by
+from gpumatrix.verdict.model import Verdict
 from gpumatrix.verdict.runs import Run
+
+if TYPE_CHECKING:
+    from gpumatrix.runtimes.standby import Standby
 
 # None if no cell runs here. An error is passed on, since it belongs in the report.
 RuntimeOrProblem = Runtime | InfrastructureError | None
@@ -142,11 +148,12 @@ def choose_work(inputs: RunInputs, earlier: EarlierRun) -> Work:
     return Work(choices, selected, jobs, header, source.beside_matrix)
 
 
-def choose_runtime(inputs: RunInputs, earlier: EarlierRun, work: Work) -> RuntimeOrProblem:
+def choose_runtime(inputs: RunInputs, earlier: EarlierRun, work: Work, standby: Standby | None) -> RuntimeOrProblem:
     if not work.selected:
         return None
+    choose = functools.partial(inputs.request.choose_runtime, inputs.matrix, inputs.progress.say)
     try:
-        runtime = inputs.request.choose_runtime(inputs.matrix, inputs.progress.say)
+        runtime = standby.runtime_for(inputs.matrix, choose) if standby else choose()
     except InfrastructureError as error:
         return error
     if earlier.resumed:
@@ -191,8 +198,9 @@ def run_tests(
     return files
 
 
-def report(inputs: RunInputs, earlier: EarlierRun, files: PytestFiles) -> ExitCode:
+def report(inputs: RunInputs, earlier: EarlierRun, files: PytestFiles) -> Verdict:
     """The verdict is drawn from the log alone, as in a merge."""
+    from gpumatrix.output.earlier import keep
     from gpumatrix.output.publish import judge_and_publish, without_garbage_collection
 
     with without_garbage_collection():
@@ -207,10 +215,12 @@ def report(inputs: RunInputs, earlier: EarlierRun, files: PytestFiles) -> ExitCo
             merge_follows=earlier.request.awaits_merge,
         )
         save_local_history(inputs.matrix, verdict)
-    return verdict.exit_code
+        if not earlier.request.awaits_merge:
+            keep(inputs.matrix, inputs.out, verdict, is_round=inputs.request.watch)
+    return verdict
 
 
 def _import_ahead() -> None:
     """What is slow to import, and needed only once the tests are over."""
-    for module in ("gpumatrix.output.publish", "tabulate"):
+    for module in ("gpumatrix.output.publish", "gpumatrix.output.earlier", "tabulate"):
         importlib.import_module(module)

@@ -83,6 +83,14 @@ def clear(folder: Path, keep: Collection[str] = ()) -> None:
             (folder / FILE_NAME).unlink()
 
 
+def logs_and_coverage(folder: Path) -> Iterator[Path]:
+    for name, pattern in ((LOGS, LOG_FILES), (COVERAGE, _COVERAGE_FILES)):
+        top = os.path.join(folder, name, "")
+        for parent, _, files in os.walk(top):
+            paths = (os.path.join(parent, file) for file in files)
+            yield from (Path(path) for path in paths if re.fullmatch(pattern, path.removeprefix(top)))
+
+
 def is_ours(path: Path, kind: str | None = None) -> bool:
     """`kind` is the name that such a file usually has, if that is not its own."""
     kind = kind or path.name

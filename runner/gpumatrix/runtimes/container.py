@@ -78,9 +78,12 @@ class RunningContainer(ABC):
         """Close stdin, wait up to `grace` seconds, kill what is left and remove it. Safe to repeat; never raises."""
         with self._stopping:
             if self._exit is None:
-                shut(self._stdin, socket.SHUT_WR)
+                self._close_input()
                 self._exit = self._end(grace)
             return self._exit
+
+    def _close_input(self) -> None:
+        shut(self._stdin, socket.SHUT_WR)
 
     @abstractmethod
     def _end(self, grace: float) -> ContainerExit:

@@ -64,6 +64,10 @@ class Runtime(ABC):
         """From another thread: end a `prepare` that is under way."""
         self._cancellation.cancel()
 
+    def forget_cancellation(self) -> None:
+        """For a further run."""
+        self._cancellation = Cancellation()
+
 
 def choose_runtime(name: RuntimeName, matrix: Matrix, python: str | None, say: Callable[[str], None]) -> Runtime:
     """Only `auto` falls back, and it says what it took. Only the chosen runtime is imported, to start sooner."""

@@ -36,6 +36,7 @@ class Job:
     timings: Sequence[Mapping[str, float]] = ()  # the same, as best known on this machine
     records: Sequence[SessionHistory] = ()
     today: int = 0
+    run_id: str = ""  # xdist's `testrun_uid`
     seed: int = 0  # for plugins that shuffle: alike in all shards
     secrets: Mapping[str, str] = field(default_factory=dict)
     other_targets: Sequence[Target] = ()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -28,7 +27,6 @@ _WITHOUT_POOLS = {
 }
 _GROW_ON_DEMAND = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 _WORKER_IDS_EACH = 100  # for each container
-_RUN_ID = os.urandom(16).hex()
 
 
 def environment(choice: Choice, secrets: Mapping[str, str]) -> dict[str, str]:
@@ -149,7 +147,7 @@ class Sessions(ABC):
         if not self._group.has_sole_worker and container.gpus:
             env["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # torch.cuda.is_available() then leaves a process fit to fork
         if self.side_by_side:
-            env |= {"PYTEST_XDIST_WORKER_COUNT": str(workers), "PYTEST_XDIST_TESTRUNUID": _RUN_ID}
+            env |= {"PYTEST_XDIST_WORKER_COUNT": str(workers), "PYTEST_XDIST_TESTRUNUID": self.job.run_id}
         if self._packing.max_workers > 1:
             env |= dict.fromkeys(_THREAD_POOLS, str(max(1, self._packing.cores // (workers * len(container.peers)))))
             env |= _GROW_ON_DEMAND if container.gpus else {}
@@ -190,7 +188,7 @@ class PytestSessions(Sessions):
             **self._options(container, workers, lockstep),
             "entry": entry,
             "seed": job.seed,
-            "run_id": _RUN_ID,
+            "run_id": job.run_id,
             "tests": settings.tests,
             "args": [*settings.args, *job.narrowing.args],
             "workdir": settings.workdir,

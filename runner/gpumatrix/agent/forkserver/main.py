@@ -8,8 +8,10 @@ import importlib
 import os
 import signal
 import sys
+import time
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from .. import processes
 from ..channel import Channel, open_channel
@@ -18,6 +20,9 @@ from ..plugins import gpu_libraries
 from ..plugins.known_packages import HEAVY, origin_of
 from ..protocol import ImportStep, PytestSpec, Role, Spec
 from ..reaper import fork_under_reaper
+
+if TYPE_CHECKING:
+    from .freshness import Imported
 
 
 @contextlib.contextmanager
@@ -32,11 +37,16 @@ def main(folder: str) -> None:
     os.setsid()  # not every build of Python can ask posix_spawn for this
     processes.signal_when_parent_dies(signal.SIGKILL)
     channel = Channel(folder)
-    spec = channel.read_spec()
+    spec, started = channel.read_spec(), time.time_ns()
     if reason := _prepare(spec):
         channel.send({"op": "cannot_start", "reason": reason})
+    elif spec["op"] == "open_pytest" and spec["in_watch"]:
+        from .freshness import Imported
+
+        importlib.import_module("..worker.main", __package__)
+        _serve(channel, spec, Imported(started))
     else:
-        _serve(channel, spec)
+        _serve(channel, spec, None)
 
 
 def restart(folder: str, role: Role) -> None:
@@ -54,14 +64,16 @@ def restart_under_sanitizer(folder: str, role: Role) -> None:
 
 
 @_ending_quietly()
-def _serve(channel: Channel, spec: Spec) -> None:
+def _serve(channel: Channel, spec: Spec, imported: Imported | None) -> None:
     preloader = None
     while True:
         order = channel.next_order()
         processes.reap()
         if order["op"] == "preload":
-            preloader = preloader or Preloader()
+            preloader, started = preloader or Preloader(imported), time.time_ns()
             safe = preloader.replay(order["imports"], channel)
+            if imported:
+                imported.stamp_files(started)
             channel.send({"op": "preloaded", "safe": safe, "spoiled": safe < len(order["imports"])})
         elif order["op"] == "fork" and fork_under_reaper(order["folder"]):
             channel.close()
@@ -73,7 +85,7 @@ def _serve(channel: Channel, spec: Spec) -> None:
                     from ..sanitizer.tool import restart_under_it
 
                     restart_under_it(spec, channel.folder, order["role"])
-                sys.exit(_run(channel, order["role"]))
+                sys.exit(_run(channel, order["role"], imported))
 
 
 def _prepare(spec: Spec) -> str | None:
@@ -97,7 +109,7 @@ def _prepare(spec: Spec) -> str | None:
 
 
 @_ending_quietly()
-def _run(channel: Channel, role: Role) -> int:
+def _run(channel: Channel, role: Role, imported: Imported | None = None) -> int:
     spec = channel.read_spec()  # it may have changed since the server started
     if spec["op"] == "open_commands":
         from ..worker.commands import run_commands
@@ -106,14 +118,21 @@ def _run(channel: Channel, role: Role) -> int:
         return 0
     from ..worker.main import run_pytest
 
-    return run_pytest(channel, spec, role, _real_arguments(spec))
+    plugins: list[object] = []
+    if imported:
+        from .freshness import FreshnessPlugin
+
+        sys.argv[1:] = _shown_arguments(spec)
+        if role == "collector":
+            plugins.append(FreshnessPlugin(channel, spec, imported))
+    return run_pytest(channel, spec, role, _real_arguments(spec), plugins)
 
 
 class Preloader:
     """Imports the heavy libraries in the way that the collector's `ImportLog` saw the suite do it."""
 
-    def __init__(self) -> None:
-        self._for_imports = dict(os.environ)
+    def __init__(self, imported: Imported | None) -> None:
+        self._imported, self._for_imports = imported, dict(os.environ)
 
     def replay(self, steps: list[ImportStep], channel: Channel) -> int:
         """Import them. Returns how many were safe to import: fewer than all means that this process is spoiled."""
@@ -132,6 +151,8 @@ class Preloader:
             # transformers replaces itself in some of its imports. The suite would hold the old one, and get the new.
             if any(sys.modules.get(library) is not module for library, module in libraries.items()):
                 return done
+            if self._imported:
+                self._imported.add_step(name, self._for_imports)
             lasting.update(os.environ.items() - self._for_imports.items())
             self._for_imports = dict(os.environ)
         _set_environment(lasting)

@@ -9,6 +9,7 @@ import select
 import shutil
 import signal
 import time
+from collections.abc import Container
 from typing import Callable, Protocol
 
 from .. import processes
@@ -222,9 +223,10 @@ class Children:
         for child in self._open:
             child.postpone(seconds)
 
-    def end_all(self) -> None:
+    def end_all(self, but: Container[Child] = ()) -> None:
         for child in self._open:
-            child.discard()
+            if child not in but:
+                child.discard()
         self._forget_closed()
         processes.wait_until_gone(self._unwinding, processes.TIME_TO_UNWIND)
 

@@ -7,21 +7,17 @@ import shutil
 import sys
 from typing import Callable
 
-from ..processes import agent_command
+from ..processes import agent_command, is_alive
 from ..protocol import DeathEvidence, ForkMessage, FromChild, ImportStep, Role
 from .child import Child, Children
+
+OnDeath = Callable[[str, DeathEvidence], None]
 
 
 class ForkServers:
     """An import may make a server unfit to fork, so a fork of it, the loader, tries them and then takes its place."""
 
-    def __init__(
-        self,
-        children: Children,
-        environment: dict[str, str],
-        timeout: float,
-        on_death: Callable[[str, DeathEvidence], None],
-    ) -> None:
+    def __init__(self, children: Children, environment: dict[str, str], timeout: float, on_death: OnDeath) -> None:
         self._children, self._timeout, self._on_death = children, timeout, on_death
         self._servers = [self._start_first(environment)]
         self._loader: Child | None = None
@@ -31,10 +27,13 @@ class ForkServers:
         self._preloads = False
         self._met_hazard = False
         self._pending: list[ForkMessage] = []  # they wait for the loader
+        self._noted: set[str] = set()
+        self._is_kept = False
+        self._of_round: dict[str, str] = {}
 
     def fork(self, child: Child, role: Role, env: dict[str, str], *, warm: bool) -> None:
         """A warm one has the heavy libraries already."""
-        order: ForkMessage = {"op": "fork", "folder": child.folder, "role": role, "env": env}
+        order: ForkMessage = {"op": "fork", "folder": child.folder, "role": role, "env": {**self._of_round, **env}}
         if warm:
             self._pending.append(order)
             self.preload()
@@ -42,7 +41,8 @@ class ForkServers:
             self._servers[0].order(order)
 
     def note_import(self, step: ImportStep) -> None:
-        if not self._met_hazard:
+        if not self._met_hazard and step[0] not in self._noted:
+            self._noted.add(step[0])
             self._steps.append(step)
             self._proceed()
 
@@ -52,13 +52,40 @@ class ForkServers:
         self._proceed()
 
     def stop_preloading(self) -> None:
-        self._preloads = False
-        self._end_loader()
+        if not self._is_kept:
+            self._preloads = False
+            self._end_loader()
 
     def close(self) -> None:
         self._end_loader()
         for server in self._servers:
             server.discard()
+
+    # Under --watch
+
+    def keep_for(self, variables: dict[str, str], on_death: OnDeath) -> None:
+        """For a session with these `ROUND_VARIABLES`. All that it imports is loaded for the next."""
+        self._is_kept, self._of_round, self._on_death = True, variables, on_death
+
+    def set_aside(self) -> None:
+        """Its session is over."""
+        self._pending.clear()
+        self._on_death = lambda *_: None
+
+    def put_off_loading(self) -> None:
+        if self._loading:
+            self._end_loader()
+
+    @property
+    def is_loading(self) -> bool:
+        return self._loading
+
+    @property
+    def processes(self) -> list[Child]:
+        return [*self._servers, *filter(None, [self._loader])]
+
+    def are_alive(self) -> bool:
+        return not any(child.closed or (child.pid and not is_alive(child.pid)) for child in self.processes)
 
     def _start_first(self, environment: dict[str, str]) -> Child:
         server = self._children.add(self._from_server)

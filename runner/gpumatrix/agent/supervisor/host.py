@@ -6,7 +6,7 @@ import time
 from typing import Callable
 
 from ..processes import write_all
-from ..protocol import ProgressMessage, ToHost, encode
+from ..protocol import ProgressMessage, RestingMessage, ToHost, encode
 
 _BATCH_SECONDS = 0.004
 
@@ -29,6 +29,10 @@ class HostConnection:
 
     def send_heartbeat(self) -> None:
         self._outbox.append(encode(ProgressMessage(op="heartbeat")))
+
+    def send_resting(self, survives: list[str] | None) -> None:
+        self._outbox.append(encode(RestingMessage(op="resting", survives=survives)))
+        self.flush()
 
     def flush(self) -> None:
         write_all(self._descriptor, b"".join(self._outbox))

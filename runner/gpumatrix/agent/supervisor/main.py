@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import select
 import shutil
 import signal
 import sys
@@ -17,18 +18,20 @@ from .gpu_use import GpuWatcher
 from .host import HostConnection
 from .preparation import Preparation
 from .session import SupervisedCommands, SupervisedPytest, SupervisedSession
+from .standby import Standby
 
 _HEARTBEAT_EVERY = 5.0
 _STALL_SECONDS = 2.0
 
 
 class Supervisor:
-    _preparation: Preparation
-    _session: SupervisedSession
-
     def __init__(self, children: Children, console: Console, from_host: int, host: HostConnection) -> None:
         self._children, self._console, self._from_host, self._host = children, console, from_host, host
         self._gpu_watcher: GpuWatcher | None = None
+        self._preparation: Preparation | None = None
+        self._session: SupervisedSession | None = None
+        self._standby: Standby | None = None  # under --watch
+        self._was_cut_short = False  # its last round, perhaps over a GPU's fault
 
     def serve(self) -> None:
         """Until the host closes the stream, or dies."""
@@ -40,7 +43,10 @@ class Supervisor:
                 if not data:
                     return
                 for message in reader.feed(data):
-                    self._handle(message)
+                    if message["op"] != "rest":
+                        self._handle(message)
+                    elif not self._rest():
+                        return
             self._console.tick()
             now = time.monotonic()
             if now - checked >= CHECK_EVERY:
@@ -58,21 +64,43 @@ class Supervisor:
 
     def _handle(self, message: FromHost) -> None:
         host, children = self._host, self._children
-        if message["op"] == "hello":
+        if message["op"] == "stay":
+            self._standby = self._standby or Standby(children)
+            self._standby.edited = message["edited"]
+        elif self._preparation is None:
+            assert message["op"] == "hello"
             self._preparation = Preparation(host, children, message)
+        elif message["op"] == "hello":
+            self._preparation.repeat(in_doubt=self._was_cut_short)
         elif message["op"] == "open_pytest" or message["op"] == "open_commands":
             environment, self._console.size = self._preparation.environment, message["terminal"]
             if message["has_gpu"]:
                 self._gpu_watcher = GpuWatcher({**environment, **message["env"]}, host.send)
                 host.before_sending = self._gpu_watcher.take_from
             if message["op"] == "open_pytest":
-                self._session = SupervisedPytest(host, children, message, environment)
+                self._session = SupervisedPytest(host, children, message, environment, self._standby)
             else:
                 self._session = SupervisedCommands(host, children, message, environment)
         elif message["op"] == "keys":
             self._console.from_host(message)
-        else:
+        elif self._session and message["op"] != "rest":
             self._session.handle(message)
+
+    def _rest(self) -> bool:
+        """Waits for the next round. False if this container cannot serve it: commands may have changed anything."""
+        preparation, session, standby = self._preparation, self._session, self._standby
+        if not (standby and preparation and preparation.may_be_kept) or isinstance(session, SupervisedCommands):
+            return False
+        self._session = self._gpu_watcher = None
+        self._was_cut_short = not (session and session.is_closed)
+        if session:
+            session.free_ports()
+        if not standby.clear(self._from_host, patiently=not self._was_cut_short):
+            return False
+        self._host.send_resting(preparation.independent_of_setup(standby.project_modules))
+        chown.hand_back()
+        select.select([self._from_host], [], [])
+        return True
 
 
 def main() -> None:

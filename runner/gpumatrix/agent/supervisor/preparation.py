@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import traceback
+from collections.abc import Iterable
 from typing import Callable
 
 from ..channel import Channel
@@ -26,6 +27,28 @@ class Preparation:
     def __init__(self, host: HostConnection, children: Children, hello: HelloMessage) -> None:
         self._host, self._children, self._hello = host, children, hello
         self.environment = {**os.environ, **hello["env"]}
+        self._first_hello, self._had_driver = hello, bool(hello["gpus"]) and _may_open_driver()
+        self._begin()
+
+    def repeat(self, *, in_doubt: bool) -> None:
+        """For a further round of a watch. The proof stands, unless the container has lost its devices since."""
+        must_prove = in_doubt or (self._had_driver and not _may_open_driver())
+        self._hello = {**self._first_hello, "setup": (), "gpus": self._first_hello["gpus"] if must_prove else []}
+        self._begin()
+
+    @property
+    def may_be_kept(self) -> bool:
+        """A sanitizer's turn would keep other containers waiting."""
+        return self._has_succeeded and not self._hello["sanitizer"]
+
+    def independent_of_setup(self, modules: Iterable[str]) -> list[str] | None:
+        """Setup may read any file. One that the tests import from the checkout, and setup does not name, is spared."""
+        text = "\n".join(self._first_hello["setup"])
+        return sorted(file for file in modules if os.path.basename(file) not in text) if text else None
+
+    def _begin(self) -> None:
+        host, hello = self._host, self._hello
+        self._has_succeeded = False
         self._stage: Stage = "proof"
         self._command = ""  # the one that setup is at
         self._is_ready = not (hello["setup"] or hello["sanitizer"] or hello["one_process"])
@@ -62,6 +85,7 @@ class Preparation:
         self._start("sanitizer", self._prove_sanitizer, _PROOF_TIME)
 
     def _after_all(self) -> None:
+        self._has_succeeded = True
         if not self._is_ready:
             self._host.send({"op": "ready"})
 
@@ -137,3 +161,12 @@ class Preparation:
         from ..sanitizer.proof import why_unusable
 
         return why_unusable(str(self._hello["sanitizer"]), self._hello["sanitizer_args"], self._children.scratch)
+
+
+def _may_open_driver() -> bool:
+    """A running container can lose this right, as when systemd reloads."""
+    try:
+        os.close(os.open("/dev/nvidiactl", os.O_RDWR))
+    except OSError:
+        return False
+    return True

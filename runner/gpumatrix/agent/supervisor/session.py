@@ -25,6 +25,7 @@ from ..protocol import (
 from .child import Child, Children, add_evidence
 from .fork_servers import ForkServers
 from .host import HostConnection
+from .standby import Standby
 from .worker_monitor import WorkerMonitor
 from .worker_variables import WorkerVariables
 
@@ -42,7 +43,18 @@ class SupervisedSession:
         self._last_message: ClosedMessage = {"op": "closed"}
         self._save("spec", spec)
         self._variables = WorkerVariables(spec, environment)
-        self._servers = ForkServers(children, environment, spec["collect_timeout"], self._server_died)
+        self._environment = environment
+        self._servers = self._start_servers()
+        self.is_closed = False
+
+    def _start_servers(self) -> ForkServers:
+        return ForkServers(self._children, self._environment, self._options["collect_timeout"], self._server_died)
+
+    def _leave_servers(self) -> None:
+        self._servers.close()
+
+    def free_ports(self) -> None:
+        self._variables.close()
 
     def handle(self, message: ToSession) -> None:
         if message["op"] == "catalog":
@@ -97,8 +109,9 @@ class SupervisedSession:
         self._closed()
 
     def _closed(self) -> None:
-        self._servers.close()
-        self._variables.close()
+        self._leave_servers()
+        self.free_ports()
+        self.is_closed = True
         self._host.send(self._last_message)
 
 
@@ -113,9 +126,22 @@ class SupervisedCommands(SupervisedSession):
 
 class SupervisedPytest(SupervisedSession):
     def __init__(
-        self, host: HostConnection, children: Children, message: OpenPytestMessage, environment: dict[str, str]
+        self,
+        host: HostConnection,
+        children: Children,
+        message: OpenPytestMessage,
+        environment: dict[str, str],
+        standby: Standby | None,
     ) -> None:
-        self._spec: PytestSpec = {**message, "root": os.getcwd(), "scratch": children.scratch, "controlled": False}
+        self._standby = None if message["sanitizer"] else standby
+        self._spec: PytestSpec = {
+            **message,
+            "root": os.getcwd(),
+            "scratch": children.scratch,
+            "controlled": False,
+            "in_watch": bool(self._standby),
+            "kept": bool(self._standby),
+        }
         super().__init__(
             host, children, self._spec, own_folders(environment, message["entry"] if message["env"] else None)
         )
@@ -128,6 +154,17 @@ class SupervisedPytest(SupervisedSession):
         self._start_collector()
         if message["preload_at_once"]:
             self._servers.preload()
+
+    def _start_servers(self) -> ForkServers:
+        if self._standby is None:
+            return super()._start_servers()
+        return self._standby.servers_for(self._spec, self._environment, self._server_died)
+
+    def _leave_servers(self) -> None:
+        if self._standby is None:
+            super()._leave_servers()
+        else:
+            self._servers.set_aside()
 
     def _start_worker(self, number: int) -> Child:
         if self._collector is None:
@@ -159,7 +196,7 @@ class SupervisedPytest(SupervisedSession):
         self._file = None
         self._collector = self._children.add(self._from_collector)
         self._collector.set_deadline(self._spec["collect_timeout"])
-        is_warm = self._controller is not None and self._spec["preload_at_once"]
+        is_warm = self._spec["kept"] or (self._controller is not None and self._spec["preload_at_once"])
         self._servers.fork(self._collector, "collector", self._variables_for(self._collector), warm=is_warm)
 
     def _from_collector(self, collector: Child, message: FromChild) -> None:
@@ -172,10 +209,26 @@ class SupervisedPytest(SupervisedSession):
             self._servers.note_import(message["step"])
         elif message["op"] == "unforkable":  # each worker must collect, and may as well do so beside the collector
             self._keep_spares(self._spec["expected_workers"] - 1)
+        elif message["op"] == "stale":
+            self._start_afresh(collector, message["reason"])
+        elif message["op"] == "project_modules" and self._standby:
+            self._standby.project_modules.update(message["files"])
         elif message["op"] == "collected":
             self._collected(collector, message)
         elif message["op"] == "exit":
             self._collection_died(collector, message["code"])
+
+    def _start_afresh(self, collector: Child, reason: str) -> None:
+        self._host.send({"op": "notice", "text": f"the libraries are imported again, since {reason}"})
+        for child in filter(None, (collector, self._controller)):
+            child.discard()
+        self._keep_spares(0)
+        self._servers.close()
+        self._controller, self._spec["controlled"], self._spec["kept"] = None, False, False
+        self._save("spec", self._spec)
+        self._servers = self._start_servers()
+        self._start_collector()
+        self._servers.preload()
 
     def _collected(self, collector: Child, message: CollectedMessage) -> None:
         collector.set_deadline(None)

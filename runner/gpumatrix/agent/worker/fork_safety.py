@@ -339,7 +339,8 @@ class ImportLog:
 
     def __init__(self, channel: Channel, root: str, blockers: ForkBlockers) -> None:
         self._channel, self._root, self._blockers = channel, root, blockers
-        self._first = self._environment = dict(os.environ)
+        self._first = dict(os.environ)
+        self._environment: dict[str, str] = {}  # as last announced
         self._lasting_filters = warnings.filters  # pytest puts a copy in their place while it collects
         self._files: dict[str, str | None] = {}
         sys.meta_path.insert(0, self)

@@ -29,7 +29,7 @@ from .results import ExitStatus
 from .run_tests import TestLoop
 
 
-def run_pytest(channel: Channel, spec: PytestSpec, role: Role, arguments: list[str]) -> int:
+def run_pytest(channel: Channel, spec: PytestSpec, role: Role, arguments: list[str], plugins: list[object]) -> int:
     safety = ForkSafety(channel, spec["root"])
     plugin = MainPlugin(channel, spec, role, safety)
     if spec["spread"]:
@@ -37,7 +37,7 @@ def run_pytest(channel: Channel, spec: PytestSpec, role: Role, arguments: list[s
     if role == "collector" and (spec["side_by_side"] or not spec["sole_worker"]):
         safety.blockers.watch(cuda=spec["has_gpu"] and not spec["sole_worker"])
     try:
-        code = int(pytest.main(arguments, plugins=plugin.plugins))
+        code = int(pytest.main(arguments, plugins=[*plugin.plugins, *plugins]))
     finally:
         safety.blockers.stop()  # where pytest gave up early, its timer would kill the process as it exits
     return plugin.exit_code(code)

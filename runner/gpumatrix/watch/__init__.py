@@ -1,0 +1,1 @@
+"""`run --watch`: which files were saved, and the rounds that follow. Start at rounds.py."""

@@ -1,0 +1,109 @@
+"""Tells which of the project's files somebody has saved, as opposed to those that tests and editors write."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from gpumatrix.checkout.files import list_checkout
+from gpumatrix.checkout.state import CODE
+from gpumatrix.events.log import FILE_NAME
+from gpumatrix.matrix.model import Matrix
+from gpumatrix.reports.files import REPORT_FILES
+
+# Of Vim, Emacs, JetBrains' editors, Kate, GNOME's, `sed -i` and rsync, and the drafts of atomic saves.
+_TEMPORARY = re.compile(
+    r"4913|\.#.*|#.*#|.*(~|___jb_\w+___|\.(sw[a-px]|kate-swp|bck|crswap|tmp(\.[\w.]+)?))"
+    r"|\.goutputstream-\w+|sed\w{6}|\..+\.\w+\.\w{6}"
+)
+_MOST_ECHOES = 2  # rounds in a row that the same kind of doubtful change may start
+_LATE_WRITES = 10**9  # nanoseconds after a round, as by `tee`
+
+
+class Saves:
+    """Nothing says who wrote a file. So what changes between rounds is a save, and during one it is a matter of signs.
+
+    Names are absolute.
+    """
+
+    def __init__(self, matrix: Matrix, out: Path, say: Callable[[str], None]) -> None:
+        self.matrix, self._say = matrix, say
+        self._reports = {os.path.realpath(out / name) for name in (*REPORT_FILES, FILE_NAME)}
+        self._stamps: dict[str, tuple[int, int, int]] = {}
+        self._committed: dict[str, str | None] = {}  # the commit, for each tracked file that is as in it
+        self._inputs: set[str] = set()  # what the matrix names
+        self._unwritten: set[str] = set()  # those that the last round left alone
+        self._saved: set[str] = set()  # at some time, between rounds
+        self._written: set[str] = set()  # by tests
+        self._echoes = self._round_ended = 0
+        self._scan()
+
+    @property
+    def folders(self) -> set[str]:
+        top = os.path.realpath(self.matrix.root)
+        found = {top, *map(os.path.dirname, self._stamps)}
+        return found | {str(above) for each in found for above in Path(each).parents if above.is_relative_to(top)}
+
+    def while_waiting(self) -> set[str]:
+        def is_late_write(name: str) -> bool:
+            return name not in self._stamps or abs(self._stamps[name][0] - self._round_ended) < _LATE_WRITES
+
+        saved = {name for name in self._scan() if name not in self._written or not is_late_write(name)}
+        if saved:
+            self._saved |= saved
+            self._echoes = 0
+        return saved
+
+    def during_round(self) -> set[str]:
+        committed, with_code = self._committed, {os.path.dirname(n) for n in self._stamps if n.endswith(CODE)}
+        self._round_ended = time.time_ns()
+        changed = {name for name in self._scan() if committed.get(name, 0) != self._committed.get(name, 1)}
+        likely = {*committed, *self._inputs, *self._unwritten, *self._saved}
+        saved = {
+            name
+            for name in changed - self._written
+            if name in likely or (name.endswith(CODE) and os.path.dirname(name) in with_code)
+        }
+        self._unwritten = self._stamps.keys() - changed
+        self._echoes = self._echoes + 1 if saved else 0
+        if self._echoes > _MOST_ECHOES:
+            saved = {name for name in saved if name in self._saved and name.endswith(CODE)}
+        if new := sorted(changed - saved - self._written):
+            self._written.update(new)
+            self._say(f"watch: {self.describe(new)} changed during the round, and counts as the tests' output")
+        return saved
+
+    def relative(self, name: str) -> str:
+        return os.path.relpath(name, os.path.realpath(self.matrix.root))
+
+    def describe(self, names: list[str]) -> str:
+        return self.relative(names[0]) + f" (like {len(names) - 1:,} more)" * (len(names) > 1)
+
+    def _scan(self) -> set[str]:
+        """The files that have changed, come or gone since the last time."""
+        listing = list_checkout(self.matrix)
+        top, edited = os.path.join(os.path.realpath(listing.top), ""), set(listing.edited)
+        self._committed = {top + name: listing.commit for name in listing.tracked if name not in edited}
+        self._inputs = set(map(os.path.realpath, _named_by(self.matrix)))
+        untracked = [name for name in listing.untracked if not _TEMPORARY.fullmatch(name.rpartition("/")[2])]
+        before, self._stamps = self._stamps, {}
+        for name in {*(top + name for name in (*listing.tracked, *untracked)), *self._inputs} - self._reports:
+            try:
+                status = os.stat(name)
+            except OSError:
+                continue
+            if not stat.S_ISDIR(status.st_mode):
+                self._stamps[name] = status.st_mtime_ns, status.st_size, status.st_ino
+        return {name for name, _ in before.items() ^ self._stamps.items()}
+
+
+def _named_by(matrix: Matrix) -> set[Path]:
+    """These count even if git ignores them, as some projects have it do with a lock."""
+    named = {matrix.path}
+    for spec in (spec for group in matrix.groups.values() for spec in group.images.values()):
+        named.update(filter(None, (*spec.requirements, spec.dockerfile, spec.lock.file if spec.lock else None)))
+    return named
