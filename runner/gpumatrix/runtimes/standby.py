@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from gpumatrix.agent.protocol import MessageReader, RestingMessage, RestMessage, StayMessage, encode
+from gpumatrix.hardware.monitor import Monitor
 from gpumatrix.images.image import Image
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Matrix, Target
@@ -32,6 +33,7 @@ class Standby:
         self._resting: list[_Resting] = []  # the least recently used first
         self._edited: set[str] = set()
         self._guard = threading.Lock()
+        self._monitor = Monitor()  # holds NVML open, which is slow to start and takes none of a GPU's memory
 
     def runtime_for(self, matrix: Matrix, choose: Callable[[], Runtime]) -> Runtime:
         """For one round. A changed matrix gets new containers."""
@@ -51,12 +53,16 @@ class Standby:
         found = self._remove(lambda each: (each.launch.label, each.launch.gpus) == (launch.label, launch.gpus))
         fit = next((each for each in found if (each.launch, each.mounted) == (alike, mounted)), None)
         _stop(each for each in found if each is not fit)
+        for gpu in launch.gpus[:1]:
+            self._monitor.sample(gpu.uuid)
         container = fit.container if fit else runtime.start(launch)
         container.write(encode(StayMessage(op="stay", edited=sorted(self._edited))))
         return _Borrowed(container, lambda survives: self._keep(_Resting(alike, mounted, container, survives)))
 
     def close(self) -> None:
         _stop(self._remove(lambda _: True))
+        self._monitor.close()
+        self._monitor = Monitor()
 
     def _keep(self, resting: _Resting) -> None:
         with self._guard:

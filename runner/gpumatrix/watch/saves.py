@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from gpumatrix.checkout.files import list_checkout
@@ -48,12 +48,18 @@ class Saves:
         found = {top, *map(os.path.dirname, self._stamps)}
         return found | {str(above) for each in found for above in Path(each).parents if above.is_relative_to(top)}
 
-    def while_waiting(self) -> set[str]:
+    def while_waiting(self, touched: Collection[str] = ()) -> set[str]:
+        """`touched` are the files that the kernel has told of."""
+
         def is_late_write(name: str) -> bool:
             return name not in self._stamps or abs(self._stamps[name][0] - self._round_ended) < _LATE_WRITES
 
-        saved = {name for name in self._scan() if name not in self._written or not is_late_write(name)}
+        # Asking git takes a while in a large checkout.
+        is_known = touched and all(name in self._stamps or not os.path.lexists(name) for name in touched)
+        changed = self._stamp(set(self._stamps)) if is_known else self._scan()
+        saved = {name for name in changed if name not in self._written or not is_late_write(name)}
         if saved:
+            self._committed = {name: commit for name, commit in self._committed.items() if name not in saved}
             self._saved |= saved
             self._echoes = 0
         return saved
@@ -90,8 +96,11 @@ class Saves:
         self._committed = {top + name: listing.commit for name in listing.tracked if name not in edited}
         self._inputs = set(map(os.path.realpath, _named_by(self.matrix)))
         untracked = [name for name in listing.untracked if not _TEMPORARY.fullmatch(name.rpartition("/")[2])]
+        return self._stamp({*(top + name for name in (*listing.tracked, *untracked)), *self._inputs} - self._reports)
+
+    def _stamp(self, names: set[str]) -> set[str]:
         before, self._stamps = self._stamps, {}
-        for name in {*(top + name for name in (*listing.tracked, *untracked)), *self._inputs} - self._reports:
+        for name in names:
             try:
                 status = os.stat(name)
             except OSError:

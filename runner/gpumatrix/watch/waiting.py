@@ -49,10 +49,10 @@ def single_keys() -> Iterator[bool]:
 
 def wait(saves: Saves, has_keys: bool) -> set[str] | Key:
     due = 0.0
-    for has_changed in _ticks(saves.folders):
-        if has_changed or time.monotonic() >= due:
+    for touched in _ticks(saves.folders):
+        if touched or time.monotonic() >= due:
             started = time.monotonic()
-            if saved := saves.while_waiting():
+            if saved := saves.while_waiting(touched):
                 return saved
             due = started + max(_SCAN_EVERY, (time.monotonic() - started) / _SCAN_SHARE)
         if has_keys and select.select([0], [], [], 0)[0] and (key := _KEYS.get(os.read(0, 1))):
@@ -60,8 +60,8 @@ def wait(saves: Saves, has_keys: bool) -> set[str] | Key:
     raise AssertionError("the ticks never end")
 
 
-def _ticks(folders: Iterable[str]) -> Iterator[bool]:
-    """Whether anything happened in these folders. Those below them are left out, since one may hold a data set."""
+def _ticks(folders: Iterable[str]) -> Iterator[set[str]]:
+    """What was touched in these folders. Those below them are left out, since one may hold a data set."""
     with contextlib.suppress(OSError, RuntimeError):  # as at the user's limit of watches
         for changes in watchfiles.watch(
             *folders,
@@ -73,7 +73,7 @@ def _ticks(folders: Iterable[str]) -> Iterator[bool]:
             recursive=False,
             ignore_permission_denied=True,
         ):
-            yield bool(changes)
+            yield {path for _, path in changes}
     while True:
-        yield False
+        yield set()
         time.sleep(_KEYS_EVERY_MS / 1000)

@@ -16,6 +16,7 @@ import pytest
 from ..channel import Channel
 from ..plugins.known_packages import HEAVY, installed_in, origin_of
 from ..protocol import ROUND_VARIABLES, WORKER_VARIABLES, PytestSpec
+from . import quick_exit
 
 _CLOCK_SLACK = 20 * 10**6  # nanoseconds; file times are coarser than the clock
 _Step = tuple[str, dict[str, str]]  # a library, and the variables that it was imported with
@@ -29,7 +30,8 @@ class Imported:
         self.own_variables: dict[str, str] = {}  # those that the libraries set
         self._stamps: dict[str, object] = {}
         self._packages = installed_in(sys.path[1:])
-        self.stamp_files(since)
+        quick_exit.before_imports()
+        self.settle(since)
 
     def add_step(self, name: str, variables: dict[str, str]) -> None:
         """`name` has just been imported."""
@@ -37,12 +39,13 @@ class Imported:
         self.steps.update({new: step for new in sys.modules.keys() - self.steps if new.partition(".")[0] in HEAVY})
         self.own_variables.update(os.environ.items() - variables.items())
 
-    def stamp_files(self, since: int) -> None:
-        """A file that changed while it was being imported never counts as the same."""
+    def settle(self, since: int) -> None:
+        """After some imports. A file that changed meanwhile never counts as the same."""
         now = time.time_ns()
         for file in set(_module_files()) - self._stamps.keys():
             stamp = _stamp(file)
             self._stamps[file] = "unknown" if stamp and since - _CLOCK_SLACK <= stamp[0] <= now else stamp
+        quick_exit.spare_what_is_imported()
 
     def what_changed(self) -> str | None:
         if installed_in(sys.path[1:]) != self._packages:

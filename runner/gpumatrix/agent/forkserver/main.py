@@ -41,9 +41,11 @@ def main(folder: str) -> None:
     if reason := _prepare(spec):
         channel.send({"op": "cannot_start", "reason": reason})
     elif spec["op"] == "open_pytest" and spec["in_watch"]:
+        from ..plugins.pytest_private import import_own_plugins
         from .freshness import Imported
 
         importlib.import_module("..worker.main", __package__)
+        import_own_plugins()
         _serve(channel, spec, Imported(started))
     else:
         _serve(channel, spec, None)
@@ -73,7 +75,7 @@ def _serve(channel: Channel, spec: Spec, imported: Imported | None) -> None:
             preloader, started = preloader or Preloader(imported), time.time_ns()
             safe = preloader.replay(order["imports"], channel)
             if imported:
-                imported.stamp_files(started)
+                imported.settle(started)
             channel.send({"op": "preloaded", "safe": safe, "spoiled": safe < len(order["imports"])})
         elif order["op"] == "fork" and fork_under_reaper(order["folder"]):
             channel.close()

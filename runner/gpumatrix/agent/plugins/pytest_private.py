@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import sys
 import traceback
 import warnings
@@ -178,3 +179,9 @@ class WorkerCleanups:
 
 def _is_error(category: type[Warning]) -> bool:
     return any(action == "error" and issubclass(category, kind) for action, _, kind, *_ in warnings.filters)
+
+
+def import_own_plugins() -> None:
+    """Those that pytest would import only as a session starts."""
+    for name in sys.modules["_pytest.config"].default_plugins:
+        importlib.import_module(f"_pytest.{name}")
