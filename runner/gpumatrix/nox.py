@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 import nox
@@ -26,7 +27,7 @@ from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.output.folder import is_report
 from gpumatrix.output.runs import runs_in
 from gpumatrix.output.stale import state_dir_of, withdraw
-from gpumatrix.signals import interrupted_by
+from gpumatrix.signals import interrupted_by, stop_signals
 from gpumatrix.verdict.judge import NO_MATCH, Criteria, judge
 from gpumatrix.verdict.mergeable import differs_from_source
 from gpumatrix.verdict.model import CellStatus
@@ -120,7 +121,8 @@ def _call(
     where = [] if matrix.path == Path.cwd() / "matrix.yaml" else ["--matrix", _relative(matrix.path)]
     arguments = [command, *where, *_arguments_for(command, posargs, own, keep_words=keep_words)]
     # A signal may reach nox alone. It passes on a KeyboardInterrupt, as SIGTERM, and nothing else.
-    with interrupted_by(signal.SIGTERM):
+    # A watch decides for itself what Ctrl-C means.
+    with stop_signals(hang_up=False) if "--watch" in arguments else nullcontext(), interrupted_by(signal.SIGTERM):
         program = [sys.executable, "-m", "gpumatrix"]
         session.run(*program, *arguments, external=True, interrupt_timeout=0, terminate_timeout=_STOP_SECONDS)
 

@@ -13,6 +13,7 @@ from gpumatrix.checkout.files import list_checkout
 from gpumatrix.checkout.state import CODE
 from gpumatrix.events.log import FILE_NAME
 from gpumatrix.matrix.model import Matrix
+from gpumatrix.reports.escaping import one_line
 from gpumatrix.reports.files import REPORT_FILES
 
 # Of Vim, Emacs, JetBrains' editors, Kate, GNOME's, `sed -i` and rsync, and the drafts of atomic saves.
@@ -78,16 +79,16 @@ class Saves:
         self._echoes = self._echoes + 1 if saved else 0
         if self._echoes > _MOST_ECHOES:
             saved = {name for name in saved if name in self._saved and name.endswith(CODE)}
-        if new := sorted(changed - saved - self._written):
+        if new := changed - saved - self._written:
             self._written.update(new)
-            self._say(f"watch: {self.describe(new)} changed during the round, and counts as the tests' output")
+            self._say(f"watch: {self.describe(new)} changed during the round; that is taken for the tests' doing")
         return saved
 
     def relative(self, name: str) -> str:
         return os.path.relpath(name, os.path.realpath(self.matrix.root))
 
-    def describe(self, names: list[str]) -> str:
-        return self.relative(names[0]) + f" (like {len(names) - 1:,} more)" * (len(names) > 1)
+    def describe(self, names: set[str]) -> str:
+        return one_line(self.relative(min(names))) + f" and {len(names) - 1:,} more" * (len(names) > 1)
 
     def _scan(self) -> set[str]:
         """The files that have changed, come or gone since the last time."""

@@ -6,6 +6,7 @@ import contextlib
 import os
 import select
 import termios
+import threading
 import time
 import tty
 from collections.abc import Iterable, Iterator
@@ -47,17 +48,20 @@ def single_keys() -> Iterator[bool]:
                 termios.tcsetattr(0, termios.TCSANOW, before)
 
 
-def wait(saves: Saves, has_keys: bool) -> set[str] | Key:
+def wait(saves: Saves, has_keys: bool, stop: threading.Event) -> tuple[set[str], Key | None]:
+    """The files that were saved, and the key that was pressed."""
     due = 0.0
     for touched in _ticks(saves.folders):
+        if stop.is_set():
+            break
         if touched or time.monotonic() >= due:
             started = time.monotonic()
             if saved := saves.while_waiting(touched):
-                return saved
+                return saved, None
             due = started + max(_SCAN_EVERY, (time.monotonic() - started) / _SCAN_SHARE)
         if has_keys and select.select([0], [], [], 0)[0] and (key := _KEYS.get(os.read(0, 1))):
-            return key
-    raise AssertionError("the ticks never end")
+            return saves.while_waiting(), key
+    return set(), None
 
 
 def _ticks(folders: Iterable[str]) -> Iterator[set[str]]:

@@ -1,0 +1,286 @@
+"""`run --watch`, in a real terminal."""
+
+import os
+import signal
+
+import pytest
+import yaml
+
+from support.containers import write_wheel
+from support.project import Finished, wait_for
+from support.terminal import Terminal
+
+WAITING = "watch: waiting for a file"
+# Stands in for a heavy library, and notes each time that it is really imported.
+LIBRARY = """
+import os
+with open("imports.log", "a") as log:
+    log.write("imported\\n")
+PLATFORM, VERSION = os.environ.get("PLATFORM"), 1
+"""
+
+
+class Watch(Terminal):
+    def __init__(self, project, *arguments, **options):
+        super().__init__(project, *(arguments or ("run", "--watch", "--out", "out")), **options)
+        self.project = project
+
+    def round(self):
+        """Waits until it waits, and returns the last round with all that was shown since the wait before."""
+        shown = self.wait_for(WAITING + r".*\n")
+        assert "\nTraceback" not in shown, shown
+        return Finished(None, shown, self._out)
+
+    def save(self, name, text):
+        """As editors do, so that no half of it is ever seen."""
+        self.project.write(f"{name}~", text).rename(self.project.root / name)
+
+    def after_saving(self, name, text):
+        self.save(name, text)
+        return self.round()
+
+
+def with_library(project, folder="vendor/site-packages", **group):
+    project.matrix(env={"PYTHONPATH": folder}, **group)
+    project.write(".gitignore", "/vendor/\n")
+    return project.write(f"{folder}/jax/__init__.py", LIBRARY)
+
+
+def once_loaded(watch):
+    """On a busy machine the library may be loaded only in the second round. Returns how often it was imported."""
+    watch.enter()
+    watch.round()
+    return len(watch.project.lines("imports.log"))
+
+
+def test_the_daily_loop(anywhere):
+    project = anywhere
+    with_library(project)
+    project.write("kernels.py", "ANSWER = 1")
+    project.suite("""
+        import jax, kernels
+        def test_answer(): assert kernels.ANSWER == 2
+        def test_writes(): Path("tests/result.txt").write_text(str(time.time()))
+        def test_held():
+            if os.path.exists("hold.log"):
+                Path("held.log").touch()
+                while os.path.exists("hold.log"): time.sleep(0.02)
+    """)
+    project.env.pop("PYTHONDONTWRITEBYTECODE", None)
+    with Watch(project) as watch:
+        first = watch.round()
+        assert first.outcomes == {"test_answer": "failed", "test_writes": "passed", "test_held": "passed"}
+        assert "tests/result.txt changed during the round" in first.output
+        imports, containers = once_loaded(watch), project.containers()
+
+        for name in (".kernels.py.swp", "4913", "#kernels.py#", "vendor/ignored.py"):
+            project.write(name, "x")
+        still_red = watch.after_saving("kernels.py", "ANSWER = 3")
+        assert "watch: kernels.py changed; running the failed tests" in still_red.output
+        assert still_red.outcomes == {"test_answer": "failed"}
+
+        # Of the same size and in the same second as the version whose bytecode was just cached.
+        before = (project.root / "kernels.py").stat().st_mtime_ns
+        draft = project.write("kernels.py~", "ANSWER = 2")
+        os.utime(draft, ns=(before, before ^ 1))
+        draft.rename(project.root / "kernels.py")
+        green = watch.round()
+        assert "Passed: 1 test ran" in green.output and "Passed: 3 tests ran" in green.output
+        assert (len(project.lines("imports.log")), project.containers()) == (imports, containers)
+
+        hold, held = project.write("hold.log", ""), project.root / "held.log"
+        watch.type("a")
+        wait_for(held.exists)
+        watch.save("kernels.py", "ANSWER = 44")
+        hold.unlink()
+        assert watch.round().outcomes["test_answer"] == "failed"
+
+        held.unlink()
+        hold.touch()
+        watch.type("a")
+        wait_for(held.exists)
+        watch.control("c")
+        assert watch.round().report["interrupted"]
+        assert (len(project.lines("imports.log")), project.containers()) == (imports, containers)
+
+        watch.control("c")
+        assert watch.finish().code == 130
+    assert project.processes() == {}
+
+
+def test_it_holds_nothing_of_a_gpu_while_it_waits(anywhere):
+    project = anywhere
+    fleet = project.with_gpus("H100")
+    project.suite("""
+        def test_takes_memory():
+            stub_gpu.allocate(5000)
+            subprocess.Popen([sys.executable, "-c", "import stub_gpu, time; stub_gpu.allocate(9); time.sleep(999)"])
+            Path("running.log").touch()
+            while os.path.exists("hold.log"): time.sleep(0.02)
+    """)
+    used = """
+from gpumatrix.hardware.leases import Leases
+from gpumatrix.hardware.monitor import Monitor
+usage = Monitor().sample({0!r})
+print(len(usage.processes), usage.free_mib, Leases().acquire({0!r}, "a test"))
+""".format(*fleet.uuids)
+    idle = fleet.python(used)
+    assert idle.startswith("0 ") and idle.endswith("True")
+    with Watch(project) as watch:
+        assert watch.round().outcomes == {"test_takes_memory": "passed"}
+        assert fleet.python(used) == idle
+
+        (project.root / "running.log").unlink()
+        hold = project.write("hold.log", "")
+        watch.enter()
+        wait_for((project.root / "running.log").exists)
+        assert fleet.python(used).endswith("False")
+        watch.control("c")
+        watch.round()
+        assert fleet.python(used) == idle
+
+        hold.unlink()
+        watch.enter()
+        assert watch.round().cell["gpus"][0]["uuid"] == fleet.uuids[0]
+        watch.type("q")
+        assert watch.finish().code == 0
+    assert project.processes() == {}
+
+
+def test_a_library_is_imported_again_when_the_suite_would_get_another(project):
+    library = with_library(project)
+    project.write("conftest.py", "import os, jax\nos.environ['PLATFORM'] = 'cpu'")
+    project.suite("import jax\ndef test_it(): assert (jax.PLATFORM, jax.VERSION) == ('cpu', 2), vars(jax)['PLATFORM']")
+    with Watch(project) as watch:
+        watch.round()
+        once_loaded(watch)
+        moved = watch.after_saving("conftest.py", "import os\nos.environ['PLATFORM'] = 'cpu'\nimport jax")
+        assert "since PLATFORM has changed" in moved.output
+        assert moved.results["test_it"]["message"].startswith("AssertionError: cpu")
+
+        once_loaded(watch)
+        library.write_text(LIBRARY.replace(", 1", ", 2"))
+        watch.enter()
+        assert watch.round().outcomes == {"test_it": "passed"}
+
+        project.write("own/jax.py", "PLATFORM, VERSION = 'own', 3")
+        conftest = "import os, sys\nos.environ['PLATFORM'] = 'cpu'\nsys.path.insert(0, 'own')\nimport jax"
+        watch.round()
+        assert "own" in watch.after_saving("conftest.py", conftest).results["test_it"]["message"]
+
+        # Now the project is itself one of the heavy libraries.
+        assert watch.after_saving("own/jax.py", "PLATFORM, VERSION = 'cpu', 2").outcomes == {"test_it": "passed"}
+
+
+def test_mistakes_are_shown_and_setup_runs_again_only_where_it_may_matter(project):
+    project.write("kernels.py", "")
+    project.write("kernel.cu", "1")
+    project.matrix(setup=["cat kernel.cu >>built.log; echo >>built.log"])
+    project.suite("import kernels\ndef test_it(): pass")
+    matrix = (project.root / "matrix.yaml").read_text()
+    with Watch(project) as watch:
+        watch.round()
+        assert "SyntaxError" in watch.after_saving("kernels.py", "def (").output
+        assert watch.after_saving("kernels.py", "x = 1").outcomes == {"test_it": "passed"}
+        assert project.lines("built.log") == ["1"]
+
+        watch.after_saving("kernel.cu", "2")
+        assert project.lines("built.log") == ["1", "2"]
+
+        broken = watch.after_saving("matrix.yaml", matrix + "grups: {}\n")
+        assert 'Did you mean "groups"' in broken.output
+        assert not (broken.out / "report.json").exists()
+        assert watch.after_saving("matrix.yaml", matrix.replace("unit", "other")).statuses == {"cpu/other": "passed"}
+        assert project.lines("built.log") == ["1", "2", "2"]
+
+        project.suite("def test_it(): Path('running.log').touch(); time.sleep(999)")
+        wait_for((project.root / "running.log").exists)
+        watch.child.kill(signal.SIGTERM)
+        assert watch.finish().code == 130
+    assert project.processes() == {}
+
+
+def test_through_nox_ctrl_c_stops_only_the_round(project):
+    project.write("noxfile.py", "import gpumatrix.nox\ngpumatrix.nox.sessions()")
+    project.suite("def test_it(): Path('running.log').touch(); time.sleep(999)")
+    with Watch(project, "--", "--watch", "--out", "out", program="nox") as watch:
+        wait_for((project.root / "running.log").exists)
+        watch.control("c")
+        assert watch.round().report["interrupted"]
+        assert watch.after_saving("tests/test_suite.py", "def test_it(): pass").outcomes == {"test_it": "passed"}
+        watch.type("q")
+        assert watch.finish().code == 0
+
+
+@pytest.mark.parametrize("flags", [["--resume"], ["--target", "absent"]])
+def test_a_mistake_that_no_save_mends_ends_it(project, flags):
+    assert project.run("--watch", *flags).code == 2
+
+
+@pytest.mark.slow
+def test_new_requirements_get_a_new_image(anywhere):
+    project = anywhere
+    write_wheel(project.root / "wheels", "helper")
+    project.write("requirements.txt", "")
+    top = yaml.safe_load((project.root / "matrix.yaml").read_text())
+    project.matrix({"image": {**top.get("image", {}), "requirements": "requirements.txt"}})
+    project.suite("def test_it(): import helper")
+    with Watch(project) as watch:
+        assert watch.round().outcomes == {"test_it": "failed"}
+        mended = watch.after_saving("requirements.txt", "./wheels/helper-1.0-py3-none-any.whl")
+        assert mended.outcomes == {"test_it": "passed"}
+        assert len(project.containers()) == bool(project.base_image)
+        watch.type("q")
+        assert watch.finish().code == 0
+
+
+@pytest.mark.slow
+def test_a_server_of_setups_is_not_kept(project):
+    project.matrix(setup=["sleep 999 &"])
+    project.suite("def test_it(): pass")
+    with Watch(project) as watch:
+        assert watch.round().outcomes == {"test_it": "passed"}
+        assert list(project.processes()) == [watch.child.pid]
+
+
+@pytest.mark.slow
+def test_several_workers_and_tests_that_rewrite_code(project):
+    with_library(project, workers=2)
+    project.write("conftest.py", "def pytest_sessionfinish(): pass")
+    project.suite("""
+        import jax
+        @pytest.mark.parametrize("n", range(4))
+        def test_it(n, testrun_uid):
+            assert testrun_uid == os.environ["PYTEST_XDIST_TESTRUNUID"]
+            print(testrun_uid, file=open("ids.log", "a"))
+            Path("tests/generated.py").write_text(f"# {time.time()}")
+    """)
+    with Watch(project) as watch:
+        settled = watch.round()
+        assert set(settled.outcomes.values()) == {"passed"}
+        assert len(set(project.lines("ids.log"))) == settled.output.count("Passed:") == 3
+
+
+@pytest.mark.slow
+def test_a_kept_server_hides_no_trouble_at_exit_and_no_object(project):
+    with_library(project)
+    project.suite("""
+        import gc, jax
+        left_open = open("unflushed.log", "w")
+        def test_it():
+            jax.held = held = []
+            assert any(found is vars(jax) for found in gc.get_referrers(held))
+            left_open.write("written")
+            if os.path.exists("crash.log"):
+                libc = ctypes.CDLL(None)
+                libc["__cxa_atexit"](libc.abort, None, None)
+    """)
+    with Watch(project) as watch:
+        watch.round()
+        once_loaded(watch)
+        watch.enter()
+        assert watch.round().statuses == {"cpu/unit": "passed"}
+        assert project.lines("unflushed.log") == ["written"]
+        project.write("crash.log", "")
+        watch.enter()
+        assert "SIGABRT" in watch.round().cell["reason"]
