@@ -74,7 +74,8 @@ def _flag_table(actions: list[argparse.Action]) -> Iterator[str]:
 
 def _spelling(action: argparse.Action) -> str:
     value = "|".join(action.choices) if action.choices else str(action.metavar or "")
-    return " ".join([*action.option_strings[-1:], value + ("..." if action.nargs == "+" else "")]).strip()
+    value = {"+": f"{value}...", "?": f"[{value}]"}.get(str(action.nargs), value)
+    return " ".join([*action.option_strings[-1:], value]).strip()
 
 
 def matrix_reference() -> str:

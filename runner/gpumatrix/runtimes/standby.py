@@ -89,7 +89,7 @@ def _mounted(runtime: Runtime, launch: Launch) -> list[int]:
     """A container goes on seeing a file or folder that was replaced, as by an editor."""
     inodes = []
     if runtime.name != "process":
-        caches = sorted(launch.keyed_caches.glob("*")) if launch.keyed_caches else []
+        caches = [launch.caches.shared, launch.caches.keyed] if launch.caches else []
         for path in (*(mount.source for mount in runtime.matrix.mounts), *caches):
             with suppress(OSError):
                 inodes.append(path.stat().st_ino)
