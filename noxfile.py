@@ -20,6 +20,7 @@ BENCHMARK_NEEDS = {
     "shards": [],
     "report": ["playwright"],
     "gpu": ["--requirement", "tests/requirements.txt", "scikit-learn", "cupy-cuda13x"],
+    "caches": ["--requirement", "tests/requirements.txt", "cupy-cuda13x"],
     "causes": [],
     "vllm_import": ["check-jsonschema"],
 }

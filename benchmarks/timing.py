@@ -37,6 +37,7 @@ class Measure:
     seconds: float
     outcomes: Mapping[str, int]
     peak_mib: int = 0
+    was_stopped: bool = False  # at its limit
 
 
 Command = Callable[[], Measure]
@@ -56,20 +57,28 @@ def share_bytecode(folder: Path) -> None:
 
 
 def pytest(
-    folder: Path, arguments: Sequence[str], env: Mapping[str, str] | None = None, python: str = sys.executable
+    folder: Path,
+    arguments: Sequence[str],
+    env: Mapping[str, str] | None = None,
+    python: str = sys.executable,
+    limit: float | None = None,
 ) -> Measure:
-    ran = run([python, "-m", "pytest", "-q", *arguments], folder, env)
+    ran = run([python, "-m", "pytest", "-q", *arguments], folder, env, limit)
     last = next((line for line in reversed(ran.output.splitlines()) if _TALLY.search(line)), "")
-    return Measure(ran.seconds, _counted((name, int(count)) for count, name in _TALLY.findall(last)), ran.peak_mib)
+    outcomes = _counted((name, int(count)) for count, name in _TALLY.findall(last))
+    return Measure(ran.seconds, outcomes, ran.peak_mib, ran.code is None)
 
 
-def gpumatrix(folder: Path, arguments: Sequence[str], out: Path, env: Mapping[str, str] | None = None) -> Measure:
+def gpumatrix(
+    folder: Path, arguments: Sequence[str], out: Path, env: Mapping[str, str] | None = None, limit: float | None = None
+) -> Measure:
     command = [sys.executable, "-m", "gpumatrix", "run", "--runtime", "process", "--out", str(out), *arguments]
-    ran = run(command, folder, env)
+    ran = run(command, folder, env, limit)
     if not (out / "report.json").exists():
         sys.exit(ran.output)
     cells = json.loads((out / "report.json").read_text(encoding="utf-8"))["cells"]
-    return Measure(ran.seconds, _counted(pair for cell in cells for pair in cell["counts"].items()), ran.peak_mib)
+    outcomes = _counted(pair for cell in cells for pair in cell["counts"].items())
+    return Measure(ran.seconds, outcomes, ran.peak_mib, ran.code is None)
 
 
 def alternate(commands: Mapping[str, Command], rounds: int) -> dict[str, list[Measure]]:
@@ -92,7 +101,7 @@ def show(title: str, measures: Mapping[str, Sequence[Measure]]) -> None:
     for name, runs in measures.items():
         times = [run.seconds for run in runs]
         outcomes = " | ".join(dict.fromkeys(json.dumps(run.outcomes) for run in runs))
-        spread = f"{min(times):.2f} to {max(times):.2f}, {len(times)} runs"
+        spread = f"{min(times):.2f} to {max(times):.2f}, {len(times)} runs" + ", stopped" * runs[0].was_stopped
         print(f"  {name:26} {median(runs):7.2f} s ({spread})  {peer / median(runs):5.2f} times as fast  {outcomes}")
     sys.stdout.flush()
 

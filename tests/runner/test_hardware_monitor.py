@@ -21,7 +21,7 @@ def start_user(*prefix):
     print([user.pid, os.getpid()])
     return user
 """
-UNKNOWN = {"lost": None, "free_mib": None, "processes": []}
+UNKNOWN = {"lost": None, "free_mib": None, "processes": [], "busy": None}
 
 
 def watch(fleet, code):
@@ -36,7 +36,7 @@ def test_a_process_is_listed_with_its_ancestors_while_it_lives(tmp_path, card, t
     assert (process["pid"], process["memory_mib"]) == (user, 1000 + CONTEXT_MIB)
     assert process["lineage"][:3] == [[pid, pid] for pid in (user, watcher, os.getpid())]
     assert during["free_mib"] == total - 1000 - CONTEXT_MIB
-    assert after == {"lost": None, "free_mib": total, "processes": []}
+    assert after == {"lost": None, "free_mib": total, "processes": [], "busy": 0 if card == "H100" else None}
 
 
 def test_lineage_gives_the_pid_inside_a_namespace(tmp_path):
@@ -52,7 +52,7 @@ def test_a_process_that_cannot_be_seen_has_no_lineage(tmp_path):
     fleet = Fleet(tmp_path, ["L4"])
     fleet.occupy(0, 23000)
     stranger = {"pid": STRANGER_PID, "memory_mib": 23000, "lineage": []}
-    assert watch(fleet, "sample(0)") == [{"lost": None, "free_mib": 34, "processes": [stranger]}]
+    assert watch(fleet, "sample(0)") == [{"lost": None, "free_mib": 34, "processes": [stranger], "busy": 0}]
 
 
 def test_only_the_lost_card_is_reported_lost(tmp_path):
@@ -71,6 +71,6 @@ def test_it_never_raises(tmp_path):
     fleet = Fleet(tmp_path, ["L4"])
     assert watch(fleet, "sample(0); monitor.close(); monitor.close(); sample(0)")[1] == UNKNOWN
     fleet.force(nvmlDeviceGetComputeRunningProcesses_v3=7)
-    assert watch(fleet, "sample(0)") == [{**UNKNOWN, "free_mib": 23034}]
+    assert watch(fleet, "sample(0)") == [{**UNKNOWN, "free_mib": 23034, "busy": 0}]
     fleet.break_driver()
     assert watch(fleet, "sample(0)") == [UNKNOWN]

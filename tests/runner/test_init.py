@@ -437,3 +437,17 @@ def test_a_lock_on_an_older_driver(bare, lock, image, warns):
     bare.write("uv.lock", lock)
     assert ("CUDA 13.0, which uv.lock needs, is newer than this driver's 12.8." in bare.call("init").output) == warns
     assert yaml.safe_load((bare.root / "matrix.yaml").read_text())["image"] == image
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "workers"),
+    [
+        ("pytest.ini", "[pytest]\naddopts = -q -n auto\n", "auto"),
+        ("requirements-test.txt", "pytest\npytest-xdist>=3\n", "auto"),
+        ("ci/test.sh", "python -m pytest tests -n4\n", "auto"),
+        ("requirements-test.txt", "pytest\n# pytest-xdist\n", None),
+        ("Makefile", "test:\n\tmpirun -n 2 pytest tests -n 0\n", None),
+    ],
+)
+def test_a_suite_that_uses_xdist_gets_several_workers(init, file, text, workers):
+    assert init({"tests/test_a.py": TEST, file: text}).get("defaults", {}).get("workers") == workers

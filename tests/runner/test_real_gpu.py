@@ -195,3 +195,36 @@ def test_forks_draw_their_own_numbers_unless_torch_was_seeded(project, seeding, 
     run = project.run()
     draws = [len(set(column)) for column in zip(*map(str.split, project.lines("draws")), strict=True)]
     assert (draws, "collects for itself" in run.output) == ([distinct] * 2, False), run
+
+
+@pytest.mark.skipif(not all(map(importlib.util.find_spec, ("triton", "cupy"))), reason="it needs Triton and CuPy")
+def test_workers_compile_and_tune_each_kernel_once(project):
+    matrix(project, workers=3)
+    project.suite("""
+        import cupy, torch, triton, triton.language as tl
+        def noting(word, function):
+            def call(*args, **kwargs):
+                with open("work", "a") as file: print(word, file=file)
+                return function(*args, **kwargs)
+            return call
+        save = cupy.cuda.compiler._kernel_cache_backend.save
+        cupy.cuda.compiler._kernel_cache_backend.save = noting("cupy", save)
+        triton.compiler.ASTSource.make_ir = noting("triton", triton.compiler.ASTSource.make_ir)
+        configs = [triton.Config({"BLOCK": block}) for block in (128, 256)]
+        @triton.autotune(configs, key=["count"], do_bench=noting("tune", triton.testing.do_bench))
+        @triton.jit
+        def fill(out, count, BLOCK: tl.constexpr):
+            tl.store(out + tl.arange(0, BLOCK), 1.0, mask=tl.arange(0, BLOCK) < count)
+        @pytest.mark.parametrize("n", range(3))
+        def test_it(n):
+            out = torch.zeros(100, device="cuda")
+            Path(f"{n}.here").touch()
+            while len(list(Path().glob("*.here"))) < 3: time.sleep(0.001)
+            cupy.RawKernel('extern "C" __global__ void nothing() {}', "nothing")((1,), (1,), ())
+            fill[(1,)](out, 100)
+            time.sleep(1)
+            assert out.sum().item() == 100
+    """)
+    run = project.run()
+    assert (run.code, sorted(project.lines("work"))) == (0, ["cupy", "triton", "triton", "tune", "tune"]), run
+    assert run.cell["time_spent"]["gpu_busy"] is not None

@@ -1,10 +1,14 @@
 """compute-sanitizer on a real GPU. Each guilty kernel here passes its test without it."""
 
 import importlib.util
+import io
+import os
+import tarfile
 
 import pytest
 
 from gpumatrix.agent.sanitizer import tool as sanitizer
+from gpumatrix.images.engine import connect
 
 pytestmark = [
     pytest.mark.needs_gpu,
@@ -143,3 +147,50 @@ def test_jax_works_without_its_pool(on_real_gpu):
     project.matrix({"targets": {"gpu": {"gpu": "any"}}}, sanitizer="memcheck")
     run = project.run()
     assert run.code == 0, run
+
+
+@pytest.fixture
+def in_containers(on_real_gpu):
+    """An empty image with this machine's own programs mounted in it, so that no registry is needed."""
+    if not os.environ.get("DOCKER_HOST"):
+        pytest.skip("set DOCKER_HOST to an engine that the tests may use")
+    empty = io.BytesIO()
+    with tarfile.open(fileobj=empty, mode="w") as archive:
+        for name in ("bin", "lib", "lib64", "tmp"):
+            entry = tarfile.TarInfo(name)
+            entry.type, entry.mode = (tarfile.DIRTYPE if name == "tmp" else tarfile.SYMTYPE), 0o1777
+            entry.linkname = "" if name == "tmp" else f"usr/{name}"
+            archive.addfile(entry)
+    variables = [f"ENV {name}={os.environ[name]}" for name in ("PATH", "LD_LIBRARY_PATH") if name in os.environ]
+    folders = ("/usr", "/opt", "/etc/alternatives", "/etc/ld.so.cache")
+    with connect().client() as api:
+        api.import_image_from_data(empty.getvalue(), repository="gpumatrix-test-host", changes=variables)
+        yield {
+            "runtime": "docker",
+            "image": {"name": "gpumatrix-test-host", "network": "host"},
+            "mounts": [f"{folder}:{folder}:ro" for folder in folders if os.path.exists(folder)],
+            "targets": {"gpu": {"gpu": "any"}},
+        }
+        api.remove_image("gpumatrix-test-host", force=True)
+
+
+@needs("cupy")
+def test_containers_on_one_network_each_get_their_own_findings(on_real_gpu, in_containers, tmp_path):
+    project = on_real_gpu
+    project.write("kernels.py", KERNELS)
+    project.suite("""
+        from kernels import launch
+        def test_sound(): launch("sound")
+        def test_guilty(): launch("guilty_of_" + os.environ["GPUMATRIX_GROUP"])
+    """)
+    tools = ("memcheck", "racecheck")
+    project.matrix({**in_containers, "groups": {tool: {"tests": "tests", "sanitizer": tool} for tool in tools}})
+    running = {}
+    for tool in tools:  # with leases of their own, the two runs use the one GPU at the same time
+        project.env["GPUMATRIX_LEASE_DIR"] = str(tmp_path / tool)
+        running[tool] = project.start("run", "--group", tool, "--out", tool)
+    runs = {tool: project.finish(process, tool) for tool, process in running.items()}
+    for tool, run in runs.items():
+        assert run.outcomes == {"test_sound": "passed", "test_guilty": "failed"}, run
+        assert f"in kernel guilty_of_{tool} " in run.results["test_guilty"]["message"], run
+    assert any("waits for another container" in run.output for run in runs.values()), runs

@@ -121,3 +121,36 @@ def test_a_file_is_packed_by_its_greatest_ram_though_another_test_takes_more_of_
         return [Case(f"t{n}.py::a", 5, gpu_mib=GB), Case(f"t{n}.py::b", 5, ram_mib=50 * GB)]
 
     assert most_at_once(simulate(tmp_path, [case for n in range(8) for case in file(n)], split="file")) == 2
+
+
+@pytest.mark.parametrize("known", [True, False], ids=["history of warm caches", "no history"])
+def test_a_suite_that_compiles_gets_every_core_within_seconds(tmp_path, known):
+    run = simulate(tmp_path, cases("t", 600, 0.01, compiles=20), cores=48, ram_mib=500_000, known=known)
+    assert len(run.at_once(IMPORT_SECONDS + 3)) == most_at_once(run) == 48
+
+
+def test_cores_that_stay_idle_while_it_compiles_get_further_workers(tmp_path):
+    run = simulate(tmp_path, cases("t", 300, 0.01, compiles=10, core_share=0.6), known=False)
+    assert 22 <= most_at_once(run) <= 27  # 16 cores are full at 26.7
+
+
+def test_a_suite_that_keeps_the_gpu_busy_gets_no_further_workers(tmp_path):
+    assert most_at_once(simulate(tmp_path, cases("t", 100, 20, gpu_share=1), known=False)) == 6
+    assert most_at_once(simulate(tmp_path, cases("t", 100, 20, gpu_share=0.01), known=False)) == 16
+
+
+@pytest.mark.parametrize(
+    ("suite", "options", "advice"),
+    [
+        (cases("t", 30, 2), {"workers": 1}, "`workers: auto`"),
+        (cases("t", 30, 2, gpu_share=1), {"workers": 1}, None),
+        (cases("t", 3, 1), {"workers": 1}, None),
+        (cases("t", 64, 0.1, compiles=20), {"in_ci": True}, "`--cache DIR`"),
+        (cases("t", 64, 0.1, compiles=20), {}, None),
+        ([*cases("t", 30, 1), Case("t.py::long", 100)], {}, "One test took most"),
+        (cases("t", 100, 8, gpu_share=1), {"workers": 1, "in_ci": True}, "`shards: 2`"),
+    ],
+)
+def test_the_change_that_would_save_most_is_named(tmp_path, suite, options, advice):
+    spent = simulate(tmp_path, suite, **options).spent
+    assert (spent.collection, advice in spent.advice if advice else spent.advice is None) == (IMPORT_SECONDS, True)

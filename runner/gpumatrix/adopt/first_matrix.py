@@ -13,7 +13,7 @@ from gpumatrix.adopt.driver import usual_cuda
 from gpumatrix.adopt.environments import Environment
 from gpumatrix.adopt.lock_choice import choose_lock, lock_setting
 from gpumatrix.adopt.matrix_text import comment, setting, without_blanks
-from gpumatrix.adopt.suites import Groups, find_groups, is_auxiliary
+from gpumatrix.adopt.suites import Groups, find_groups, is_auxiliary, sign_of_xdist
 from gpumatrix.hardware.gpus import Inventory
 from gpumatrix.images.architectures import DEFAULT_CUDA
 from gpumatrix.matrix.nvidia import FAMILIES, can_build, cuda_release, dotted, newest_cuda
@@ -65,6 +65,8 @@ def make_draft(root: Path, files: Sequence[str], inventory: Inventory) -> Draft:
         draft.image.append(comment(draft.notes[-1].replace(f"{root}/", ""), 1))
     if not draft.installed and any(file.startswith("src/") and file.endswith(".py") for file in files):
         draft.defaults.append(setting("env", {"PYTHONPATH": "src"}, 1, "nothing here says how to install src/"))
+    if sign := sign_of_xdist(root, files):
+        draft.defaults.append(setting("workers", "auto", 1, f"several tests at a time, since {sign} has pytest-xdist"))
     draft.groups = find_groups(root, files, draft.installed)
     draft.text = "".join(_text(draft, _targets(inventory, cuda, choice.for_cpu)))
     return draft

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import posixpath
 import re
 import shlex
@@ -22,6 +23,13 @@ _AUXILIARY = frozenset(
 )
 _MOST_GROUPS = 8
 _HAS_TESTS = re.compile(rb"(?m)^\s*(async )?def test|^class \w*Test|^class .*TestCase|import \*")
+_SAYS_HOW_TO_TEST = re.compile(
+    r"^((tests?/)?(\.?pytest\.\w+|[\w-]*requirements[\w/-]*\.(txt|in))|(pyproject|pixi)\.toml|setup\.(py|cfg)|tox\.ini"
+    r"|noxfile\.py|Makefile|environment[\w-]*\.ya?ml|\.github/workflows/.*|\.gitlab-ci\.yml|\.buildkite/.*\.ya?ml|ci/.*\.sh)$"
+)
+_USES_XDIST = re.compile(
+    rb"""(?m)^[^#\n]*(pytest[-_]xdist|--numprocesses|(pytest|addopts)\b.*[ "']-n["', =]*(auto|logical|[2-9]|1\d))"""
+)
 
 Groups = dict[str, dict[str, Any]]
 
@@ -48,6 +56,15 @@ def find_groups(root: Path, files: Sequence[str], installed: Sequence[str] = ())
     # A package's test_utils.py may hold only helpers, and a group with no test is incomplete.
     own = [file for file in own if _has_tests(root / file)] or own
     return _named(sorted({_suite_of(file) for file in own}))
+
+
+def sign_of_xdist(root: Path, files: Sequence[str]) -> str | None:
+    """A file which shows that the tests already run side by side."""
+    for file in sorted(filter(_SAYS_HOW_TO_TEST.search, files), key=lambda file: file.count("/")):
+        with contextlib.suppress(OSError):
+            if _USES_XDIST.search((root / file).read_bytes()):
+                return file
+    return None
 
 
 def _has_tests(file: Path) -> bool:

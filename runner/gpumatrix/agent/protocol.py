@@ -276,8 +276,14 @@ FromHost = Union[StayMessage, RestMessage, HelloMessage, OpenCommandsMessage, Op
 # From the supervisor to the host: of the container and its session
 
 
-class ProgressMessage(TypedDict):  # a session may open; the GPUs work; commands may run; nothing, every few seconds
-    op: Literal["ready", "proven", "opened", "heartbeat"]
+class ProgressMessage(TypedDict):  # a session may open; the GPUs work; commands may run
+    op: Literal["ready", "proven", "opened"]
+
+
+class HeartbeatMessage(TypedDict):  # twice a second
+    op: Literal["heartbeat"]
+    cpu_seconds: float  # of all the container's processes so far
+    compiled: bool  # a compiler's cache has grown since the last
 
 
 class UnusableMessage(TypedDict):  # no test can run in this container
@@ -420,7 +426,7 @@ class ExitedMessage(ExitReport):
     leaked: NotRequired[list[str]]
 
 
-AboutContainer = Union[ProgressMessage, UnusableMessage, NoticeMessage, GpuUseMessage]
+AboutContainer = Union[ProgressMessage, HeartbeatMessage, UnusableMessage, NoticeMessage, GpuUseMessage]
 AboutSession = Union[CollectedMessage, BrokenMessage, LostMessage, CoveredMessage, ClosedMessage]
 FromWorker = Union[WorkingMessage, WantTestsMessage, StartMessage, FixturesReadyMessage, AskRetryMessage, ResultMessage]
 AboutWorker = Union[FromWorker, ReturnedMessage, ExitedMessage]

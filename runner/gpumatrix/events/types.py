@@ -338,8 +338,25 @@ class CellProblemEvent(CellEvent, tag="problem"):
     by_cluster: bool = False  # added afterwards: the cluster's word on why the job ended
 
 
+class TimeSpent(Struct):
+    """Where a cell's time went, in seconds, and how busy the machine was while its tests ran."""
+
+    image: Seconds = 0.0  # until it was built or found
+    waiting: Seconds = 0.0  # for a free GPU
+    startup: Seconds = 0.0  # the container, the proof of hardware and `setup`
+    collection: Seconds = 0.0
+    tests: Seconds = 0.0  # to the end of the last container
+    workers: Count = 0  # the most at a time
+    cores: Count = 0  # that it could use
+    cores_busy: Seconds | None = None  # on average; like the next two, null if its tests took under a second
+    gpu_busy: Seconds | None = None  # the share of the time in which a kernel ran, whoever's; null on a MIG slice
+    compiling: Seconds | None = None  # the share of the time in which a compiler's cache grew
+    advice: str | None = None  # the change that would save the most, if any would save much
+
+
 class FinishedEvent(CellEvent, tag="finished"):
     """Its last container has ended."""
 
     seconds: Seconds
     pieces: int = 0  # how many `covered` events it had; the journal counts them
+    spent: TimeSpent | None = None

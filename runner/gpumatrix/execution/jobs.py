@@ -56,6 +56,8 @@ def jobs_for(
             secrets=secrets[choice.group.name],
             other_targets=[matrix.targets[name] for name in choice.group.targets if name != choice.target.name],
             repeat=request.repeat,
+            in_ci=is_ci(os.environ),
+            carries_caches=request.cache is not None,
             stops_early=request.max_failures is not None,
             terminal=terminal,
             debugging=debugging,

@@ -49,6 +49,7 @@ class Usage:
     lost: str | None = None  # why the GPU no longer answers
     free_mib: int | None = None  # None where it is not known
     processes: tuple[GpuProcess, ...] = ()
+    busy: float | None = None  # the share of the last moments in which a kernel ran; a MIG slice does not say
 
 
 def matching(spec: GpuSpec, gpus: Sequence[Gpu]) -> tuple[Gpu, ...]:

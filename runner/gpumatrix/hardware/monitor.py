@@ -65,15 +65,18 @@ class Monitor:
         except pynvml.NVMLError as error:
             if error.value in LOST:
                 return Usage(lost=f"NVML: {error}")
+        busy = None
+        with contextlib.suppress(pynvml.NVMLError):
+            busy = pynvml.nvmlDeviceGetUtilizationRates(self._handles[uuid]).gpu / 100
         try:
             listed = pynvml.nvmlDeviceGetComputeRunningProcesses(self._handles[uuid])
         except pynvml.NVMLError:  # processes came or went during the call, or the list is closed to this user
-            return Usage(free_mib=free_mib)
+            return Usage(free_mib=free_mib, busy=busy)
         known = self._lineages.get(uuid, {})
         lineages = {entry.pid: known[entry.pid] if entry.pid in known else _lineage(entry.pid) for entry in listed}
         self._lineages[uuid] = lineages
         processes = (GpuProcess(entry.pid, (entry.usedGpuMemory or 0) >> 20, lineages[entry.pid]) for entry in listed)
-        return Usage(None, free_mib, tuple(processes))
+        return Usage(None, free_mib, tuple(processes), busy)
 
 
 def _lineage(pid: int) -> Lineage:

@@ -18,6 +18,7 @@ from gpumatrix.events.types import Attempt
 from gpumatrix.reports import failures, wording
 from gpumatrix.reports.escaping import pasteable, readable, shorten, visible
 from gpumatrix.reports.terminal import render_summary
+from gpumatrix.reports.time_spent import describe_time
 from gpumatrix.verdict.model import LETTERS, OUTCOMES, CellVerdict, Result, Verdict
 
 K = TypeVar("K", bound=Hashable)
@@ -111,7 +112,8 @@ def _head(verdict: Verdict, origin: float, groups: Sequence[Sequence[Result]]) -
 
 
 def _cell(cell: CellVerdict, package_set: int) -> dict[str, object]:
-    return vars(cell) | {"packages": package_set, "summary": ", ".join(wording.count_phrases(cell.counts))}
+    summary, spent = ", ".join(wording.count_phrases(cell.counts)), cell.time_spent
+    return vars(cell) | {"packages": package_set, "summary": summary, "time_words": spent and describe_time(spent)}
 
 
 def _signatures(groups: Sequence[Sequence[Result]], verdict: Verdict) -> Iterator[dict[str, object]]:

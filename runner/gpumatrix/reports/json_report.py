@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.json_files import VERSION, StoredSession
-from gpumatrix.events.types import Attempt, Outcome, SessionKey
+from gpumatrix.events.types import Attempt, Outcome, SessionKey, TimeSpent
 from gpumatrix.reports.failures import has_notable_attempts
 from gpumatrix.verdict import model
 
@@ -42,6 +42,7 @@ class CellRecord(Struct, omit_defaults=True):
     stated_cuda: str | None = None  # the major.minor of image.cuda
     loaded_cuda: str | None = None  # what its tests loaded: major.minor, or major if no more is known; joined by commas
     cuda_libraries: Mapping[str, str] = {}  # that version for each of torch, JAX, CuPy, libcudart and libnvrtc
+    time_spent: TimeSpent | None = None  # of the shard that took longest
 
 
 class TryRecord(Struct, gc=False):

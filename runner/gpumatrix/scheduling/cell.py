@@ -19,6 +19,7 @@ from gpumatrix.scheduling.queue import WorkQueue
 from gpumatrix.scheduling.retries import OUT_OF_MEMORY, RetryBudget, explain
 from gpumatrix.scheduling.running import RunningTests
 from gpumatrix.scheduling.sessions import check_arguments, hello, sessions_for
+from gpumatrix.scheduling.time_spent import Stopwatch
 
 _MOST_SETBACKS = 3  # in a row, with no result between them
 
@@ -32,6 +33,7 @@ class CellRunner:
         self._sessions = sessions_for(job, self._packing)
         self._demand = GpuDemand(job, pool, self._containers)
         self._errors = CellErrors(job.choice, world.journal)
+        self._stopwatch = Stopwatch(job, world.clock)
         self._has_image = False
         self._started_at: float | None = None
         self._collector: ContainerState | None = None  # whose sessions the plan is made from
@@ -56,6 +58,7 @@ class CellRunner:
 
     def image_ready(self, error: str | None) -> None:
         self._has_image = error is None
+        self._stopwatch.enter("waiting")
         if error is not None:
             reason, _, detail = error.partition("\n")
             self._errors.abandon("incomplete", reason, detail)
@@ -77,6 +80,7 @@ class CellRunner:
     def start_container(self, number: int, gpus: tuple[Gpu, ...], peers: list[ContainerState]) -> ContainerState:
         if self._started_at is None:
             self._started_at = self._world.clock()
+            self._stopwatch.enter("startup")
             self._record(events.StartedEvent())
         container = ContainerState(number, gpus, peers, self._world)
         self._containers.append(container)
@@ -97,6 +101,10 @@ class CellRunner:
         match message["op"]:
             case "start" | "result" | "want_tests" | "working" | "fixtures_ready" | "ask_retry" | "returned" | "exited":
                 self._handle_worker(container, message)
+            case "heartbeat":
+                is_testing = any(worker.has_tests for worker in container.workers.values())
+                if span := container.load.note_heartbeat(message, self._world.clock(), is_testing=is_testing):
+                    self._stopwatch.spans.append(span)
             case "covered":
                 self._world.journal.add_coverage(self.job.choice.key, message["piece"])
             case "proven":
@@ -112,6 +120,7 @@ class CellRunner:
             case "ready":
                 if self._group.setup and self._running is None:
                     self._record(events.SetUpEvent())
+                self._stopwatch.enter("collection")
                 container.note_empty()
             case "unusable" if message["stage"] == "proof":
                 self._demand.rule_out(container.uuids)
@@ -148,6 +157,7 @@ class CellRunner:
 
     def _collected(self, container: ContainerState, message: CollectedMessage) -> None:
         if message["unsafe"] and not self._group.has_sole_worker:
+            self._stopwatch.unforkable = message["unsafe"]
             self._errors.notice(f"each worker collects for itself, which is slower, because {message['unsafe']}")
         for notice in message["notices"]:
             self._errors.notice(notice)
@@ -179,10 +189,13 @@ class CellRunner:
         worker = container.workers.get(message["worker"])
         if worker is None or self._running is None:
             return
+        if message["op"] == "working":
+            self._stopwatch.note_workers(sum(len(each.workers) for each in self._containers))
         if message["op"] != "result":
             self._running.handle(worker, message)
         else:
             self._errors.made_progress()
+            self._stopwatch.note_test(message.get("duration", 0.0))
             # On a GPU that has vanished, tests fail or skip in any number of ways.
             for uuid in () if message["outcome"] == "passed" else container.uuids:
                 if reason := self._world.machine.sample(uuid).lost:
@@ -265,7 +278,7 @@ class CellRunner:
         is_over = self._errors.abandoned or (self._running is not None and not self._running.queue)
         if is_over and not self._containers:
             self.done = True
-            self._record(events.FinishedEvent(round(seconds, 3)))
+            self._record(events.FinishedEvent(round(seconds, 3), spent=self._stopwatch.stop(self._world.machine.cores)))
 
     def _run_out_of_time(self, limit: float) -> None:
         self.cut_short(f"the group's time_limit of {limit:g} s ran out")
@@ -284,6 +297,7 @@ class CellRunner:
         if not job.narrowing.filters and (mismatch := history_mismatch(plan.tests, job.durations)):
             self._errors.notice(mismatch)
         self._collector = None
+        self._stopwatch.enter("tests")
         self._running = RunningTests(self._sessions, self._world, plan, self._containers, self._packing, self._budget)
         if not job.plan_only:
             self._running.enqueue(places)

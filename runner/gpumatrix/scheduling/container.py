@@ -11,6 +11,8 @@ from typing import NamedTuple
 from gpumatrix.agent.protocol import FINISH, PAUSE, CollectedMessage, FromHost, TranscriptEntry, TryResult
 from gpumatrix.hardware.gpus import Gpu, Usage
 from gpumatrix.planning.fit import Fit
+from gpumatrix.scheduling.estimates import MemoryUse
+from gpumatrix.scheduling.load import Load
 from gpumatrix.scheduling.ports import World
 from gpumatrix.scheduling.queue import Affinity, Lane, Unit
 
@@ -46,6 +48,7 @@ class ContainerState:
     last_message_at: float = 0.0
     had_peers: bool = False
     workers: dict[int, WorkerState] = field(default_factory=dict)
+    load: Load = field(default_factory=Load)
     # Of its session:
     entry: int = 0
     traits: SessionTraits = field(default_factory=SessionTraits)
@@ -175,6 +178,7 @@ class ContainerState:
 
     def note_sample(self, uuid: str, usage: Usage, at: float) -> None:
         """Charges each process on the GPU to the worker that it descends from."""
+        self.load.note_gpu(usage.busy)
         if at < self._samples_since:
             return
         host_pid = self._world.machine.host_pid(self.number)
@@ -250,7 +254,7 @@ class TestBatch(NamedTuple):
 
     units: Sequence[Unit] = ()
     affinity: Affinity | None = None  # of the last unit
-    share: float = 0.0  # of the memory, that its tests may take
+    memory: MemoryUse | None = None  # that its tests may take, if anything is known
     limit: int = 1  # the most tests in this worker's batches, which grows while they are fast
     limit_set_at: float | None = None
 

@@ -248,9 +248,8 @@ class TestOrder:
                     break
                 taken.append(self.queue.take(lane, bundle))
                 affinity = bundle.affinity
-        is_auto = self._packing.is_auto
-        share = self._packing.share(greatest(map(self._memory, taken)), worker.container) if is_auto else 0.0
-        return TestBatch(taken, affinity, share, limit, limit_set_at)
+        memory = greatest(map(self._memory, taken)) if self._packing.is_auto else None
+        return TestBatch(taken, affinity, memory, limit, limit_set_at)
 
     def _is_lone(self, unit: Unit) -> bool:
         return len(unit.tests) == 1 and unit.tests[0] not in self._locks

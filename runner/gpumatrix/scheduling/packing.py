@@ -12,7 +12,8 @@ from gpumatrix.scheduling.container import ContainerState, WorkerState, workers_
 from gpumatrix.scheduling.estimates import MemoryUse
 from gpumatrix.scheduling.ports import Job, World
 
-_MOST_WORKERS = 16
+_MANY = 16  # tests of which so many fit at once are all alike in size
+_OVERBOOKING = 2  # workers for each core, since some wait for a kernel that another is compiling
 FIRST_RUN_WORKERS = 6  # until tests have shown what they take
 # What a further worker costs the others: the driver makes and ends one CUDA context at a time, and they take turns.
 _FORK_SECONDS, _CONTEXT_SECONDS = 0.02, 0.6
@@ -39,7 +40,10 @@ class Packing:
 
     @property
     def max_workers(self) -> int:
-        return min(self.cores, _MOST_WORKERS) if self._setting == "auto" else self._setting
+        return self.cores if self._setting == "auto" else self._setting
+
+    def max_workers_in(self, container: ContainerState) -> int:
+        return self.cores * _OVERBOOKING if self.is_auto and container.load.has_compiled else self.max_workers
 
     def expected_workers(self, container: ContainerState, entry: int) -> int:
         """From history alone, since thread pools are sized before anything is collected."""
@@ -64,7 +68,11 @@ class Packing:
     def share(self, memory: MemoryUse | None, container: ContainerState | None = None) -> float:
         card = min(gpu.memory_mib for gpu in container.gpus) if container and container.gpus else self._card_mib
         if memory is None:
-            return min(1.0, max(bool(card) / (FIRST_RUN_WORKERS + 1), _UNKNOWN_RAM_MIB / self._ram()))
+            of_card = 1 / (FIRST_RUN_WORKERS + 1)
+            if card and container and container.load.has_compiled:  # the first result may be minutes away
+                held = max((worker.memory.mib for worker in container.workers.values()), default=0)
+                of_card = min(of_card, max(2 * held / card, 1 / (self.max_workers_in(container) + 1)))
+            return min(1.0, max(of_card * bool(card), _UNKNOWN_RAM_MIB / self._ram()))
         share = (memory.ram_mib * _MARGIN + _MARGIN_MIB) / self._ram()
         if card:
             share = max(share, (max(memory.gpu_mib, memory.share * card) * _MARGIN + _MARGIN_MIB) / (card * _USABLE))
@@ -73,13 +81,13 @@ class Packing:
     def size_class(self, memory: MemoryUse | None) -> int:
         """Greater for tests of which fewer fit at once."""
         share = 0.0 if memory is None else self.share(memory)  # 0 also with no GPU, where the free RAM is not known
-        return max(0, _MOST_WORKERS.bit_length() - int(1 / share).bit_length()) if share else 0
+        return max(0, _MANY.bit_length() - int(1 / share).bit_length()) if share else 0
 
     def shares_taken(self, container: ContainerState, besides: WorkerState | None = None) -> list[float]:
         """What every other worker on its GPU holds, or may yet take for the tests that it has."""
         card = _USABLE * min((gpu.memory_mib for gpu in container.gpus), default=math.inf)
         return [
-            max(worker.batch.share * worker.has_tests, worker.memory.mib / card)
+            max(worker.has_tests and self.share(worker.batch.memory, worker.container), worker.memory.mib / card)
             for worker in workers_in(container.peers)
             if worker is not besides
         ]

@@ -44,6 +44,8 @@ class Job:
     finished: Callable[[Plan], set[int]] | None = None  # which tests an interrupted run has results for
     repeat: int = 1
     plan_only: bool = False
+    in_ci: bool = False  # where the next run may be on another machine
+    carries_caches: bool = False
     stops_early: bool = False  # under --maxfail
     terminal: UserTerminal | None = None
     debugging: bool = False  # under --pdb or --trace: one test at a time in the whole run, and no time limits

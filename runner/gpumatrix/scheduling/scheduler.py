@@ -13,7 +13,7 @@ from gpumatrix.scheduling.gpu_pool import GpuPool
 from gpumatrix.scheduling.ports import ContainerEnded, GpuSampled, ImageReady, Job, Received, Update, World
 from gpumatrix.scheduling.retries import RetryBudget
 
-_SILENCE_SECONDS = 180.0  # an agent sends a heartbeat every few seconds
+_SILENCE_SECONDS = 180.0  # an agent sends two heartbeats a second
 _MOST_PEERS = 4
 _CORES_EACH, _RAM_EACH_MIB = 2, 3072  # for each container, before one more joins a GPU
 

@@ -20,6 +20,7 @@ from gpumatrix.scheduling.ports import CollectionSummary, Job
 _SHUTDOWN_SECONDS = 30.0
 _LEAST_SHUTDOWN_SECONDS = 5.0
 _THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_WORTH_A_COMPILE_POOL = 4  # cores; each of Inductor's pools imports torch again
 _WITHOUT_POOLS = {
     "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
     "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
@@ -149,7 +150,9 @@ class Sessions(ABC):
         if self.side_by_side:
             env |= {"PYTEST_XDIST_WORKER_COUNT": str(workers), "PYTEST_XDIST_TESTRUNUID": self.job.run_id}
         if self._packing.max_workers > 1:
-            env |= dict.fromkeys(_THREAD_POOLS, str(max(1, self._packing.cores // (workers * len(container.peers)))))
+            cores = max(1, self._packing.cores // (workers * len(container.peers)))
+            env |= dict.fromkeys(_THREAD_POOLS, str(cores))
+            env["TORCHINDUCTOR_COMPILE_THREADS"] = str(cores if cores >= _WORTH_A_COMPILE_POOL else 1)
             env |= _GROW_ON_DEMAND if container.gpus else {}
         return env
 

@@ -14,7 +14,9 @@ from gpumatrix.scheduling.packing import FIRST_RUN_WORKERS, Packing
 from gpumatrix.scheduling.queue import Bundle, Lane, Unit
 from gpumatrix.scheduling.sessions import Sessions
 
-_LONG_TEST_SECONDS = 5.0  # past a worker's warm-up
+_LONG_TEST_SECONDS = 3.0  # past a worker's warm-up
+_SETTLING_SECONDS = 3.0
+_SATURATED = 0.9
 _RECLAIM_AFTER_SECONDS = 0.2  # tests that wait this long behind another are offered to idle workers
 
 
@@ -26,11 +28,12 @@ class WorkerCount:
     ) -> None:
         self._group, self._estimates, self._packing, self._order, self._clock = group, estimates, packing, order, clock
         self.newest = 0  # workers are numbered across the cell
+        self._newest_at = 0.0
 
     def limit(self, container: ContainerState, lane: Lane) -> int:
         """Past this, a worker gets no more tests."""
         if not lane.fit.alone:
-            return self._packing.max_workers
+            return self._packing.max_workers_in(container)
         return int(not any(peer.uses_gpu for peer in container.peers if peer is not container))
 
     def add_workers(self, container: ContainerState, lane: Lane) -> None:
@@ -43,7 +46,7 @@ class WorkerCount:
         if most > len(present) and (not present or self._packing.has_ram_for_a_worker()):
             free = sum(not (w.has_tests or w.is_retired or w.status is WorkerStatus.FINISHING) for w in present)
             for _ in range(self._order.startable(container, lane, most - len(present) + free) - free):
-                self.newest += 1
+                self.newest, self._newest_at = self.newest + 1, self._clock()
                 container.spawn(self.newest)
         self._keep_spares(container, lane)
 
@@ -55,15 +58,30 @@ class WorkerCount:
         others = [peer for peer in container.peers if peer is not container and peer.phase is not Phase.STOPPING]
         mine = container.seconds_left
         total = mine + sum(mine if peer.is_starting else peer.seconds_left for peer in others)
-        in_all = min(packing.max_workers, packing.best_worker_count(container, total, self._estimates.longest_warm_up))
+        most, load = packing.max_workers, container.load
+        in_all = min(most, packing.best_worker_count(container, total, self._estimates.longest_warm_up))
         if self._estimates.is_too_early:
             in_all = min(in_all, FIRST_RUN_WORKERS)
         wanted = math.ceil(in_all * mine / (total or 1))
         now, workers = self._clock(), container.workers.values()
         if all(worker.running and now - worker.started_at > _LONG_TEST_SECONDS for worker in workers):
-            wanted = max(wanted, 2 * len(workers))
+            # Tests that compute on the host, as a compiler does before its first kernel, scale with the cores.
+            is_host_bound = load.recent is not None and load.recent.cores_busy > len(workers) / 2
+            wanted = max(wanted, most if is_host_bound else 2 * len(workers))
+        if load.is_compiling:  # history, which may be of warm caches, then says little
+            wanted = most = self._enough_for_the_cores(container)
+        if load.recent and (load.recent.gpu_busy or 0) > _SATURATED:  # more would only queue for it
+            most = min(most, max(len(workers), FIRST_RUN_WORKERS))
         taken = sum(worker.status is not WorkerStatus.IDLE for worker in workers_in(others))
-        return max(1, min(wanted, packing.max_workers - taken))
+        return max(1, min(wanted, most - taken))
+
+    def _enough_for_the_cores(self, container: ContainerState) -> int:
+        """One for each, and more for those that stay idle once the newest worker has had time to show."""
+        cores, present = self._packing.cores, sum(1 for _ in workers_in(container.peers))
+        if present < cores or self._clock() - self._newest_at < _SETTLING_SECONDS:
+            return cores
+        idle = cores - sum(peer.load.recent.cores_busy for peer in container.peers if peer.load.recent)
+        return min(self._packing.max_workers_in(container), present + int(idle))
 
     def _keep_spares(self, container: ContainerState, lane: Lane) -> None:
         """Where each worker must collect, the next does so while the last still runs its tests."""
@@ -215,7 +233,7 @@ class Dispatcher:
         return (w for w in workers if len(w.batch.units) > 1 and w.leased and w.status is WorkerStatus.BUSY)
 
     def _reclaim_for(self, container: ContainerState) -> None:
-        if sum(worker.has_tests for worker in container.workers.values()) < self._packing.max_workers:
+        if sum(worker.has_tests for worker in container.workers.values()) < self._packing.max_workers_in(container):
             for worker in self._workers_with_spare_tests():
                 if worker.running is not None and self._clock() - worker.started_at > _RECLAIM_AFTER_SECONDS:
                     worker.reclaim()

@@ -61,6 +61,7 @@ def judge_cell(
     status, problems = _status(merged, results, counts, cuda, in_full)
     imaged = next((part for part in reversed(parts) if part.image), parts[-1])
     installed = next((part.installed for part in reversed(parts) if part.installed), None)
+    longest = max(parts, key=lambda part: part.seconds).finished
     cell = CellVerdict(
         target,
         group,
@@ -69,6 +70,7 @@ def judge_cell(
         detail=next((problem.detail for problem in problems if problem.detail), None),
         counts=dict(counts),
         seconds=sum(part.seconds for part in parts),
+        time_spent=longest.spent if longest else None,
         gpus=_gpus(parts),
         runtime=imaged.run.runtime,
         image=imaged.image.reference if imaged.image else None,

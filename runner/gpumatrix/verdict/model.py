@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.json_files import StoredSession, Time
-from gpumatrix.events.types import NOT_RUN, PASSES, RED, Attempt, Outcome, SessionKey, WaiverListing
+from gpumatrix.events.types import NOT_RUN, PASSES, RED, Attempt, Outcome, SessionKey, TimeSpent, WaiverListing
 
 KEPT_RUNS = 20  # of a test's past
 LETTERS = {outcome: "k" if outcome is Outcome.FLAKY else outcome.value[0] for outcome in Outcome}
@@ -208,6 +208,7 @@ class CellVerdict:
     detail: str | None = None  # what backs the reason: a traceback, or a build's last lines
     counts: Mapping[Outcome, int] = field(default_factory=dict)  # no zeros
     seconds: float = 0.0  # wall time, summed over shards
+    time_spent: TimeSpent | None = None  # of the job that took longest
     gpus: tuple[GpuInfo, ...] = ()
     runtime: str | None = None
     image: str | None = None

@@ -25,7 +25,7 @@ from gpumatrix.agent.protocol import (
     TryResult,
 )
 from gpumatrix.causes.classify import Causes
-from gpumatrix.events.types import Attempt, CellEvent, CellProblemEvent
+from gpumatrix.events.types import Attempt, CellEvent, CellProblemEvent, FinishedEvent, TimeSpent
 from gpumatrix.hardware.gpus import Gpu, GpuProcess, Inventory, Usage
 from gpumatrix.history import Cost, SessionHistory
 from gpumatrix.matrix.load import load_matrix
@@ -36,6 +36,7 @@ from gpumatrix.scheduling.scheduler import Scheduler
 
 CARD_MIB, CONTEXT_MIB = 81559, 600
 IMPORT_SECONDS, FORK_SECONDS = 10.0, 0.3
+_BEAT_SECONDS = 0.5
 _OUT_OF_MEMORY: TryResult = {"outcome": "failed", "errors": ["RuntimeError: CUDA out of memory"]}
 _FAULTS: dict[str | None, TryResult] = {
     None: {"outcome": "passed"},
@@ -76,6 +77,9 @@ class Case:
     keeps_memory: bool = False  # as an allocator does that gpumatrix cannot release
     fault: str | None = None  # one of _FAULTS; or "container", which ends that
     together: str | None = None
+    compiles: float = 0.0  # further seconds, of which history knows nothing
+    core_share: float = 1.0  # how busy it keeps one core
+    gpu_share: float = 0.0
 
     @property
     def details(self) -> CaseDetails:
@@ -106,6 +110,7 @@ class _Container:
     group: str
     gpus: list[str]
     retries_in_place: bool = False
+    cpu_seconds: float = 0.0
 
 
 @dataclass
@@ -116,6 +121,7 @@ class _Worker:
     fixtures: set[int] = field(default_factory=set)
     memory_mib: int = 0
     kept_mib: int = 0
+    gpu_share: float = 0.0
     on_record: Callable[[int], None] | None = None  # while it waits for a lease
     on_answer: Callable[[bool], None] | None = None  # while it waits to be told of a retry
 
@@ -134,6 +140,7 @@ class Simulation:
         known: bool = True,
         tick: float = 0.05,
         repeat: int = 1,
+        in_ci: bool = False,
         session: Mapping[str, object] | None = None,
         **settings: object,
     ) -> None:
@@ -143,6 +150,7 @@ class Simulation:
         self.results: dict[tuple[str, str], str] = {}  # by group and id
         self.finals: Counter[tuple[str, str]] = Counter()
         self.problems: list[str] = []
+        self.spent: TimeSpent | None = None  # of the last cell to end
         self._groups, self._repeat = groups, repeat
         self._collected = cast(CollectedMessage, {**_COLLECTED, **(session or {})})
         self._faulted: set[tuple[str, str]] = set()
@@ -162,13 +170,15 @@ class Simulation:
         for choice in choices:
             record = SessionHistory({case.id: case.cost for case in groups[choice.group.name] if known})
             timings = [{name: cost.seconds for name, cost in record.tests.items()}]
-            jobs.append(Job(choice, durations=[{}], timings=timings, records=[record], repeat=repeat))
+            jobs.append(Job(choice, durations=[{}], timings=timings, records=[record], repeat=repeat, in_ci=in_ci))
         self._scheduler = Scheduler(jobs, World(self, self, Causes(), lambda: self.now))
         for job in jobs:
             self._scheduler.handle(ImageReady(job.choice.key))
         self._run(
             patience=100
-            + 4 * repeat * sum(case.seconds + case.setup + 20 for cases in groups.values() for case in cases)
+            + 4
+            * repeat
+            * sum(case.seconds + case.setup + case.compiles + 20 for cases in groups.values() for case in cases)
         )
 
     def _run(self, patience: float) -> None:
@@ -209,6 +219,7 @@ class Simulation:
             return
         match message["op"]:
             case "hello":
+                self._beat(to)
                 self._reply(to, {"op": "ready"})
             case "open_pytest":
                 to.retries_in_place = message["retries_in_place"]
@@ -223,13 +234,22 @@ class Simulation:
             case "close":
                 self._reply(to, {"op": "closed"})
 
+    def _beat(self, container: _Container) -> None:
+        if container.number in self._containers:
+            cases = [attempt.case for attempt in self.at_once(self.now) if attempt.worker[0] == container.number]
+            container.cpu_seconds += _BEAT_SECONDS * min(self.cores, sum(case.core_share for case in cases))
+            compiled = any(case.compiles for case in cases)
+            self._reply(container, {"op": "heartbeat", "cpu_seconds": container.cpu_seconds, "compiled": compiled})
+            self._after(_BEAT_SECONDS, lambda: self._beat(container))
+
     def host_pid(self, container: int) -> int:
         return -container
 
     def sample(self, uuid: str) -> Usage:
         here = [worker for worker in self._workers.values() if uuid in worker.container.gpus and worker.memory_mib]
         processes = tuple(GpuProcess(0, w.memory_mib, ((0, w.number), (-w.container.number, 0))) for w in here)
-        return Usage(None, CARD_MIB - sum(worker.memory_mib for worker in here), processes)
+        busy = min(1.0, sum(worker.gpu_share for worker in here))
+        return Usage(None, CARD_MIB - sum(worker.memory_mib for worker in here), processes, busy)
 
     def free_ram_mib(self) -> int | None:
         return self._ram_mib
@@ -291,7 +311,8 @@ class Simulation:
         worker.memory_mib = CONTEXT_MIB + worker.kept_mib
         fits = not gpus or case.gpu_mib <= (self.sample(gpus[0]).free_mib or 0)
         worker.memory_mib += case.gpu_mib * fits
-        seconds = setup + (case.seconds if fits else 0.01)
+        worker.gpu_share = case.gpu_share
+        seconds = setup + (case.seconds + case.compiles if fits else 0.01)
         who = container.number, number
         self.tries.append(Try(case, group, gpus, who, self.now, self.now + seconds, not fits, bool(setup)))
         fault = None if not fits or (group, case.id) in self._faulted else case.fault
@@ -329,6 +350,8 @@ class Simulation:
     def add(self, cell: CellKey, event: CellEvent) -> None:
         if isinstance(event, CellProblemEvent):
             self.problems.append(event.reason)
+        elif isinstance(event, FinishedEvent):
+            self.spent = event.spent
 
     def add_cases(self, *args: object, **kwargs: object) -> None:
         raise AssertionError("every container collects the same cases")

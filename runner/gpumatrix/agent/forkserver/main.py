@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from .. import processes
-from ..channel import Channel, open_channel
+from ..channel import Channel, open_channel, temporary_folder
 from ..node_ids import in_both
 from ..plugins import gpu_libraries
 from ..plugins.known_packages import HEAVY, origin_of
@@ -40,7 +40,12 @@ def main(folder: str) -> None:
     spec, started = channel.read_spec(), time.time_ns()
     if reason := _prepare(spec):
         channel.send({"op": "cannot_start", "reason": reason})
-    elif spec["op"] == "open_pytest" and spec["in_watch"]:
+        return
+    if spec["side_by_side"]:
+        from ..plugins.kernel_turns import take_turns
+
+        take_turns(temporary_folder(folder))
+    if spec["op"] == "open_pytest" and spec["in_watch"]:
         from ..plugins.pytest_private import import_own_plugins
         from .freshness import Imported
 

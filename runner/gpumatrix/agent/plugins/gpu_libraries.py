@@ -7,16 +7,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.util
 import os
 import re
 import sys
 import types
-from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
 from ..clipping import read_file
 from ..processes import read_proc
+from .after_import import after_import
 from .known_packages import installed_in
 
 # Builds
@@ -121,33 +120,10 @@ def release_pools() -> None:
         cupy.get_default_memory_pool().free_all_blocks()
 
 
-class _CupyWithoutPool:
-    _is_searching = False
-
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != "cupy" or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        loader: Any = spec and spec.origin and spec.loader
-        if loader:
-            execute = loader.exec_module
-
-            def execute_without_pool(module: Any) -> None:
-                execute(module)
-                module.cuda.set_allocator(None)
-
-            loader.exec_module = execute_without_pool
-        return spec
-
-
 def turn_off_cupy_pool() -> None:
     """No variable of CuPy's does. To compute-sanitizer, a pool is one valid allocation."""
     if os.environ.get("GPUMATRIX_CUPY_POOL") == "0":
-        sys.meta_path.insert(0, _CupyWithoutPool())
+        after_import("cupy", lambda cupy: cupy.cuda.set_allocator(None))
 
 
 # Random seeds

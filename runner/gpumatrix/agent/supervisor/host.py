@@ -6,7 +6,7 @@ import time
 from typing import Callable
 
 from ..processes import write_all
-from ..protocol import ProgressMessage, RestingMessage, ToHost, encode
+from ..protocol import HeartbeatMessage, RestingMessage, ToHost, encode
 
 _BATCH_SECONDS = 0.004
 
@@ -27,8 +27,8 @@ class HostConnection:
             self._is_awaited = True
         (self._outbox if self._withheld is None else self._withheld).append(encode(message))
 
-    def send_heartbeat(self) -> None:
-        self._outbox.append(encode(ProgressMessage(op="heartbeat")))
+    def send_heartbeat(self, heartbeat: HeartbeatMessage) -> None:
+        self._outbox.append(encode(heartbeat))
 
     def send_resting(self, survives: list[str] | None) -> None:
         self._outbox.append(encode(RestingMessage(op="resting", survives=survives)))

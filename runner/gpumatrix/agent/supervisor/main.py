@@ -12,6 +12,7 @@ import time
 
 from .. import chown, processes
 from ..protocol import FromHost, MessageReader
+from .activity import Activity
 from .child import CHECK_EVERY, Children
 from .console import Console
 from .gpu_use import GpuWatcher
@@ -20,7 +21,7 @@ from .preparation import Preparation
 from .session import SupervisedCommands, SupervisedPytest, SupervisedSession
 from .standby import Standby
 
-_HEARTBEAT_EVERY = 5.0
+_HEARTBEAT_EVERY = 0.5
 _STALL_SECONDS = 2.0
 
 
@@ -32,6 +33,7 @@ class Supervisor:
         self._session: SupervisedSession | None = None
         self._standby: Standby | None = None  # under --watch
         self._was_cut_short = False  # its last round, perhaps over a GPU's fault
+        self._activity = Activity()
 
     def serve(self) -> None:
         """Until the host closes the stream, or dies."""
@@ -56,7 +58,7 @@ class Supervisor:
                 self._children.check_all(now)
             if now - heartbeat >= _HEARTBEAT_EVERY:
                 heartbeat = now
-                self._host.send_heartbeat()
+                self._host.send_heartbeat(self._activity.heartbeat())
             self._host.flush_and_pause()
             # A pager may stop taking the live output, and the workers that wait for that are not late.
             if self._console.is_live and (stalled := time.monotonic() - now) > _STALL_SECONDS:
@@ -81,6 +83,7 @@ class Supervisor:
                 self._session = SupervisedPytest(host, children, message, environment, self._standby)
             else:
                 self._session = SupervisedCommands(host, children, message, environment)
+            self._activity.watch(self._session.cache_folders)
         elif message["op"] == "keys":
             self._console.from_host(message)
         elif self._session and message["op"] != "rest":

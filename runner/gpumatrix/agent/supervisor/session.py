@@ -6,7 +6,7 @@ import json
 import os
 
 from .. import processes
-from ..compilers import own_folders
+from ..compilers import COMPILERS, own_folders
 from ..protocol import (
     WORKER_ID,
     ClosedMessage,
@@ -41,6 +41,7 @@ class SupervisedSession:
         self._spares: list[Child] = []
         self._workers: dict[int, WorkerMonitor] = {}
         self._last_message: ClosedMessage = {"op": "closed"}
+        self.cache_folders = [environment[each.variable] for each in COMPILERS if each.variable in environment]
         self._save("spec", spec)
         self._variables = WorkerVariables(spec, environment)
         self._environment = environment

@@ -12,7 +12,7 @@ import pytest
 from ..channel import Channel
 from ..clipping import clip, read_file, read_output
 from ..cuda import Driver
-from ..plugins import gpu_libraries, pytest_private
+from ..plugins import gpu_libraries, kernel_turns, pytest_private
 from ..plugins.adapters import WarningCount
 from ..plugins.known_packages import RERUNS
 from ..protocol import FINISH, PAUSE, QUIT, PytestSpec, TryDetails, TryResult
@@ -97,6 +97,7 @@ class TestLoop:
         self._channel.subject = items[place].nodeid
         self._capture.begin_test()
         self._resetter.prepare(items[place])
+        kernel_turns.begin_test(items[place])
         self._channel.send({"op": "start", "worker": self._channel.worker, "test": index})
         if self._lockstep:
             self._channel.next_order()

@@ -2,6 +2,13 @@
 
 const NEARLY_FULL = 0.8;
 const MOST_RANKED = 100;
+const STAGES = [
+  ["image", "image", "odd"],
+  ["waiting", "waiting for a GPU", "quiet"],
+  ["startup", "start-up", "warn"],
+  ["collection", "collection", "good"],
+  ["tests", "tests", "accent"],
+];
 
 function timelineView() {
   const tracks = allTracks();
@@ -9,6 +16,7 @@ function timelineView() {
   const legend =
     "Each track starts with its first test. Taller bars failed. Memory is the sum of the running tests' peaks. Drag to zoom, and click a bar to open it.";
   return [
+    timeSpent(),
     section("Timeline", note(legend), list("div", tracks, trackCard, 16)),
     nearlyFull(),
     h(
@@ -17,6 +25,28 @@ function timelineView() {
       ranking("Hungriest", ownPeakOf, memory),
     ),
   ];
+}
+
+function timeSpent() {
+  const total = (cell) => STAGES.reduce((sum, [stage]) => sum + cell.time_spent[stage], 0);
+  const cells = report.cells.filter((cell) => cell.time_spent).sort((one, other) => total(other) - total(one));
+  function draw(cell) {
+    const { time_spent: spent, time_words: words } = cell;
+    const pieces = STAGES.filter(([stage]) => spent[stage] >= 0.05).map(([stage, name, tone]) => {
+      const piece = h(`span.${tone}`, { title: `${name}: ${duration(1000 * spent[stage])}` });
+      piece.style.width = `${(100 * spent[stage]) / total(cells[0])}%`;
+      return piece;
+    });
+    return h(
+      "li",
+      h("div.head", h("span.id", `${cell.target}/${cell.group}`), h("strong", duration(1000 * total(cell)))),
+      h("span.bar.meter", pieces),
+      h("p.small", words),
+      spent.advice && h("p.advice", prose(spent.advice)),
+    );
+  }
+  const legend = note(STAGES.map(([, name, tone]) => [tag(name, tone), " "]), "Of several shards, the slowest is shown.");
+  return cells.length > 0 && section("Where the time went", legend, h("div.card.padded", list("ul.ranking", cells, draw)));
 }
 
 function measured(result, words, share, tone = "accent") {

@@ -158,3 +158,11 @@ int nvmlDeviceGetComputeRunningProcesses_v3(long handle, unsigned *count, Proces
     }
     return *count > room ? INSUFFICIENT_SIZE : OK;
 }
+
+/* A quarter, while any process has a context. */
+int nvmlDeviceGetUtilizationRates(long handle, unsigned *percents) {
+    ENTER_DEVICE;
+    if (gpu->parent >= 0) return NOT_SUPPORTED;
+    percents[0] = percents[1] = 25 * (free_mib(&fleet, row) < gpu->memory_mib - gpu->stranger_mib);
+    return OK;
+}
