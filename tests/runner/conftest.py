@@ -8,6 +8,7 @@ import pytest
 import gpumatrix
 from support.engine import require_engine
 from support.project import Project
+from support.services import apptainer_env, use_podman
 
 # What `-m quick` runs: the files that start few processes, and one that runs gpumatrix from end to end.
 QUICK = re.compile(
@@ -52,6 +53,21 @@ def in_docker(tmp_path):
     project = Project(tmp_path, require_engine())
     yield project
     assert project.containers() == []
+
+
+@pytest.fixture
+def in_podman(tmp_path, monkeypatch):
+    project = Project(tmp_path, use_podman(monkeypatch))
+    yield project
+    assert project.containers() == []
+
+
+@pytest.fixture
+def in_apptainer(tmp_path, tmp_path_factory):
+    project = Project(tmp_path, require_engine())
+    (tmp_path / "tmp").mkdir(exist_ok=True)
+    project.env |= apptainer_env(project.env["PATH"], tmp_path_factory) | {"TMPDIR": str(tmp_path / "tmp")}
+    return project
 
 
 @pytest.fixture(params=["process", "docker"])

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from subprocess import PIPE
 
 import pytest
 
@@ -223,3 +224,18 @@ def test_cells_go_one_at_a_time_through_nox_with_the_projects_debugger(project):
             assert project.lines("imports") == imports
             terminal.enter("c")
         assert set(terminal.finish().statuses.values()) == {"failed"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("place", "runtime"), [("in_podman", "docker"), ("in_apptainer", "apptainer")])
+def test_the_other_runtimes(request, place, runtime):
+    project = request.getfixturevalue(place)
+    project.suite("def test_stops():\n    print('said', os.environ['WORD'])\n    breakpoint()\n    pass")
+    flags = "--runtime", runtime, "--env", "WORD=hello"
+    with run(project, *flags, "-s") as terminal:
+        assert "said hello" in terminal.wait_for(PROMPT)
+        assert "'/workspace'" in ask(terminal, f"p os.getcwd){LEFT}(")
+        terminal.enter("c")
+        assert terminal.finish().code == 0
+    shell = project.start("shell", *flags, "--", "sh", "-c", "echo $WORD; cat; exit 5", stdin=PIPE, stderr=PIPE)
+    assert (shell.communicate("piped")[0], shell.returncode) == ("hello\npiped", 5)

@@ -19,7 +19,7 @@ from gpumatrix.runtimes.docker import DockerRuntime
 from gpumatrix.runtimes.interface import Launch, choose_runtime
 from support.containers import CPU, HOPPER, ask, matrix_in, read_all, tell, write, write_boot, write_wheel
 from support.engine import require_engine
-from support.project import Project, wait_for
+from support.project import wait_for
 from support.services import apptainer_env, local_registry
 
 
@@ -57,14 +57,6 @@ def bench(tmp_path, tmp_path_factory, monkeypatch):
 @pytest.fixture
 def no_engine(tmp_path, monkeypatch):
     return lambda: monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
-
-
-@pytest.fixture
-def in_apptainer(tmp_path, tmp_path_factory):
-    project = Project(tmp_path, require_engine())
-    (tmp_path / "tmp").mkdir(exist_ok=True)
-    project.env |= apptainer_env(project.env["PATH"], tmp_path_factory) | {"TMPDIR": str(tmp_path / "tmp")}
-    return project
 
 
 def test_auto_takes_it_after_docker(bench, no_engine, monkeypatch):

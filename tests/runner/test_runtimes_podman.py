@@ -6,15 +6,6 @@ from gpumatrix.runtimes.container import ContainerExit
 from gpumatrix.runtimes.docker import DockerRuntime
 from gpumatrix.runtimes.interface import Launch
 from support.containers import CPU, ask, matrix_in, read_all, tell, write_boot
-from support.project import Project
-from support.services import use_podman
-
-
-@pytest.fixture
-def in_podman(tmp_path, monkeypatch):
-    project = Project(tmp_path, use_podman(monkeypatch))
-    yield project
-    assert project.containers() == []
 
 
 @pytest.mark.slow
