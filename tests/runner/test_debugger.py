@@ -159,6 +159,21 @@ def test_the_terminal_is_restored_whatever_dies(project, victim):
 
 
 @pytest.mark.slow
+def test_quitting_under_watch_ends_only_the_round(project):
+    project.suite("def test_a(): assert 1 == 2")
+    with run(project, "--watch", "--pdb") as terminal:
+        for number in (3, 1):
+            terminal.wait_for(PROMPT)
+            assert "42" in ask(terminal, "p 6 * 7")
+            terminal.enter("q")
+            terminal.wait_for("waiting for a file")
+            project.suite(f"def test_a(): assert 1 == {number}")
+        terminal.wait_for("(?s)Passed.*Passed.*waiting for a file")
+        terminal.type("q")
+        assert terminal.finish().code == 0
+
+
+@pytest.mark.slow
 def test_the_terminal_of_a_ci_job_is_not_waited_at(project):
     project.env["CI"] = "true"
     project.suite("def test_stops(): breakpoint()")

@@ -39,6 +39,8 @@ def jobs_for(
     # Some CI systems give a job a terminal, at which nobody would ever answer.
     is_attended = has_keyboard() and (debugging or not is_ci(os.environ))
     terminal = UserTerminal(terminal_size(1), os.environ.get("TERM", "dumb")) if is_attended else None
+    for choice in (choice for choice in choices if debugging and choice.group.commands):
+        say(f"[{choice.label}] a debugger cannot reach `commands`; run them under `gpumatrix shell` for that")
 
     def job_for(choice: Choice) -> Job:
         keys = [(*choice.key, name) for name in entry_names(choice.group)]

@@ -24,6 +24,7 @@ from gpumatrix.scheduling.scheduler import Scheduler
 _TICK_SECONDS = 0.05
 _UPDATES_PER_TURN = 64
 _SIGNAL_LAG_SECONDS = 0.5
+_STALL_SECONDS = 30.0
 
 
 def run_jobs(
@@ -45,6 +46,7 @@ def run_jobs(
         console = stack.enter_context(Console(machine, progress, masker_for(runtime.matrix), scheduler.label_of, stop))
         if any("--pdb" in job.narrowing.args for job in jobs):
             console.break_in_on_ctrl_c()
+        ticked = time.monotonic()
         while not scheduler.done and not stop.is_set():
             with contextlib.suppress(Empty):
                 for turn in range(_UPDATES_PER_TURN):
@@ -62,6 +64,9 @@ def run_jobs(
                     console.handle(update)
                     scheduler.handle(update)
             console.tick()
+            before, ticked = ticked, time.monotonic()
+            if ticked - before > _STALL_SECONDS:  # as when a pager takes no more of the live output
+                scheduler.note_stall()
             if not stop.is_set():
                 scheduler.advance()
             save()

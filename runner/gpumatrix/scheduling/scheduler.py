@@ -64,6 +64,11 @@ class Scheduler:
         active = [cell for cell in active if not cell.done]
         self._hand_out(active[:1] if active and active[0].job.debugging else active)
 
+    def note_stall(self) -> None:
+        """The caller has not been listening, so no container's silence says anything."""
+        for _, container in self._containers.values():
+            container.note_alive()
+
     def label_of(self, container: int) -> str:
         return self._containers[container][0].job.choice.label
 

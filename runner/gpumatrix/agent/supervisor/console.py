@@ -79,6 +79,8 @@ class Console:
             self._terminals.pop(key).close()
         if child in self._live:
             self._live.pop(child).close()
+        self._stopped_for.pop(child, None)
+        self._quitters.discard(child)
 
     def _stop(self, child: Child, message: StoppedMessage) -> None:
         pid, link = message["pid"], terminal_link(child.folder, message["pid"])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import pdb
 import sys
 from collections.abc import Generator
 from types import FrameType
@@ -30,6 +29,13 @@ class Debugger:
         self._terminal: _Terminal | None = None
         self._depth = 0  # pdb's `debug` command starts one within another
         self.has_quit = False
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> None:
+        if early_config.pluginmanager.is_blocked("debugging"):  # as where a project's own `code` or `cmd` breaks pdb
+            return
+        import pdb
+
         # pytest's entry comes before a debugger is made, which is when IPython's looks for a terminal.
         pytest_private.before_each_debugger(self._stop)
         pdb.Pdb.interaction = self._on_terminal(pdb.Pdb.interaction)  # type: ignore[method-assign]
