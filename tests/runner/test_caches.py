@@ -219,24 +219,67 @@ def test_a_custom_op_depends_on_what_it_imports_and_on_what_its_importers_may_ha
 
 
 @needs("torch")
-def test_torch_compile_gives_the_gradient_of_an_edited_backward(project):
-    project.env["TMPDIR"] = str(project.root.parent)  # where torch keeps its cache by default
+@pytest.mark.slow
+def test_torch_compile_is_warm_elsewhere_after_an_edited_function_and_gives_an_edited_backward(project, tmp_path):
     project.write("factor.py", "def scaled(gradient): return gradient * 2")
-    project.suite("""
+    project.write("models.py", "def kept(x): return x.sin()\ndef edited(x): return x + 1")
+    project.write(
+        "ops.py",
+        """
         import torch, factor
         @torch.library.custom_op("mine::double", mutates_args=())
         def double(x: torch.Tensor) -> torch.Tensor: return x * 2
         double.register_fake(torch.empty_like)
         double.register_autograd(lambda context, gradient: factor.scaled(gradient))
+        """,
+    )
+    note = """
+        import torch
+        def note(value):
+            counts = torch._dynamo.utils.counters["aot_autograd"]
+            with open("found", "a") as file: print(value.item(), counts.pop("autograd_cache_hit", 0), file=file)
+    """
+    test = """
+        import ops
         def test_gradient():
-            x = torch.ones(3, requires_grad=True)
-            torch.compile(lambda x: double(x))(x).backward(torch.ones(3))
-            hits = torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
-            Path("found").write_text(f"{x.grad[0].item()} {hits}")
-    """)
-    assert [found(project), found(project)] == [["2.0 0"], ["2.0 1"]]
+            x = torch.ones(1, requires_grad=True)
+            torch.compile(lambda x: ops.double(x))(x).backward(torch.ones(1))
+            note(x.grad)
+    """
+    project.suite(note + test, "tests/test_gradient.py")
+    test = """
+        import models
+        def test_values():
+            for function in (models.kept, models.edited): note(torch.compile(function)(torch.zeros(1)))
+    """
+    project.suite(note + test, "tests/test_values.py")
+    project.patience *= 3
+    carried = ("--cache", tmp_path / "carried")
+    assert found(project, *carried) == ["2.0 0", "0.0 0", "1.0 0"]
+    project = project.on_another_machine(tmp_path / "elsewhere")
+    project.write("models.py", "def kept(x): return x.sin()\ndef edited(x): return x + 5")
+    assert found(project, *carried) == ["2.0 1", "0.0 1", "5.0 0"]
     project.write("factor.py", "def scaled(gradient): return gradient * 300")
-    assert found(project) == ["300.0 0"]
+    assert found(project, *carried, "--test", "tests/test_gradient.py") == ["300.0 0"]
+
+
+@needs("torch")
+@pytest.mark.slow
+def test_a_torch_extension_is_built_again_though_its_edited_header_looks_old(project):
+    header = project.write("factor.h", "#define FACTOR 2")
+    project.write("ops.cpp", '#include "factor.h"\nextern "C" int factor() { return FACTOR; }')
+    project.suite("""
+        from torch.utils.cpp_extension import load
+        def test_it():
+            library = load("ops", ["ops.cpp"], is_python_module=False)
+            Path("found").write_text(f"{ctypes.CDLL(library).factor()}\\n{os.stat(library).st_mtime}")
+    """)
+    first = found(project)
+    assert (first[0], found(project)) == ("2", first)
+    before = header.stat()
+    header.write_text("#define FACTOR 3")
+    os.utime(header, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert found(project)[0] == "3"
 
 
 @needs("numba")

@@ -9,7 +9,7 @@ import pytest
 from gpumatrix.agent.compilers import COMPILERS
 from gpumatrix.caches import packs
 from gpumatrix.caches.carried import TOP, CarriedFolder
-from support.project import Project, wait_for
+from support.project import wait_for
 from support.services import apptainer_env
 
 # Each stores a kernel as its namesake does. Triton lists a kernel's files by their full paths.
@@ -49,15 +49,6 @@ def compiled(project, folder, *arguments):
     return sorted(set(project.lines("compiled")))
 
 
-def on_another_machine(project, folder):
-    folder.mkdir()
-    other = Project(folder, project.base_image)
-    shutil.copytree(project.root, other.root, dirs_exist_ok=True, copy_function=shutil.copyfile)
-    shutil.rmtree(other.root / ".gpumatrix")
-    other.env = {**project.env, "XDG_CACHE_HOME": str(folder / "cache"), "HOSTNAME": "other"}
-    return other
-
-
 @pytest.mark.parametrize("runtime", ["process", "docker", pytest.param("apptainer", marks=pytest.mark.slow)])
 def test_a_fresh_checkout_compiles_only_what_an_edit_may_have_changed(request, tmp_path, tmp_path_factory, runtime):
     first = request.getfixturevalue("project" if runtime == "process" else "in_docker")
@@ -71,7 +62,7 @@ def test_a_fresh_checkout_compiles_only_what_an_edit_may_have_changed(request, t
     assert compiled(first, tmp_path / "saved") == ALL
     assert "cache: saved 6 new entries" in first.last.output
     folder = shutil.copytree(tmp_path / "saved", tmp_path / "fetched", copy_function=shutil.copyfile)
-    second = on_another_machine(first, tmp_path / "elsewhere")
+    second = first.on_another_machine(tmp_path / "elsewhere")
     second.write("lib/kernels.py", "FACTOR = 3")
     assert compiled(second, folder) == []
     assert "cache: restored 6 entries" in second.last.output and "saved" not in second.last.output

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -118,6 +120,14 @@ class Project:
             content["mounts"] = [f"{self.fleet.folder}:{self.fleet.folder}"]
             content["defaults"]["env"] |= dict.fromkeys(("LD_LIBRARY_PATH", "PYTHONPATH"), str(self.fleet.folder))
         self.write("matrix.yaml", yaml.safe_dump(content | (top or {}), sort_keys=False))
+
+    def on_another_machine(self, folder):
+        """A fresh checkout at another path, with no caches."""
+        other = copy.copy(self)
+        other.root, other.env = folder / "project", {**self.env, "XDG_CACHE_HOME": str(folder / "cache")}
+        left_out = shutil.ignore_patterns(".gpumatrix", "__pycache__", "out")
+        shutil.copytree(self.root, other.root, ignore=left_out, copy_function=shutil.copyfile)
+        return other
 
     def write(self, name, text):
         path = self.root / name
