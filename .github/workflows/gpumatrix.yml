@@ -88,6 +88,14 @@ jobs:
         with:
           name: gpumatrix-plan-${{ needs.plan.outputs.attempt }}
           path: .gpumatrix/ci/plan
+      - name: Fetch the default branch's compiled kernels
+        if: github.event_name != 'schedule'
+        continue-on-error: true
+        uses: actions/cache/restore@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+        with:
+          path: .gpumatrix/ci/cache/ada
+          key: ${{ github.workflow }}-kernels-ada+newest
+          restore-keys: ${{ github.workflow }}-kernels-ada+
       - name: Test
         env:
           GPUMATRIX_GROUP: ${{ matrix.job.group }}
@@ -98,13 +106,23 @@ jobs:
           python3 -m venv .gpumatrix/ci/venv
           .gpumatrix/ci/venv/bin/python -m pip install --quiet .
           export PATH="$PWD/.gpumatrix/ci/venv/bin:$PATH"
-          gpumatrix run --target ada --group "$GPUMATRIX_GROUP" --shard "$GPUMATRIX_SHARD/$GPUMATRIX_SHARDS" --ci-plan .gpumatrix/ci/plan --out ".gpumatrix/ci/runs/ada-$GPUMATRIX_GROUP-$GPUMATRIX_SHARD-$GITHUB_RUN_ATTEMPT"
+          gpumatrix run --target ada --group "$GPUMATRIX_GROUP" --shard "$GPUMATRIX_SHARD/$GPUMATRIX_SHARDS" --ci-plan .gpumatrix/ci/plan --cache .gpumatrix/ci/cache/ada --out ".gpumatrix/ci/runs/ada-$GPUMATRIX_GROUP-$GPUMATRIX_SHARD-$GITHUB_RUN_ATTEMPT"
       - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
           name: gpumatrix-run-${{ needs.plan.outputs.attempt }}-ada-${{ matrix.job.group }}-${{ matrix.job.shard }}-${{ github.run_attempt }}
           path: .gpumatrix/ci/runs
           include-hidden-files: true
         if: always()
+      - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+        with:
+          name: gpumatrix-compiled-${{ needs.plan.outputs.attempt }}-ada-${{ matrix.job.group }}-${{ matrix.job.shard }}-${{ github.run_attempt }}
+          path: .gpumatrix/ci/compiled
+          include-hidden-files: true
+          if-no-files-found: ignore
+          retention-days: 1
+          compression-level: 0
+        if: ${{ !cancelled() && contains(fromJSON(needs.plan.outputs.jobs || '[]'), 'cache') }}
+        continue-on-error: true
   test-hopper:
     name: hopper ${{ matrix.job.group }} ${{ matrix.job.shard }}/${{ matrix.job.of }}
     runs-on: [self-hosted, hopper]
@@ -132,6 +150,14 @@ jobs:
         with:
           name: gpumatrix-plan-${{ needs.plan.outputs.attempt }}
           path: .gpumatrix/ci/plan
+      - name: Fetch the default branch's compiled kernels
+        if: github.event_name != 'schedule'
+        continue-on-error: true
+        uses: actions/cache/restore@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+        with:
+          path: .gpumatrix/ci/cache/hopper
+          key: ${{ github.workflow }}-kernels-hopper+newest
+          restore-keys: ${{ github.workflow }}-kernels-hopper+
       - name: Test
         env:
           GPUMATRIX_GROUP: ${{ matrix.job.group }}
@@ -142,13 +168,23 @@ jobs:
           python3 -m venv .gpumatrix/ci/venv
           .gpumatrix/ci/venv/bin/python -m pip install --quiet .
           export PATH="$PWD/.gpumatrix/ci/venv/bin:$PATH"
-          gpumatrix run --target hopper --group "$GPUMATRIX_GROUP" --shard "$GPUMATRIX_SHARD/$GPUMATRIX_SHARDS" --ci-plan .gpumatrix/ci/plan --out ".gpumatrix/ci/runs/hopper-$GPUMATRIX_GROUP-$GPUMATRIX_SHARD-$GITHUB_RUN_ATTEMPT"
+          gpumatrix run --target hopper --group "$GPUMATRIX_GROUP" --shard "$GPUMATRIX_SHARD/$GPUMATRIX_SHARDS" --ci-plan .gpumatrix/ci/plan --cache .gpumatrix/ci/cache/hopper --out ".gpumatrix/ci/runs/hopper-$GPUMATRIX_GROUP-$GPUMATRIX_SHARD-$GITHUB_RUN_ATTEMPT"
       - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
           name: gpumatrix-run-${{ needs.plan.outputs.attempt }}-hopper-${{ matrix.job.group }}-${{ matrix.job.shard }}-${{ github.run_attempt }}
           path: .gpumatrix/ci/runs
           include-hidden-files: true
         if: always()
+      - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+        with:
+          name: gpumatrix-compiled-${{ needs.plan.outputs.attempt }}-hopper-${{ matrix.job.group }}-${{ matrix.job.shard }}-${{ github.run_attempt }}
+          path: .gpumatrix/ci/compiled
+          include-hidden-files: true
+          if-no-files-found: ignore
+          retention-days: 1
+          compression-level: 0
+        if: ${{ !cancelled() && contains(fromJSON(needs.plan.outputs.jobs || '[]'), 'cache') }}
+        continue-on-error: true
   test-blackwell:
     name: blackwell ${{ matrix.job.group }} ${{ matrix.job.shard }}/${{ matrix.job.of }}
     runs-on: [self-hosted, blackwell]
@@ -176,6 +212,14 @@ jobs:
         with:
           name: gpumatrix-plan-${{ needs.plan.outputs.attempt }}
           path: .gpumatrix/ci/plan
+      - name: Fetch the default branch's compiled kernels
+        if: github.event_name != 'schedule'
+        continue-on-error: true
+        uses: actions/cache/restore@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+        with:
+          path: .gpumatrix/ci/cache/blackwell
+          key: ${{ github.workflow }}-kernels-blackwell+newest
+          restore-keys: ${{ github.workflow }}-kernels-blackwell+
       - name: Test
         env:
           GPUMATRIX_GROUP: ${{ matrix.job.group }}
@@ -186,13 +230,23 @@ jobs:
           python3 -m venv .gpumatrix/ci/venv
           .gpumatrix/ci/venv/bin/python -m pip install --quiet .
           export PATH="$PWD/.gpumatrix/ci/venv/bin:$PATH"
-          gpumatrix run --target blackwell --group "$GPUMATRIX_GROUP" --shard "$GPUMATRIX_SHARD/$GPUMATRIX_SHARDS" --ci-plan .gpumatrix/ci/plan --out ".gpumatrix/ci/runs/blackwell-$GPUMATRIX_GROUP-$GPUMATRIX_SHARD-$GITHUB_RUN_ATTEMPT"
+          gpumatrix run --target blackwell --group "$GPUMATRIX_GROUP" --shard "$GPUMATRIX_SHARD/$GPUMATRIX_SHARDS" --ci-plan .gpumatrix/ci/plan --cache .gpumatrix/ci/cache/blackwell --out ".gpumatrix/ci/runs/blackwell-$GPUMATRIX_GROUP-$GPUMATRIX_SHARD-$GITHUB_RUN_ATTEMPT"
       - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
         with:
           name: gpumatrix-run-${{ needs.plan.outputs.attempt }}-blackwell-${{ matrix.job.group }}-${{ matrix.job.shard }}-${{ github.run_attempt }}
           path: .gpumatrix/ci/runs
           include-hidden-files: true
         if: always()
+      - uses: actions/upload-artifact@bbbca2ddaa5d8feaa63e36b76fdaad77386f024f # v7.0.0
+        with:
+          name: gpumatrix-compiled-${{ needs.plan.outputs.attempt }}-blackwell-${{ matrix.job.group }}-${{ matrix.job.shard }}-${{ github.run_attempt }}
+          path: .gpumatrix/ci/compiled
+          include-hidden-files: true
+          if-no-files-found: ignore
+          retention-days: 1
+          compression-level: 0
+        if: ${{ !cancelled() && contains(fromJSON(needs.plan.outputs.jobs || '[]'), 'cache') }}
+        continue-on-error: true
   test-cpu:
     name: cpu ${{ matrix.job.group }} ${{ matrix.job.shard }}/${{ matrix.job.of }}
     runs-on: [ubuntu-24.04]
@@ -289,3 +343,58 @@ jobs:
         with:
           path: .gpumatrix/ci/report/report.json
           key: ${{ github.workflow }}-report-${{ github.run_id }}-${{ github.run_attempt }}
+  cache:
+    name: keep the cache of ${{ matrix.target }}
+    runs-on: [ubuntu-24.04]
+    timeout-minutes: 240
+    permissions:
+      contents: read
+    needs:
+      - plan
+      - test-ada
+      - test-hopper
+      - test-blackwell
+    if: ${{ !cancelled() && contains(fromJSON(needs.plan.outputs.jobs || '[]'), 'cache') }}
+    continue-on-error: true
+    strategy:
+      fail-fast: false
+      matrix:
+        target:
+          - ada
+          - hopper
+          - blackwell
+    steps:
+      - uses: actions/checkout@3d3c42e5aac5ba805825da76410c181273ba90b1 # v7.0.1
+        with:
+          persist-credentials: false
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          name: gpumatrix-plan-${{ needs.plan.outputs.attempt }}
+          path: .gpumatrix/ci/plan
+      - name: Fetch the default branch's compiled kernels
+        if: github.event_name != 'schedule'
+        continue-on-error: true
+        uses: actions/cache/restore@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+        with:
+          path: .gpumatrix/ci/cache/${{ matrix.target }}
+          key: ${{ github.workflow }}-kernels-${{ matrix.target }}+newest
+          restore-keys: ${{ github.workflow }}-kernels-${{ matrix.target }}+
+      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
+        with:
+          pattern: gpumatrix-compiled-${{ needs.plan.outputs.attempt }}-${{ matrix.target }}-*
+          path: .gpumatrix/ci/compiled
+          merge-multiple: true
+      - name: Join
+        env:
+          GPUMATRIX_TARGET: ${{ matrix.target }}
+        run: |
+          python3 -m venv .gpumatrix/ci/venv
+          .gpumatrix/ci/venv/bin/python -m pip install --quiet .
+          export PATH="$PWD/.gpumatrix/ci/venv/bin:$PATH"
+          gpumatrix ci github --ci-plan .gpumatrix/ci/plan --keep-cache "$GPUMATRIX_TARGET"
+      - name: Keep it, if anything is new
+        if: hashFiles(format('.gpumatrix/ci/compiled/{0}/*/CACHEDIR.TAG', matrix.target)) != ''
+        uses: actions/cache/save@27d5ce7f107fe9357f9df03efb73ab90386fccae # v5.0.5
+        with:
+          path: .gpumatrix/ci/cache/${{ matrix.target }}
+          key: ${{ github.workflow }}-kernels-${{ matrix.target }}+${{ github.run_id }}-${{ github.run_attempt }}

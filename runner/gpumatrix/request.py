@@ -34,6 +34,8 @@ class Request:
     deadline: float | None = None  # seconds
     out: Path | None = None
     cache: Path | None = None
+    cache_additions: Path | None = None  # in a pipeline, what the run adds to `cache` goes here instead
+    renews_cache: bool = True
     strict: bool = False
     resume: bool = False
     failed: bool = False

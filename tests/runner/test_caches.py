@@ -3,8 +3,10 @@
 import importlib.util
 import json
 import os
+import re
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
@@ -193,6 +195,24 @@ def test_what_a_killed_builder_has_left_is_gone_by_the_next_run(project):
     assert [found(project), found(project)] == [[], ["whole"]]
 
 
+def test_a_read_only_checkout_keeps_its_bytecode_and_an_edit_that_keeps_size_and_time_is_seen(in_docker):
+    project = in_docker
+    project.matrix({"mounts": [f"{project.root}:/workspace:ro", f"{project.root.parent}:/outside"]})
+    project.suite("""
+        import factor
+        def test_it():
+            kept = list(Path(os.environ["GPUMATRIX_BYTECODE_DIR"]).glob("*/[ft][ae][cs]t*.pyc"))
+            Path("/outside/project/found").write_text(f"{factor.VALUE} {len(kept)}\\n{os.stat(factor.__cached__)[1]}")
+    """)
+    source = project.write("factor.py", "VALUE = 2")
+    first = found(project)
+    assert (first[0], found(project)) == ("2 2", first)
+    before = source.stat()
+    source.write_text("VALUE = 3")
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert found(project)[0] == "3 3"
+
+
 def test_every_compiler_gets_a_folder_under_the_users_cache(project):
     project.env |= {"NUMBA_CACHE_DIR": "/stale", "CCACHE_DIR": "/mine"}
     project.matrix(env={"CUPY_CACHE_DIR": "/chosen"})
@@ -202,6 +222,11 @@ def test_every_compiler_gets_a_folder_under_the_users_cache(project):
     folders = [env[each.variable] for each in COMPILERS if each.folder not in ("ccache", "cupy")]
     assert all(folder.startswith(project.env["XDG_CACHE_HOME"]) and os.path.isdir(folder) for folder in folders)
     assert "JAX_COMPILATION_CACHE_MAX_SIZE" in env  # without which it takes no lock
+
+
+def test_the_guide_lists_every_compiler():
+    guide = (Path(__file__).parents[2] / "docs/guides/caches.md").read_text()
+    assert sorted(re.findall(r"\| `(\w+)` \|", guide)) == sorted(each.variable for each in COMPILERS)
 
 
 @pytest.mark.parametrize(

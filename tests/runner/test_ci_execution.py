@@ -5,7 +5,7 @@ import pytest
 from support.ci.buildkite import Buildkite, DynamicBuildkite
 from support.ci.github import Github
 from support.ci.gitlab import Gitlab
-from support.ci.site import commit_all
+from support.ci.site import commit_all, git
 
 KERNELS = [("kernels", case, runner, "-") for case in range(4) for runner in ("h100", "l4")]
 PAIR, SLOW = ("pair", 0, "h100x2", "sesame"), ("slow", 0, "l4", "-")
@@ -45,6 +45,25 @@ def test_the_first_run_and_the_pull_requests_after_it(site):
     assert site.executed() == [PAIR]
     assert [cell for cell, status in request.statuses.items() if status != "deselected"] == ["hopper/pair"]
     assert request.started == (first.started if type(site) is Buildkite else ["h100x2"])
+    assert site.compiled() == ["pair-0-1"] and "cache: restored 5 entries" in request.log  # of all hopper's three jobs
+
+
+@on(Github, Gitlab, Buildkite, DynamicBuildkite)
+@pytest.mark.slow
+def test_only_the_default_branch_renews_the_cache_and_the_night_starts_afresh(site):
+    def version(number):
+        return sorted([f"kernels-{case}-{number}" for case in range(4)] * 2 + [f"pair-0-{number}"])
+
+    assert (site.run().green, site.compiled()) == (True, version(0))
+    site.propose("src/comm/ring.py")
+    assert (site.run("pull_request").green, site.compiled()) == (True, ["pair-0-1"])
+    git(site.root, "checkout", "-qB", "main")
+    assert (site.run().green, site.compiled()) == (True, version(1))
+    merged = site.run()
+    assert site.compiled() == [] and "cache: restored 10 entries" in merged.log
+    assert (site.run("schedule").green, site.compiled()) == (True, [*version(1), "slow-0-1"])
+    morning = site.run()
+    assert site.compiled() == [] and "cache: restored 5 entries" in morning.log and "restored 10" not in morning.log
 
 
 @on(Github, Gitlab, DynamicBuildkite)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -133,9 +134,9 @@ def test_gitlab_ends_a_script_in_time_to_upload_its_results(project):
 def test_large_matrices_keep_to_each_systems_limits(project):
     project.matrix(HUGE)
     jobs = yaml.safe_load(pipeline(project, "github"))["jobs"].values()
-    assert [len(job["strategy"]["matrix"]["job"]) for job in jobs if "strategy" in job] == [256, 256, 104]
-    (download,) = [step for step in list(jobs)[-1]["steps"] if "pattern" in step.get("with", ())]
-    assert download["env"]["ACTIONS_ARTIFACT_MAX_ARTIFACT_COUNT"] > 2 * 616  # there is room for a second attempt
+    assert [len(job["strategy"]["matrix"]["job"]) for job in jobs if "exclude" in str(job)] == [256, 256, 104]
+    (download,) = [step for step in list(jobs)[-2]["steps"] if "pattern" in step.get("with", ())]
+    assert download["env"]["ACTIONS_ARTIFACT_MAX_ARTIFACT_COUNT"] > 4 * 616  # there is room for a second attempt
 
 
 @pytest.mark.parametrize(("step", "installs"), [("RUN --mount=type=cache,target=/c true", True), ("RUN true", False)])
@@ -218,6 +219,33 @@ def test_with_a_token_gitlab_gives_the_last_report_though_it_is_red(project):
         project.env["GPUMATRIX_API_TOKEN"] = "t"
         assert project.call("ci", "gitlab", "--start", "plan").code == 0
     assert project.run("--ci-plan", "plan").results["test_one"]["change"]["kinds"] == ["still-failing"]
+
+
+def test_with_a_token_gitlab_gives_the_cache_of_a_red_pipeline_and_a_damaged_one_costs_only_warmth(project):
+    project.with_gpus("H100")
+    project.suite("def test_one(): pass")
+    job = '[{"id": %d, "name": "gpumatrix cache hopper", "status": "%s"}]'
+    answers = {
+        "/projects/1/pipelines": b'[{"id": 9, "source": "merge_request_event"}, {"id": 8}, {"id": 7}]',
+        "/projects/1/pipelines/9/jobs": (job % (90, "success")).encode(),
+        "/projects/1/pipelines/8/jobs": (job % (80, "canceled")).encode(),
+        "/projects/1/pipelines/7/jobs": (job % (70, "success")).encode(),
+        "/projects/1/jobs/70/artifacts": b"no archive",
+    }
+    asked = []
+    with Api(lambda path, _: asked.append(path) or answers.get(path.partition("?")[0])) as api:
+        project.env |= {"CI_API_V4_URL": api, "CI_PROJECT_ID": "1", "CI_DEFAULT_BRANCH": "main"}
+        project.env["GPUMATRIX_API_TOKEN"] = "t"
+        assert project.call("ci", "gitlab", "--start", "plan").code == 0
+        run = project.run("--ci-plan", "plan", "--cache", ".gpumatrix/ci/cache/hopper")
+    assert (run.code, "cache: hopper starts cold" in run.output) == (0, True), run
+    assert [path.split("/")[4] for path in asked[-2:]] == ["70", "artifacts"]
+
+
+@pytest.mark.parametrize("system", SCHEMAS)
+def test_the_cache_can_be_turned_off(project, system):
+    project.matrix(PLAIN | {"ci": {"cache": False}})
+    assert not re.search("ci/(cache|compiled)|keep-cache", pipeline(project, system))
 
 
 def test_buildkite_takes_the_report_of_the_build_that_ended_last(tmp_path):

@@ -106,6 +106,19 @@ def test_every_test_runs_once_on_the_gpus_that_slurm_gave(cluster, tmp_path):
     assert "running on hopper" in run.output and "5 of 5 jobs ended" in run.output
 
 
+@pytest.mark.slow
+def test_the_next_jobs_have_what_any_shard_has_compiled(cluster):
+    cluster.matrix(shards=2)
+    cluster.suite("""
+        @pytest.mark.parametrize("name", "ab")
+        def test_kernel(name): Path(os.environ["CUPY_CACHE_DIR"], name).touch()
+    """)
+    assert submit(cluster).code == 0
+    cluster.suite("def test_it(): assert sorted(os.listdir(os.environ['CUPY_CACHE_DIR'])) == ['a', 'b']")
+    assert (run := submit(cluster)).code == 0, run
+    assert "removed cache" in cluster.call("clean", "--caches").output and not list(cluster.root.rglob("*.pack"))
+
+
 def test_without_waiting_the_report_job_merges(cluster):
     cluster.matrix(shards=5)  # one more than this cluster's arrays hold
     cluster.suite("@pytest.mark.parametrize('n', range(3))\ndef test_case(n): pass")

@@ -44,6 +44,7 @@ _WRITES_HEADERS = r"""(?s)\A(?=.*["'](-I|--include-path|--pre-include))(?=.*\.wr
 
 COMPILERS = (
     Compiler("triton", "TRITON_CACHE_DIR"),
+    Compiler("bytecode", "GPUMATRIX_BYTECODE_DIR"),  # see plugins/bytecode.py
     Compiler("cuda", "CUDA_CACHE_PATH"),
     Compiler("deep-gemm", "DG_JIT_CACHE_DIR", Key()),
     Compiler("warp", "WARP_CACHE_PATH"),

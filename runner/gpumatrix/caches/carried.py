@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,6 +23,7 @@ from gpumatrix.caches import packs
 from gpumatrix.caches.entries import Entry, entries_in
 from gpumatrix.caches.packs import Pack, PackedEntry
 from gpumatrix.caches.store import UNUSED_SECONDS, discard
+from gpumatrix.matrix.quantities import format_bytes
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -44,6 +46,7 @@ class Restored:
 
     times: dict[bytes, dict[bytes, int]] = field(default_factory=dict)  # by entry and file, in seconds
     used: dict[bytes, int] = field(default_factory=dict)
+    renewed: float = 0.0  # the time of the newest pack
 
 
 class CarriedFolder:
@@ -62,7 +65,8 @@ class CarriedFolder:
 
     def restore(self, shelf: str, folder: Path) -> Restored:
         """Into an empty folder, which stays empty if that fails."""
-        restored = Restored()
+        found = self._packs_on(shelf)
+        restored = Restored(renewed=max(map(packs.time_of, found), default=0.0))
 
         def unpack(entries: list[PackedEntry]) -> None:
             packs.unpack(entries, folder)
@@ -70,7 +74,7 @@ class CarriedFolder:
                 restored.times[entry.name] = {file.name: file.written_ns // 10**9 for file in entry.files}
 
         try:
-            list(_side_by_side(unpack, self._newest_entries(shelf, self._packs_on(shelf), restored.used)))
+            list(_side_by_side(unpack, self._newest_entries(shelf, found, restored.used)))
         except OSError as error:
             self._notice(f"could not be restored, so {shelf.rpartition('/')[2]} starts cold: {error.strerror}")
             discard(folder)
@@ -87,8 +91,7 @@ class CarriedFolder:
                 new += [entry] if entry.is_plain and entry.size <= packs.LARGEST_ENTRY else []
             elif entry.last_use > restored.used[name] + _DAY:
                 used[name] = int(entry.last_use)
-        newest = max(map(packs.time_of, self._packs_on(shelf)), default=0.0)
-        if not (new or used or (restored.times and now > newest + _DAY)):
+        if not (new or used or (restored.times and now > restored.renewed + _DAY)):
             return 0
 
         def write(entries: list[Entry]) -> int:
@@ -110,8 +113,7 @@ class CarriedFolder:
 
     def tidy(self, limit: int, *, most_runs: int = _MOST_RUNS, keys_kept: int = _KEYS_KEPT) -> None:
         """Joins packs, and removes those that were used longest ago. It touches no other file."""
-        shelves = {f"{folder.parent.name}/{folder.name}" for folder in self._top.glob("*/*")}
-        found = {shelf: on for shelf in shelves if (on := self._packs_on(shelf))}
+        found, room = self._shelves(), limit
         keys: dict[str, int] = {}
         for shelf in sorted(found, key=lambda shelf: found[shelf][0].name, reverse=True):
             owner = shelf.partition("@")[0]
@@ -121,14 +123,33 @@ class CarriedFolder:
                 if is_wanted and len(set(map(packs.time_of, found[shelf]))) > most_runs:
                     self._join(shelf, found[shelf])
                 for pack in self._packs_on(shelf):
-                    if is_wanted and (size := pack.stat().st_size) <= limit:
-                        limit -= size
+                    if is_wanted and (size := pack.stat().st_size) <= room:
+                        room -= size
                     else:
+                        if is_wanted:
+                            self._notice(f"is over its limit of {format_bytes(limit)}, so its oldest packs go")
                         pack.unlink()
                 for draft in (self._top / shelf).iterdir():
                     if _DRAFT.fullmatch(draft.name) and time.time() - packs.time_of(draft) > _DAY:
                         draft.unlink()
                 (self._top / shelf).rmdir()  # if it is empty
+
+    def clear(self) -> None:
+        self.tidy(0, keys_kept=0)
+
+    def take_in(self, other: CarriedFolder) -> int:
+        """Moves its packs here, and returns how many. They are checked when they are read."""
+        moved = []
+        try:
+            for shelf, found in other._shelves().items():
+                moved += [shutil.move(pack, self._make(shelf) / pack.name) for pack in found]
+        except OSError as error:
+            self._notice(f"could not be renewed: {error.strerror}")
+        return len(moved)
+
+    def _shelves(self) -> dict[str, list[Path]]:
+        shelves = (f"{folder.parent.name}/{folder.name}" for folder in self._top.glob("*/*"))
+        return {shelf: found for shelf in shelves if (found := self._packs_on(shelf))}
 
     def _join(self, shelf: str, old: Sequence[Path]) -> None:
         used: dict[bytes, int] = {}

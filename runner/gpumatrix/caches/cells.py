@@ -13,6 +13,7 @@ from __future__ import annotations
 import functools
 import os
 import platform
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -28,6 +29,7 @@ from gpumatrix.images.image import Image, content_address
 from gpumatrix.planning.selection import Choice
 from gpumatrix.runtimes.caches import CompilerFolders, cache_store, throwaway_caches
 from gpumatrix.runtimes.interface import Runtime
+from gpumatrix.runtimes.scratch import scratch_folder
 
 if TYPE_CHECKING:
     from gpumatrix.caches.carried import CarriedFolder, Restored
@@ -37,6 +39,12 @@ _SHARED = tuple(compiler for compiler in COMPILERS if compiler.key is None)
 _KEYED = tuple(compiler for compiler in COMPILERS if compiler.key)
 
 _Digest = Callable[[Compiler], str | None]
+
+
+@dataclass(frozen=True)
+class Carrying:
+    source: Path
+    destination: Path | None  # of what the run adds
 
 
 @dataclass
@@ -54,17 +62,20 @@ class _Place:
 
 
 class CellCaches:
-    def __init__(self, runtime: Runtime, carried: Path | None, say: Callable[[str], None]) -> None:
+    def __init__(self, runtime: Runtime, carrying: Carrying | None, say: Callable[[str], None]) -> None:
         self._runtime, self._matrix, self._say = runtime, runtime.matrix, say
         self._limit = store.size_limit()
         self._places: dict[str, _Place] = {}
         self._held = ExitStack()
         self._guard = threading.Lock()
-        self._carried = None
-        if carried:
+        self._carried = self._renewed = None
+        if carrying:
             from gpumatrix.caches.carried import CarriedFolder
 
-            self._carried = CarriedFolder(carried, say)
+            self._carried = CarriedFolder(carrying.source, say)
+            if carrying.destination:
+                is_apart = carrying.destination != carrying.source
+                self._renewed = CarriedFolder(carrying.destination, say) if is_apart else self._carried
 
     def folders_for(self, choice: Choice, image: Image) -> CompilerFolders:
         """Ask as the cell starts, since the code may have changed while it waited."""
@@ -85,8 +96,8 @@ class CellCaches:
             if count := sum(map(self._keep, self._places.values())):
                 self._say(f"cache: saved {count:,} new entries in {time.monotonic() - started:.1f} s")
         with suppress(OSError):
-            if self._carried:
-                self._carried.tidy(self._limit)
+            if self._renewed:
+                self._renewed.tidy(self._limit)
             if self._places:
                 store.trim(cache_store(self._matrix) / store.FOLDER, self._limit)
 
@@ -94,7 +105,10 @@ class CellCaches:
         if name not in self._places:
             take = store.take_place if self._carried or compilers is _KEYED else store.share_place
             try:
-                path = take(cache_store(self._matrix) / store.FOLDER, name, self._held)
+                if self._carried and self._runtime.name == "apptainer":  # on a cluster, home is slow and shared
+                    path = self._held.enter_context(scratch_folder(Path(tempfile.gettempdir())))
+                else:
+                    path = take(cache_store(self._matrix) / store.FOLDER, name, self._held)
                 self._places[name] = self._fill(_Place(path, compilers, choice, image))
             except OSError:  # a folder that cannot be written or locked
                 path = self._held.enter_context(throwaway_caches(self._matrix))
@@ -134,14 +148,14 @@ class CellCaches:
         digest, count = self._digests(place), 0
         for compiler in place.compilers:
             name, folder = compiler.folder, place.folder(compiler)
-            if not (compiler.key or self._carried) or not has_entries(folder):
+            if not (self._renewed if self._carried else compiler.key) or not has_entries(folder):
                 continue
             if (key := digest(compiler)) is None or key != place.keys.get(name, key):
                 continue
             if compiler.key:
                 remove_unfinished(folder, compiler)
-            if self._carried:
-                count += self._carried.save(
+            if self._renewed:
+                count += self._renewed.save(
                     self._shelf(place, compiler) + key, folder, compiler, place.restored.get(name)
                 )
             else:

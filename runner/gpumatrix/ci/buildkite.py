@@ -13,7 +13,19 @@ from urllib.parse import urlencode
 
 from gpumatrix.checkout.git import git
 from gpumatrix.ci.download import TOKEN, NoReport, download_list
-from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, CellJob, CiEvent, CiSystem, Jobs
+from gpumatrix.ci.jobs import (
+    COMPILED,
+    KEPT_CACHE,
+    NO_SUMMARY,
+    OPTIONAL,
+    PLAN,
+    REPORT,
+    RUNS,
+    CellJob,
+    CiEvent,
+    CiSystem,
+    Jobs,
+)
 from gpumatrix.ci.plan import PipelinePlan
 from gpumatrix.ci.yaml_text import Document, dump, non_empty, script
 from gpumatrix.errors import InfrastructureError, UsageError
@@ -31,6 +43,8 @@ _PLAN_KEY = "gpumatrix-plan"
 _STRICT = "set -e; if (set -o pipefail) 2>/dev/null; then set -o pipefail; fi"
 _WITH_OPTIONAL = f'build.source == "schedule" || build.env("{OPTIONAL}") == "all"'
 _WITHOUT_OPTIONAL = f'build.source != "schedule" && build.env("{OPTIONAL}") != "all"'
+_ON_DEFAULT_BRANCH = "build.pull_request.id == null && build.branch == pipeline.default_branch"
+_PACKS = "*/*/*/*.pack"
 _GET_PLAN = f"buildkite-agent artifact download '{PLAN}/*' ."
 # A job may upload 5,000 files, and a run has a log for each test.
 _PACK_MANY_LOGS = (
@@ -65,7 +79,8 @@ def read_event() -> CiEvent:
     nightly = env.get("BUILDKITE_SOURCE") == "schedule"
     branch = env.get("BUILDKITE_PULL_REQUEST_BASE_BRANCH")
     if env.get("BUILDKITE_PULL_REQUEST", "false") == "false" or not branch:
-        return CiEvent(nightly=nightly)
+        is_default = env.get("BUILDKITE_BRANCH", "") == env.get("BUILDKITE_PIPELINE_DEFAULT_BRANCH")
+        return CiEvent(nightly=nightly, on_default_branch=is_default)
     # An agent fetches only the commit that it builds.
     git(Path.cwd(), "fetch", "--quiet", "origin", f"+refs/heads/{branch}:refs/remotes/origin/{branch}")
     ours = env.get("BUILDKITE_REPO", "")
@@ -75,6 +90,30 @@ def read_event() -> CiEvent:
 
 
 def last_report() -> bytes | None:
+    path = f"{REPORT}/report.json"
+    for build in _ended_builds():
+        with tempfile.TemporaryDirectory() as folder:
+            _agent("artifact", "download", path, folder, "--build", build)
+            if Path(folder, path).exists():
+                return Path(folder, path).read_bytes()
+    return None
+
+
+def cache_sources(targets: Sequence[str]) -> dict[str, list[str]]:
+    return dict.fromkeys(targets, _ended_builds())
+
+
+def fetch_cache(source: str, folder: str) -> None:
+    if _agent("artifact", "download", f"{folder}/{_PACKS}", ".", "--build", source).returncode:
+        raise NoReport("the default branch's last builds have none")
+
+
+def usual_cache_size() -> int:
+    return 10**9
+
+
+def _ended_builds() -> list[str]:
+    """The default branch's, the last first."""
     env = os.environ
     if not env.get(TOKEN):
         raise NoReport(f"{TOKEN} is not set to a token with the read_builds scope")
@@ -87,14 +126,7 @@ def last_report() -> bytes | None:
     # They come by their start, and a night's long build ends after some that started later.
     listed.sort(key=lambda build: str(build.get("finished_at") or ""), reverse=True)
     # A fork's branch may bear the default branch's name.
-    builds = [build["id"] for build in listed if not build.get("pull_request")]
-    path = f"{REPORT}/report.json"
-    for build in builds:
-        with tempfile.TemporaryDirectory() as folder:
-            _agent("artifact", "download", path, folder, "--build", build)
-            if Path(folder, path).exists():
-                return Path(folder, path).read_bytes()
-    return None
+    return [build["id"] for build in listed if not build.get("pull_request")]
 
 
 def upload(jobs: BuildkiteJobs, plan: PipelinePlan) -> None:
@@ -156,6 +188,14 @@ def _steps(jobs: BuildkiteJobs, plan: PipelinePlan | None) -> list[Document]:
         for cell in cells:
             after = [_key("build", cell.build.name)] if cell.build and cell.build in builds else []
             steps.append(_test_step(jobs, cell, [*planned, *after, *(buttons[cell.name] if asks else ())]))
+    if jobs.cached and plan:
+        steps += [_cache_step(jobs, "gpumatrix-cache", planned, due)] if plan.cache and plan.cache.is_kept else []
+    elif jobs.cached:
+        usual = f"{_ON_DEFAULT_BRANCH} && {_WITHOUT_OPTIONAL}" if on_request else _ON_DEFAULT_BRANCH
+        steps.append(_cache_step(jobs, "gpumatrix-cache", planned, due) | {"if": usual})
+        if on_request:
+            with_optional = f"{_ON_DEFAULT_BRANCH} && ({_WITH_OPTIONAL})"
+            steps.append(_cache_step(jobs, "gpumatrix-cache-all", planned, jobs.cells) | {"if": with_optional})
     if plan or not on_request:
         return [*steps, _report_step(jobs, "gpumatrix-report", planned, due)]
     # A report that waited for a step behind a button would never come.
@@ -208,7 +248,8 @@ def _test_step(jobs: BuildkiteJobs, cell: CellJob[BuildkiteRunner], after: Seque
     ]
     step = _step(jobs, f"{cell.target} {cell.group.name}", _key("test", cell.name), lines)
     step |= {"agents": _agents(cell.runner), "timeout_in_minutes": cell.minutes}
-    step = non_empty(**step, parallelism=shards * (shards > 1), env=NO_SUMMARY, artifact_paths=f"{RUNS}/*.tgz")
+    artifacts = f"{RUNS}/*.tgz" + f";{COMPILED}/*/{_PACKS}" * (cell.target in jobs.cached)
+    step = non_empty(**step, parallelism=shards * (shards > 1), env=NO_SUMMARY, artifact_paths=artifacts)
     return {**step, "depends_on": tuple(after)}
 
 
@@ -228,6 +269,21 @@ def _report_step(
         "depends_on": [*after, *(_key("test", cell.name) for cell in cells)],
         "allow_dependency_failure": True,
         "artifact_paths": f"{REPORT}/**/*",
+    }
+
+
+def _cache_step(jobs: BuildkiteJobs, key: str, after: list[str], cells: Sequence[CellJob[BuildkiteRunner]]) -> Document:
+    lines = [
+        _GET_PLAN,
+        f"buildkite-agent artifact download --include-retried-jobs '{COMPILED}/*/{_PACKS}' . || true",
+        *map(jobs.keep_cache, jobs.cached),
+    ]
+    return {
+        **_step(jobs, "gpumatrix cache", key, lines),
+        "depends_on": [*after, *(_key("test", cell.name) for cell in cells if cell.target in jobs.cached)],
+        "allow_dependency_failure": True,
+        "soft_fail": True,
+        "artifact_paths": f"{KEPT_CACHE}/*/{_PACKS}",
     }
 
 

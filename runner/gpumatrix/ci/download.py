@@ -1,4 +1,4 @@
-"""Asks a CI system's API for the default branch's last report."""
+"""Asks a CI system's API for the default branch's last report and cache."""
 
 from __future__ import annotations
 

@@ -6,14 +6,15 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from gpumatrix.changed_since import left_out_since
 from gpumatrix.ci import buildkite, github
 from gpumatrix.ci.download import NoReport
-from gpumatrix.ci.jobs import OPTIONAL, CiEvent, optional_names
+from gpumatrix.ci.jobs import OPTIONAL, CiEvent, cached_targets, optional_names
 from gpumatrix.ci.pipelines import SYSTEMS, jobs_for, note
-from gpumatrix.ci.plan import HISTORY_FILE, PLAN_FILE, PipelinePlan
+from gpumatrix.ci.plan import HISTORY_FILE, PLAN_FILE, CachePlan, PipelinePlan
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
 from gpumatrix.events.log import cannot_write
 from gpumatrix.history import load_history
@@ -28,7 +29,8 @@ _ON_REQUEST = "optional: it runs nightly, or on request"
 
 def start(matrix: Matrix, system: str, folder: Path, *, dynamic: bool) -> ExitCode:
     try:
-        plan = _decide(matrix, system, SYSTEMS[system].read_event())
+        event = SYSTEMS[system].read_event()
+        plan = replace(_decide(matrix, system, event), cache=_cache_plan(matrix, system, event))
         refuse_foreign([folder / PLAN_FILE], "folder for --start")
         refuse_foreign([folder / HISTORY_FILE], "folder for --start", kind=JSON)
         folder.mkdir(parents=True, exist_ok=True)
@@ -78,6 +80,18 @@ def _decide(matrix: Matrix, system: str, event: CiEvent) -> PipelinePlan:
         targets,
         new_refresh() if event.nightly else None,
     )
+
+
+def _cache_plan(matrix: Matrix, system: str, event: CiEvent) -> CachePlan | None:
+    if not (targets := cached_targets(matrix)):
+        return None
+    sources: dict[str, list[str]] = {}
+    try:
+        sources = {} if event.nightly else SYSTEMS[system].cache_sources(targets)
+    except NoReport as error:
+        note(f"no earlier cache, so kernels are compiled afresh: {error}")
+    limit = SYSTEMS[system].usual_cache_size() if matrix.ci.cache is True else matrix.ci.cache
+    return CachePlan(system, limit, event.on_default_branch, event.nightly, sources)
 
 
 def _fetch_last_report(system: str, path: Path) -> str | None:

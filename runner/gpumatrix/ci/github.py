@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from gpumatrix.ci.jobs import (
+    COMPILED,
     FOLDER,
+    KEPT_CACHE,
     NO_SUMMARY,
     OPTIONAL,
     PLAN,
@@ -43,6 +46,7 @@ ACTIONS = {
     "actions/cache/save@27d5ce7f107fe9357f9df03efb73ab90386fccae": "v5.0.5",
 }
 _CHECKOUT, _UPLOAD, _DOWNLOAD, _RESTORE, _SAVE = ACTIONS
+_OWN_EVENTS = ("push", "workflow_dispatch")
 _MOST_IN_A_MATRIX = 256
 _MOST_LISTED = 1000  # download-artifact passes over a run's further artifacts, unless it is told otherwise
 _ATTEMPTS = 5  # each leaves its own artifacts
@@ -87,6 +91,7 @@ def pipeline(jobs: Jobs[GithubRunner]) -> Document:
             **{_build_id(jobs, build): _build_job(jobs, build) for build in jobs.builds},
             **{test_job.id: _test_job(jobs, test_job) for test_job in test_jobs},
             "report": _report_job(jobs, test_jobs),
+            **({"cache": _cache_job(jobs, test_jobs)} if jobs.cached else {}),
         },
     }
 
@@ -94,12 +99,32 @@ def pipeline(jobs: Jobs[GithubRunner]) -> Document:
 def read_event() -> CiEvent:
     name = os.environ.get("GITHUB_EVENT_NAME")
     if name != "pull_request":
-        return CiEvent(nightly=name == "schedule")
+        # A scheduled run is always of the default branch, though its event may not name that.
+        return CiEvent(nightly=name == "schedule", on_default_branch=name == "schedule" or _is_default_branch())
     request = json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes())["pull_request"]
     head, base = ((request[end]["repo"] or {}).get("id") for end in ("head", "base"))
     # GitHub keeps the repository's secrets from Dependabot as from a fork, also when somebody else re-runs it.
     is_fork = head != base or os.environ.get("GITHUB_ACTOR") == "dependabot[bot]"
     return CiEvent(f"origin/{os.environ['GITHUB_BASE_REF']}", fork=is_fork)
+
+
+def _is_default_branch() -> bool:
+    with contextlib.suppress(KeyError, OSError):
+        branch = json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes())["repository"]["default_branch"]
+        return os.environ["GITHUB_REF"] == f"refs/heads/{branch}" and os.environ["GITHUB_EVENT_NAME"] in _OWN_EVENTS
+    return False
+
+
+fetch_cache = None  # a step of the workflow does
+
+
+def cache_sources(targets: Sequence[str]) -> dict[str, list[str]]:
+    return {}
+
+
+def usual_cache_size() -> int:
+    """A repository has 10 GB for all its caches."""
+    return 10**9
 
 
 def last_report() -> bytes | None:
@@ -115,8 +140,9 @@ def write_outputs(jobs: Jobs[GithubRunner], plan: PipelinePlan) -> None:
         if plan.is_due(cell.target, cell.group.name)
     ]
     builds = [_build_id(jobs, cell.build) for _, cell in due if cell.build and not plan.fork]
+    cache = ["cache"] if plan.cache and plan.cache.is_kept else []
     outputs = {
-        "jobs": list(dict.fromkeys([*builds, *(job_id for job_id, _ in due)])),
+        "jobs": list(dict.fromkeys([*builds, *(job_id for job_id, _ in due), *cache])),
         "left-out": [{"job": job} for name in plan.left_out for job in _matrix_items(jobs.matrix.groups[name])],
     }
     with open(os.environ["GITHUB_OUTPUT"], "a", encoding="utf-8") as file:
@@ -202,8 +228,12 @@ def _test_job(jobs: Jobs[GithubRunner], test_job: _TestJob) -> Document:
         first.target, '"$GPUMATRIX_GROUP"', '"$GPUMATRIX_SHARD/$GPUMATRIX_SHARDS"', f"{first.target}-{folder}"
     )
     name = first.target + " ${{ matrix.job.group }} ${{ matrix.job.shard }}/${{ matrix.job.of }}"
-    artifact = f"gpumatrix-run-{_ATTEMPT}-{first.target}"
+    artifact = f"{_ATTEMPT}-{first.target}"
     artifact += "-${{ matrix.job.group }}-${{ matrix.job.shard }}-${{ github.run_attempt }}"
+    hand_on = _upload(f"gpumatrix-compiled-{artifact}", COMPILED)
+    hand_on["with"] |= {"if-no-files-found": "ignore", "retention-days": 1, "compression-level": 0}
+    hand_on |= {"if": f"${{{{ !cancelled() && {_is_due('cache')} }}}}", "continue-on-error": True}
+    is_cached = first.target in jobs.cached
     needs, condition = ["plan"], _is_due(test_job.id)
     if first.build:
         # A fork's build is skipped, and then each job builds for itself.
@@ -223,16 +253,16 @@ def _test_job(jobs: Jobs[GithubRunner], test_job: _TestJob) -> Document:
         "steps": [
             _checkout(jobs),
             _download_plan(),
+            *[_restore_cache(first.target)] * is_cached,
             _run(jobs, "Test", command, env),
-            {**_upload(artifact, RUNS), "if": "always()"},
+            {**_upload(f"gpumatrix-run-{artifact}", RUNS), "if": "always()"},
+            *[hand_on] * is_cached,
         ],
     }
 
 
 def _report_job(jobs: Jobs[GithubRunner], test_jobs: list[_TestJob]) -> Document:
     runs = {"pattern": f"gpumatrix-run-{_ATTEMPT}-*", "path": RUNS, "merge-multiple": True}
-    artifacts = _ATTEMPTS * (2 + sum(len(test_job.shards) for test_job in test_jobs))
-    listing = {"env": {"ACTIONS_ARTIFACT_MAX_ARTIFACT_COUNT": artifacts}} if artifacts > _MOST_LISTED else {}
     # A scheduled run is always of the default branch, though its event may not name that.
     on_default = "github.event_name == 'schedule' || github.ref_name == github.event.repository.default_branch"
     return {
@@ -243,7 +273,7 @@ def _report_job(jobs: Jobs[GithubRunner], test_jobs: list[_TestJob]) -> Document
         "steps": [
             _checkout(jobs),
             _download_plan(),
-            {"uses": _DOWNLOAD, "with": runs, **listing},
+            {"uses": _DOWNLOAD, "with": runs, **_listing(jobs, test_jobs)},
             _restore_last_report(),
             # It must not be published as this run's, if the next step fails.
             {"name": "Set it aside", "run": f"[ ! -f {_LAST_REPORT} ] || mv {_LAST_REPORT} {_SET_ASIDE}"},
@@ -260,6 +290,55 @@ def _report_job(jobs: Jobs[GithubRunner], test_jobs: list[_TestJob]) -> Document
             },
         ],
     }
+
+
+def _cache_job(jobs: Jobs[GithubRunner], test_jobs: list[_TestJob]) -> Document:
+    """GitHub never changes an entry, so each pipeline saves a new one, and the newest is found by its prefix."""
+    target = "${{ matrix.target }}"
+    compiled = {"pattern": f"gpumatrix-compiled-{_ATTEMPT}-{target}-*", "path": COMPILED, "merge-multiple": True}
+    return {
+        **_job(f"keep the cache of {target}", jobs.runner, jobs.minutes),
+        "needs": ["plan", *(job.id for job in test_jobs if job.shards[0][0].target in jobs.cached)],
+        "if": f"${{{{ !cancelled() && {_is_due('cache')} }}}}",
+        "continue-on-error": True,
+        "strategy": {"fail-fast": False, "matrix": {"target": jobs.cached}},
+        "steps": [
+            _checkout(jobs),
+            _download_plan(),
+            _restore_cache(target),
+            {"uses": _DOWNLOAD, "with": compiled, **_listing(jobs, test_jobs)},
+            _run(jobs, "Join", jobs.keep_cache('"$GPUMATRIX_TARGET"'), {"GPUMATRIX_TARGET": target}),
+            {
+                "name": "Keep it, if anything is new",
+                "if": f"hashFiles(format('{COMPILED}/{{0}}/*/CACHEDIR.TAG', matrix.target)) != ''",
+                "uses": _SAVE,
+                "with": {
+                    "path": f"{KEPT_CACHE}/{target}",
+                    "key": _cache_prefix(target) + "${{ github.run_id }}-${{ github.run_attempt }}",
+                },
+            },
+        ],
+    }
+
+
+def _restore_cache(target: str) -> Document:
+    prefix = _cache_prefix(target)
+    return {
+        "name": "Fetch the default branch's compiled kernels",
+        "if": "github.event_name != 'schedule'",
+        "continue-on-error": True,
+        "uses": _RESTORE,
+        "with": {"path": f"{KEPT_CACHE}/{target}", "key": f"{prefix}newest", "restore-keys": prefix},
+    }
+
+
+def _cache_prefix(target: str) -> str:
+    return f"${{{{ github.workflow }}}}-kernels-{target}+"
+
+
+def _listing(jobs: Jobs[GithubRunner], test_jobs: list[_TestJob]) -> Document:
+    artifacts = _ATTEMPTS * (2 + (1 + bool(jobs.cached)) * sum(len(test_job.shards) for test_job in test_jobs))
+    return {"env": {"ACTIONS_ARTIFACT_MAX_ARTIFACT_COUNT": artifacts}} if artifacts > _MOST_LISTED else {}
 
 
 def _is_due(job: str) -> str:

@@ -3,15 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import posixpath
 import re
-from collections.abc import Iterator
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Any
 from urllib.parse import quote
 
 from gpumatrix.changed_since import Triggers
 from gpumatrix.ci.download import TOKEN, NoReport, download, download_list
-from gpumatrix.ci.jobs import NO_SUMMARY, OPTIONAL, PLAN, REPORT, RUNS, BuildJob, CellJob, CiEvent, CiSystem, Jobs
+from gpumatrix.ci.jobs import (
+    COMPILED,
+    KEPT_CACHE,
+    NO_SUMMARY,
+    OPTIONAL,
+    PLAN,
+    REPORT,
+    RUNS,
+    BuildJob,
+    CellJob,
+    CiEvent,
+    CiSystem,
+    Jobs,
+)
 from gpumatrix.ci.yaml_text import Document, OneLine, non_empty
 from gpumatrix.matrix.ci import GitlabRunner
 from gpumatrix.matrix.model import Group
@@ -69,6 +86,7 @@ def pipeline(jobs: Jobs[GitlabRunner]) -> Document:
             "script": [jobs.report()],
             "artifacts": {"when": "always", "paths": (REPORT,), "reports": {"junit": f"{REPORT}/junit.xml"}},
         },
+        **{_cache_name(target): _cache_job(jobs, target) for target in jobs.cached},
     }
 
 
@@ -77,29 +95,84 @@ def read_event() -> CiEvent:
     # Only a merged-results pipeline has the first, and its HEAD holds the target branch too.
     base = env.get("CI_MERGE_REQUEST_TARGET_BRANCH_SHA") or env.get("CI_MERGE_REQUEST_DIFF_BASE_SHA")
     fork = env.get("CI_MERGE_REQUEST_SOURCE_PROJECT_ID") != env.get("CI_MERGE_REQUEST_PROJECT_ID")
-    return CiEvent(base or None, env.get("CI_PIPELINE_SOURCE") == "schedule", fork)
+    # A merge request's pipeline has no CI_COMMIT_BRANCH.
+    on_default = not base and env.get("CI_COMMIT_BRANCH", "") == env.get("CI_DEFAULT_BRANCH")
+    return CiEvent(base or None, env.get("CI_PIPELINE_SOURCE") == "schedule", fork, on_default)
 
 
 def last_report() -> bytes | None:
+    api, branch = _default_branch()
+    if not (token := os.environ.get(TOKEN)):
+        # A job's own token may not list pipelines, and this gives only the last that passed.
+        return _download_as_job(f"{api}/jobs/artifacts/{branch}/raw/{REPORT}/report.json?job={quote(_REPORT_JOB)}")
+    for job in _ended_jobs(token):
+        if job.get("name") == _REPORT_JOB:
+            with contextlib.suppress(NoReport):
+                return download(f"{api}/jobs/{job['id']}/artifacts/{REPORT}/report.json", "PRIVATE-TOKEN", token)
+    return None
+
+
+def cache_sources(targets: Sequence[str]) -> dict[str, list[str]]:
+    """Artifacts, since GitLab's `cache` either hides the default branch's from a merge request or lets it write."""
+    _, branch = _default_branch()
+    sources = {target: [f"artifacts/{branch}/download?job={quote(_cache_name(target))}"] for target in targets}
+    wanted = {_cache_name(target): target for target in targets}
+    for job in _ended_jobs(token) if (token := os.environ.get(TOKEN)) else ():
+        if job.get("status") == "success" and (target := wanted.pop(job.get("name", ""), None)):
+            sources[target].insert(0, f"{job['id']}/artifacts")
+        if not wanted:
+            break
+    return sources
+
+
+def fetch_cache(source: str, folder: str) -> None:
+    data = _download_as_job(f"{_default_branch()[0]}/jobs/{source}")
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            names = [name for name in archive.namelist() if name.startswith(f"{folder}/") and ".." not in name]
+            archive.extractall(members=names)
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise NoReport(f"its artifact is damaged ({error})") from None
+
+
+def usual_cache_size() -> int:
+    """A job's artifacts may have 1 GB on GitLab.com and by default 100 MB elsewhere, and its results come first."""
+    return 500 * 10**6 if os.environ.get("CI_SERVER_HOST") == "gitlab.com" else 50 * 10**6
+
+
+def _default_branch() -> tuple[str, str]:
+    """The project's API, and the branch's name for a URL."""
     env = os.environ
     project = env.get("CI_MERGE_REQUEST_PROJECT_ID") or env["CI_PROJECT_ID"]
-    api, branch = f"{env['CI_API_V4_URL']}/projects/{project}", quote(env["CI_DEFAULT_BRANCH"], safe="")
-    if env.get(TOKEN):
-        return _last_red_or_green(api, branch, env[TOKEN])
-    # A job's own token may not list pipelines, and this gives only the last that passed.
-    url = f"{api}/jobs/artifacts/{branch}/raw/{REPORT}/report.json?job={quote(_REPORT_JOB)}"
-    return download(url, "JOB-TOKEN", env.get("CI_JOB_TOKEN", ""))
+    return f"{env['CI_API_V4_URL']}/projects/{project}", quote(env["CI_DEFAULT_BRANCH"], safe="")
 
 
-def _last_red_or_green(api: str, branch: str, token: str) -> bytes | None:
-    login = "PRIVATE-TOKEN", token
+def _download_as_job(url: str) -> bytes:
+    return download(url, "JOB-TOKEN", os.environ.get("CI_JOB_TOKEN", ""))
+
+
+def _ended_jobs(token: str) -> Iterator[dict[str, Any]]:
+    """Of the default branch's last pipelines, red or green."""
+    (api, branch), login = _default_branch(), ("PRIVATE-TOKEN", token)
     for ended in download_list(f"{api}/pipelines?ref={branch}&scope=finished&order_by=updated_at&per_page=10", *login):
-        # The newest jobs come first, and the report's stage is the last.
-        for job in download_list(f"{api}/pipelines/{ended['id']}/jobs?per_page=100", *login):
-            if job.get("name") == _REPORT_JOB:
-                with contextlib.suppress(NoReport):
-                    return download(f"{api}/jobs/{job['id']}/artifacts/{REPORT}/report.json", *login)
-    return None
+        if ended.get("source") != "merge_request_event":  # whose own branch may have that name
+            # The newest jobs come first, and the report's stage is the last.
+            yield from download_list(f"{api}/pipelines/{ended['id']}/jobs?per_page=100", *login)
+
+
+def _cache_name(target: str) -> str:
+    return f"gpumatrix cache {target}"
+
+
+def _cache_job(jobs: Jobs[GitlabRunner], target: str) -> Document:
+    return {
+        **_job("report", jobs.runner),
+        "rules": [{"if": "$CI_COMMIT_BRANCH == $CI_DEFAULT_BRANCH", "when": "always"}],
+        "allow_failure": True,
+        "script": [jobs.keep_cache(target)],
+        # GitLab keeps those of a branch's last green pipeline beyond that.
+        "artifacts": {"paths": (f"{KEPT_CACHE}/{target}",), "expire_in": "2 days"},
+    }
 
 
 def _job(stage: str, runner: GitlabRunner) -> Document:
@@ -138,7 +211,7 @@ def _group_template(jobs: Jobs[GitlabRunner], group: Group, triggers: Triggers) 
         # A job that meets its own timeout uploads nothing, so its script must meet one first.
         timeout=f"{minutes + _UPLOAD_MINUTES} minutes",
         variables={**NO_SUMMARY, "RUNNER_SCRIPT_TIMEOUT": f"{minutes}m"},
-        artifacts={"when": "always", "paths": (RUNS,)},
+        artifacts={"when": "always", "paths": (RUNS, *[COMPILED] * bool(jobs.cached))},
     )
 
 

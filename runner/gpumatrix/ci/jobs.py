@@ -20,6 +20,7 @@ R = TypeVar("R")
 # Under .gpumatrix, which is part of no image's context and of no change.
 FOLDER = ".gpumatrix/ci"
 PLAN, RUNS, REPORT = (f"{FOLDER}/{name}" for name in ("plan", "runs", "report"))
+KEPT_CACHE, COMPILED = f"{FOLDER}/cache", f"{FOLDER}/compiled"  # each has a folder for each target
 OPTIONAL = "GPUMATRIX_OPTIONAL"
 NO_SUMMARY = {"GPUMATRIX_CI_SUMMARY": "false"}  # only the last job annotates
 _IMAGE_SECONDS = 3600  # added to a group's `time_limit`, for a pull or a build
@@ -42,6 +43,7 @@ class CiEvent:
     base: str | None = None  # of a pull request
     nightly: bool = False
     fork: bool = False
+    on_default_branch: bool = False
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,11 @@ def optional_names(matrix: Matrix) -> list[str]:
     return list(dict.fromkeys([*groups, *targets]))
 
 
+def cached_targets(matrix: Matrix) -> list[str]:
+    tested = {target for group in matrix.groups.values() for target in group.targets}
+    return [name for name, target in matrix.targets.items() if target.gpu and name in tested and matrix.ci.cache]
+
+
 class Jobs(Generic[R]):
     """A matrix's jobs on one CI system, whose kind of runner is R."""
 
@@ -93,6 +100,7 @@ class Jobs(Generic[R]):
         self.clones_submodules = bool(self.submodules) and matrix.ci.submodules
         self.builds = _builds(matrix)
         self.cells = list(self._cells())
+        self.cached = cached_targets(matrix)
 
     @property
     def optional(self) -> list[str]:
@@ -133,8 +141,13 @@ class Jobs(Generic[R]):
     def test(self, target: str, group: str, shard: str | None, folder: str) -> str:
         """The arguments are shell text, so that they may be a system's variables."""
         sharded = f" --shard {shard}" if shard else ""
-        rest = shlex.join(["--ci-plan", PLAN, *self._where])
+        cache = ["--cache", f"{KEPT_CACHE}/{target}"] * (target in self.cached)
+        rest = shlex.join(["--ci-plan", PLAN, *cache, *self._where])
         return f'gpumatrix run --target {target} --group {group}{sharded} {rest} --out "{RUNS}/{folder}"'
+
+    def keep_cache(self, target: str) -> str:
+        """The target is shell text."""
+        return f"{self.command('ci', self.system.name, '--ci-plan', PLAN)} --keep-cache {target}"
 
     def report(self) -> str:
         strict = ["--strict"] * self.matrix.ci.strict

@@ -12,6 +12,8 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from gpumatrix.ci.download import TOKEN
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.image import ImageSpec
@@ -26,6 +28,15 @@ _DOCKER_HUB = "https://index.docker.io/v1/"
 
 
 @dataclass(frozen=True)
+class CachePlan:
+    system: str
+    limit: int  # bytes, for each target
+    is_kept: bool  # only on the default branch
+    is_cold: bool  # at night, so that no fault in a cache outlasts a day
+    sources: dict[str, list[str]]  # where the system may have each target's, the best first
+
+
+@dataclass(frozen=True)
 class PipelinePlan:
     groups: list[str]  # those that must run
     left_out: Mapping[str, str]  # the others, with the reason
@@ -33,6 +44,7 @@ class PipelinePlan:
     system: str | None = None  # which to ask for the last report again at the end; None in a pull request
     targets_left_out: Mapping[str, str] = field(default_factory=dict)  # with the reason
     refresh: str | None = None  # in a scheduled pipeline, whose jobs all want the images of this one refresh
+    cache: CachePlan | None = None
 
     def is_due(self, target: str, group: str) -> bool:
         return group in self.groups and target not in self.targets_left_out
@@ -50,8 +62,9 @@ def read_plan(folder: Path) -> PipelinePlan:
         groups, left_out, system = list(stored["groups"]), dict(stored["left_out"]), stored.get("system")
         targets = dict(stored.get("targets_left_out", {}))
         refresh = stored.get("refresh") and str(stored["refresh"])
-        return PipelinePlan(groups, left_out, bool(stored["fork"]), system and str(system), targets, refresh)
-    except (OSError, ValueError, KeyError, TypeError):
+        cache = msgspec.convert(stored.get("cache"), CachePlan | None)
+        return PipelinePlan(groups, left_out, bool(stored["fork"]), system and str(system), targets, refresh, cache)
+    except (OSError, ValueError, KeyError, TypeError, msgspec.ValidationError):
         raise UsageError(
             f"{path} is absent or damaged: the pipeline's plan job did not finish, or its artifact has expired. "
             "Run the whole pipeline again."

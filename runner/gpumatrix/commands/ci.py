@@ -28,6 +28,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     mode.add_argument("--check", type=flags.path, metavar="FILE", help=text)
     text = "as a pipeline's first job: choose the groups, and fetch the history"
     mode.add_argument("--start", type=flags.path, metavar="DIR", help=text)
+    text = "as a pipeline's last job: join what this target's jobs have compiled"
+    mode.add_argument("--keep-cache", metavar="TARGET", help=text)
+    flags.add_ci_plan(parser)
     parser.add_argument("--dynamic", action="store_true", help="Buildkite: one step, which adds the jobs that are due")
 
 
@@ -37,7 +40,13 @@ def main(options: argparse.Namespace) -> ExitCode:
 
     if options.dynamic and options.system != "buildkite":
         raise UsageError(f"--dynamic is for Buildkite. On {options.system}, jobs that are not due are left out anyway.")
+    if (options.keep_cache is None) != (options.ci_plan is None):
+        raise UsageError("--keep-cache and --ci-plan go together, in a job of a generated pipeline.")
     matrix = to_request(options).load_matrix()
+    if options.ci_plan:
+        from gpumatrix.ci import caches, plan
+
+        return caches.keep(plan.read_plan(options.ci_plan).cache, matrix, options.keep_cache)
     if options.check:
         return pipelines.check(matrix, options.system, options.check, dynamic=options.dynamic)
     if options.start:
@@ -63,4 +72,8 @@ def pipeline_request(options: argparse.Namespace) -> Iterator[tuple[Request, Pip
             from gpumatrix.ci.first_job import newest_report
 
             newest = stack.enter_context(newest_report(plan))
+        if request.cache and plan.cache:
+            from gpumatrix.ci.caches import carried_in_job
+
+            request = stack.enter_context(carried_in_job(plan.cache, request))
         yield stack.enter_context(follow_plan(plan, options.ci_plan, request, matrix, newest)), plan

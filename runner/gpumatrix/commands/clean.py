@@ -63,9 +63,13 @@ def main(options: argparse.Namespace) -> ExitCode:
 
 def _caches(matrix: Matrix | None) -> Iterator[Leftover]:
     from gpumatrix.caches import store
+    from gpumatrix.caches.carried import CarriedFolder
     from gpumatrix.runtimes.caches import cache_store, usual_store
+    from gpumatrix.runtimes.leftovers import Leftover
 
-    return store.leftovers((cache_store(matrix) if matrix else usual_store()) / store.FOLDER)
+    yield from store.leftovers((cache_store(matrix) if matrix else usual_store()) / store.FOLDER)
+    if matrix and (of_slurm := CarriedFolder(matrix.state_dir / "cache", lambda _: None)).has_shelves("*/"):
+        yield Leftover("cache", str(of_slurm.path), of_slurm.clear)
 
 
 def _find(matrix: Matrix | None, every_project: bool, stack: contextlib.ExitStack) -> Iterator[Leftover]:

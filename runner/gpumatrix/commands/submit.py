@@ -31,6 +31,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_env(parser)
     flags.add_reporting(parser)
     flags.add_history(parser)
+    flags.add_cache(parser, "the jobs' folder of compiled kernels (default: .gpumatrix/cache)")
     flags.add_repeatable(parser, "--sbatch", "OPTION", "an option for every job, as in --sbatch=--account=ml")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--dry-run", action="store_true", help="print the calls of sbatch, and queue nothing")

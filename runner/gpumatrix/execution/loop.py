@@ -7,9 +7,9 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from queue import Empty
 
+from gpumatrix.caches.cells import Carrying
 from gpumatrix.causes.classify import Causes
 from gpumatrix.events.secrets import masker_for
 from gpumatrix.events.types import ImageEvent
@@ -36,7 +36,7 @@ def run_jobs(
     stop: threading.Event,
     save: Callable[[], None] = lambda: None,
     max_failures: int | None = None,
-    cache: Path | None = None,
+    cache: Carrying | None = None,
 ) -> None:
     with (
         LocalMachine(runtime, [job.choice for job in jobs], progress, cache) as machine,

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 
 from gpumatrix.agent.processes import available_ram_mib, cgroup_files, read_proc
 from gpumatrix.agent.protocol import FromHost, MessageReader, ToHost, encode
-from gpumatrix.caches.cells import CellCaches
+from gpumatrix.caches.cells import Carrying, CellCaches
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.hardware.gpus import Gpu, Usage
@@ -50,7 +50,7 @@ class _Link:
 
 
 class LocalMachine:
-    def __init__(self, runtime: Runtime, choices: Sequence[Choice], progress: Progress, cache: Path | None) -> None:
+    def __init__(self, runtime: Runtime, choices: Sequence[Choice], progress: Progress, cache: Carrying | None) -> None:
         self._runtime, self._progress = runtime, progress
         self._choices = {choice.key: choice for choice in choices}
         self._links: dict[int, _Link] = {}

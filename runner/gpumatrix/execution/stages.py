@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpumatrix.caches.cells import Carrying
 from gpumatrix.caches.store import check_cache_settings
 from gpumatrix.causes.classify import Causes
 from gpumatrix.checkout.pytest_settings import settings_of_run
@@ -182,7 +183,7 @@ def run_tests(
             if runtime is not None:
                 log.add(RuntimeEvent(runtime.name))
                 threading.Timer(_IDLE_AFTER, _import_ahead).start()
-                limit, cache = inputs.request.max_failures, inputs.request.cache
+                limit, cache = inputs.request.max_failures, _carrying(inputs.request)
                 run_jobs(work.jobs, runtime, journal, causes, progress, stop, log.flush, limit, cache)
         except InfrastructureError as error:
             problem = error
@@ -218,6 +219,11 @@ def report(inputs: RunInputs, earlier: EarlierRun, files: PytestFiles) -> Verdic
         if not earlier.request.awaits_merge:
             keep(inputs.matrix, inputs.out, verdict, is_round=inputs.request.watch)
     return verdict
+
+
+def _carrying(request: Request) -> Carrying | None:
+    destination = (request.cache_additions or request.cache) if request.renews_cache else None
+    return Carrying(request.cache, destination) if request.cache else None
 
 
 def _import_ahead() -> None:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 from gpumatrix.matrix import kinds
 from gpumatrix.matrix.keys import TEXT, Key, Kind, key, keys_of, kind, read_keys
+from gpumatrix.matrix.quantities import parse_bytes
 from gpumatrix.matrix.values import YamlValue
 
 T = TypeVar("T")
@@ -131,6 +132,12 @@ def _pip_source(value: YamlValue, form: str) -> str | bool:
     return source.lower() not in (*kinds.BOOLEANS, "none") and source
 
 
+@kind("true, false or a size such as 2GB")
+def _cache_size(value: YamlValue, form: str) -> int | bool:
+    text = kinds.one_line(form)(value)
+    return kinds.BOOLEANS[text.lower()] if text.lower() in kinds.BOOLEANS else parse_bytes(text)
+
+
 _branch = kinds.matching(r"[\w./*-]+", "a branch such as main, or a pattern such as release/*")
 _cron = kinds.matching(
     r"[\w*/,-]+( +[\w*/,-]+){4}", 'a time in cron syntax such as "17 3 * * *", or none', ["17 3 * * *", "none"]
@@ -153,6 +160,9 @@ class CiSettings:
     """When GitHub runs every group, the optional ones too. The time is in UTC."""
     timeout: float = key(kinds.duration, 4 * 3600.0)
     """How long a job may take. The job of a group with a `time_limit` gets that instead, and an hour for its image."""
+    cache: int | bool = key(_cache_size, True)
+    """Whether jobs carry [compiled kernels](../guides/caches.md#in-ci) between pipelines, or the size of each target's
+    cache. By default that is 1 GB, but 500 MB on GitLab.com and 50 MB on any other GitLab."""
     strict: bool = key(kinds.boolean, False)
     """Whether audit findings fail the pipeline's report."""
     submodules: bool = key(kinds.boolean, True)

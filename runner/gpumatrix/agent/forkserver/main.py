@@ -110,6 +110,10 @@ def _prepare(spec: Spec) -> str | None:
         return f"pytest is not installed for {sys.executable}; add it to the image's requirements"
     if int(pytest.__version__.partition(".")[0]) < 7:
         return f"gpumatrix needs pytest 7 or later, and {sys.executable} has {pytest.__version__}"
+    if not os.access(spec["root"], os.W_OK) and (store := os.environ.get("GPUMATRIX_BYTECODE_DIR")):
+        from ..plugins import bytecode
+
+        bytecode.keep_in(store)
     sys.path.insert(0, os.getcwd())  # as `python -m pytest` does
     sys.argv = [os.path.join(os.path.dirname(pytest.__file__), "__main__.py"), *_shown_arguments(spec)]
     return None

@@ -16,6 +16,15 @@ import pytest
 
 from .adapters import allow_second_instance
 
+# Bytecode
+
+
+def move_rewritten_modules(folder_for: Callable[[str], str | None]) -> None:
+    rewrite: Any = sys.modules["_pytest.assertion.rewrite"]
+    usual = rewrite.get_cache_dir
+    rewrite.get_cache_dir = lambda file: Path(folder_for(str(file)) or usual(file))
+
+
 # Fixtures
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from gpumatrix.caches.store import check_cache_settings
 from gpumatrix.checkout.state import state_folder
 from gpumatrix.errors import GpumatrixError, InfrastructureError, UsageError
 from gpumatrix.events.log import writing
@@ -62,6 +63,7 @@ def prepare(
     batches = list(batches_for(choices, settings, client.largest_array(or_guess=dry_run)))
     # What would fail later, in a job, is refused now.
     report_batch(["JOBS"], settings)
+    check_cache_settings(request.cache)
     given_history(request.history)
     load_baseline(request.baseline)
     submission = Submission(out, matrix.path, selection, request.strict)
@@ -95,6 +97,7 @@ def _run_flags(request: Request, matrix: Matrix, runtime: Runtime, out: Path) ->
         "matrix": matrix.path,
         "runtime": runtime.name,
         "python": request.python,
+        "cache": (request.cache or matrix.state_dir / "cache").absolute(),
         "history": request.history and out / JOBS_FOLDER / HISTORY_FILE,
     }
     return [

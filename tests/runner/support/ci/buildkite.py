@@ -42,6 +42,8 @@ def uploaded(text, env, keys):
 
 def _holds(condition, env):
     python = re.sub(r'build\.env\(("\w+")\)', r"env.get(\1)", condition).replace("build.source", "source")
+    python = python.replace("build.pull_request.id == null", str(env["BUILDKITE_PULL_REQUEST"] == "false"))
+    python = python.replace("build.branch", repr(env["BUILDKITE_BRANCH"])).replace("pipeline.default_branch", "'main'")
     return eval(python.replace("&&", "and").replace("||", "or"), {"env": env, "source": env["BUILDKITE_SOURCE"]})
 
 
@@ -71,6 +73,7 @@ class Buildkite(Site):
             "BUILDKITE_ORGANIZATION_SLUG": "team",
             "BUILDKITE_PIPELINE_SLUG": "project",
             "BUILDKITE_PIPELINE_DEFAULT_BRANCH": "main",
+            "BUILDKITE_BRANCH": "main" if fork else getattr(self, "branch", "main"),
             "BUILDKITE_REPO": "git@example.invalid:team/project.git",
             "BUILDKITE_PULL_REQUEST": "7" if request else "false",
             "BUILDKITE_PULL_REQUEST_BASE_BRANCH": "main" * request,

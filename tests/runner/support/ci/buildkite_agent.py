@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def copy_files(source: Path, pattern: str, destination: Path):
-    found = [path for path in source.glob(pattern) if path.is_file()]
+    found = [path for each in pattern.split(";") for path in source.glob(each) if path.is_file()]
     for path in found:
         (destination / path.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(path, destination / path.relative_to(source))

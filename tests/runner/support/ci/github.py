@@ -18,7 +18,7 @@ _STAND_INS = {
         git clone -q $depth --branch "$SITE_BRANCH" "file://$SITE_REMOTE" .""",
     ),
     "upload-artifact": (
-        ["name", "path", "include-hidden-files"],
+        ["name", "path", "include-hidden-files", "if-no-files-found", "retention-days", "compression-level"],
         """[ -d "$PATH_" ] || exit 0
         mkdir "$SITE_ARTIFACTS/$NAME" && cp -r "$PATH_/." "$SITE_ARTIFACTS/$NAME" """,
     ),
@@ -34,7 +34,7 @@ _STAND_INS = {
         """newest=$(ls -t "$SITE_CACHE/$RESTORE_KEYS"* 2>/dev/null | head -n 1 || true)
         [ -z "$newest" ] || tar -xf "$newest" "$PATH_" """,
     ),
-    "cache/save": (["path", "key"], """tar -cf "$SITE_CACHE/$KEY" "$PATH_" """),
+    "cache/save": (["path", "key"], """[ ! -e "$SITE_CACHE/$KEY" ] && tar -cf "$SITE_CACHE/$KEY" "$PATH_" """),
 }
 
 

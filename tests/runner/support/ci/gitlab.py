@@ -9,6 +9,7 @@ from support.ci.site import Api, Site, git, tool
 
 _SOURCES = {"push": "push", "pull_request": "merge_request_event", "schedule": "schedule"}
 _LAST_REPORT = "/projects/1/jobs/artifacts/main/raw/.gpumatrix/ci/report/report.json?job=gpumatrix%20report"
+_LAST_CACHE = "/projects/1/jobs/artifacts/main/download?job=gpumatrix%20cache%20"
 
 
 class Gitlab(Site):
@@ -40,9 +41,14 @@ class Gitlab(Site):
         report = next(clone.glob(".gitlab-ci-local/artifacts/*/.gpumatrix/ci/report/report.json"), None)
         if verdict[1] == "PASS" and event != "pull_request":
             self.last_report = shutil.copy(report, self.folder / "last-report.json")
+            for kept in clone.glob(".gitlab-ci-local/artifacts/*/.gpumatrix/ci/cache/*"):
+                shutil.make_archive(self.folder / kept.name, "zip", kept.parents[3], ".gpumatrix")
         return verdict[1] == "PASS", report, log
 
     def _answer(self, path, headers):
+        if path.startswith(_LAST_CACHE) and headers["JOB-TOKEN"] == "token":
+            archive = self.folder / f"{path.removeprefix(_LAST_CACHE)}.zip"
+            return archive.read_bytes() if archive.exists() else None
         if path == _LAST_REPORT and headers["JOB-TOKEN"] == "token" and self.last_report:
             return "/storage"
         return self.last_report.read_bytes() if path == "/storage" and "JOB-TOKEN" not in headers else None

@@ -94,10 +94,16 @@ class Site:
         self.project.matrix(top)
         for group, cases in (("kernels", 4), ("pair", 1), ("slow", 1)):
             body = f"""
+            version = len(list(Path("src").glob("*/*.py")))
             @pytest.mark.parametrize("case", range({cases}))
             def test_{group}(case):
                 with open({str(self.folder / "executed")!r}, "a") as log:
                     print("{group}", case, os.environ["CUDA_VISIBLE_DEVICES"], os.environ.get("KEY", "-"), file=log)
+                kernel = Path(os.environ["TRITON_CACHE_DIR"], f"{group}-{{case}}-{{version}}", "cubin")
+                if not kernel.exists():
+                    kernel.parent.mkdir()
+                    kernel.touch()
+                    with open({str(self.folder / "compiled")!r}, "a") as log: print(kernel.parent.name, file=log)
             """
             self.project.suite(body, f"tests/{group}/test_{group}.py")
         self.generate()
@@ -126,7 +132,7 @@ class Site:
         self.work.mkdir()
         git(self.root, "push", "-qf", "origin", "HEAD")
         self.commit, self.branch = git(self.root, "rev-parse", "HEAD"), git(self.root, "branch", "--show-current")
-        for name in ("started", "executed"):
+        for name in ("started", "executed", "compiled"):
             (self.folder / name).write_text("")
         self._lose = lose
         green, report, log = self.carry_out(event, fork, **options)
@@ -149,6 +155,10 @@ class Site:
         kinds = {uuid: name for name, fleet in self.fleets.items() for uuid in fleet.uuids}
         rows = [line.split() for line in (self.folder / "executed").read_text().splitlines()]
         return sorted((group, int(case), kinds[gpus.split(",")[0]], key) for group, case, gpus, key in rows)
+
+    def compiled(self):
+        """The kernels that no cache had. Each Python file under src makes new versions of them."""
+        return sorted((self.folder / "compiled").read_text().split())
 
     def call(self, command, env=None, cwd=None):
         done = subprocess.run(
