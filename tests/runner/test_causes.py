@@ -247,9 +247,9 @@ def test_a_matrix_adds_causes_and_overrides_built_in_ones():
     assert cause([OOM], "", extra) == "disk-full"
     assert cause([], traceback("KeyError: 1", f"check({busy!r})"), extra) is None
     assert cause([f"AssertionError: assert 'a' == {busy!r}"], "", extra) is None
-    assert (causes.advice("licence"), causes.is_transient("licence")) == ("Wait for a seat.", True)
+    assert (causes.advice("licence"), causes.is_transient("licence")) == (("Wait for a seat.", ""), True)
     assert (causes.advice("nccl"), causes.is_transient("nccl")) == (Causes().advice("nccl"), False)
-    assert (causes.advice("quiet"), causes.is_transient("quiet")) == ("", False)
+    assert (causes.advice("quiet"), causes.is_transient("quiet")) == (("", ""), False)
 
 
 def test_every_cause_has_one_line_of_advice_and_a_row_in_the_docs():
@@ -257,10 +257,10 @@ def test_every_cause_has_one_line_of_advice_and_a_row_in_the_docs():
     docs = (Path(__file__).parents[2] / "docs/reference/results.md").read_text(encoding="utf-8")
     assert set(patterns.built_in().causes) == TRANSIENT | LASTING
     for name in TRANSIENT | LASTING:
-        assert len(causes.advice(name).splitlines()) == 1
+        assert len(causes.advice(name)[0].splitlines()) == 1
         assert causes.is_transient(name) == (name in TRANSIENT)
         assert re.search(rf"^\| `{name}` .*\| {'yes' if name in TRANSIENT else 'no'}[^|]*\|$", docs, re.MULTILINE)
-    assert (causes.advice("unknown"), causes.is_transient("unknown"), causes.is_transient(None)) == ("", False, False)
+    assert not any((*causes.advice("unknown"), causes.is_transient("unknown"), causes.is_transient(None)))
 
 
 @pytest.mark.parametrize(

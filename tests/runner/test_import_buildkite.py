@@ -92,7 +92,7 @@ def test_each_pytest_line_is_an_entry_with_what_came_before_it(importer):
     assert group.entries == (
         Entry("norm", ("tests/layers/test_norm.py::test_x[1]",), ("-k", "one or two"), {"BACKEND": "a b"}, "tests"),
         Entry("norm-2", ("tests/layers/test_norm.py",), ("--model", "org/name"), {"LATE": "1"}, "."),
-        Entry("pytest", (), ("-v",), {"LATE": "1"}, "examples"),
+        Entry("pytest", (), ("--no-header",), {"LATE": "1"}, "examples"),
         Entry("a", ("a",), ("@more.txt",), {"LATE": "1"}, "."),
     )
 

@@ -114,7 +114,11 @@ def test_folders_of_tests(init, files, groups):
     [
         ("pyproject.toml", '[tool.pytest.ini_options]\ntestpaths = ["qa/", "gone"]', {"tests": "qa"}),
         ("tox.ini", "[pytest]\npython_files = check_*.py", {"tests": "qa"}),
-        ("testing/pytest.ini", "[pytest]\naddopts = --pyargs tiles.tests", {"workdir": "testing", "args": "-v"}),
+        (
+            "testing/pytest.ini",
+            "[pytest]\naddopts = --pyargs tiles.tests",
+            {"workdir": "testing", "args": "--no-header"},
+        ),
     ],
 )
 def test_pytests_settings_choose_the_tests(init, name, text, group):

@@ -90,7 +90,9 @@ def test_a_test_that_passed_on_another_target_is_set_beside_it(tmp_path):
     now = nights(tmp_path, before, verdict([result("t", "failed", target="ada", gpus=(L4.uuid,))]))
     assert result_details(now.results[0]) == "passed on hopper (H100 80GB HBM3) in the baseline, now fails on L4"
     assert [describe_change(shift) for shift in now.comparison.environment_changes] == ["GPU: H100 80GB HBM3 -> L4"]
-    assert [absence.reason for absence in now.comparison.absences] == ["its cell is no longer in the matrix"]
+    assert [absence.reason for absence in now.comparison.absences] == [
+        "the matrix no longer has its group on this target"
+    ]
 
 
 def test_images_and_packages_that_changed_are_listed_with_the_likeliest_first(tmp_path):
@@ -155,7 +157,9 @@ def test_a_nightly_groups_past_outlasts_the_reports_that_leave_it_out(tmp_path):
 
 def test_tests_of_a_cell_that_lost_its_gpu_no_longer_run(tmp_path):
     now = nights(tmp_path, *one_test("passed"), verdict(cells=[cell("hopper", "dcp", "unavailable")]))
-    assert [(each.test, each.reason) for each in now.comparison.absences] == [("t", "its cell is unavailable")]
+    assert [(each.test, each.reason) for each in now.comparison.absences] == [
+        ("t", "its group is unavailable on this target")
+    ]
 
 
 def test_what_only_seems_gone_is_not_reported(tmp_path):

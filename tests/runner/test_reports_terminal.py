@@ -76,9 +76,11 @@ def test_eight_targets_and_a_thousand_failures_fit(width):
     judged = verdicts.many_failures()
     text = summary(judged, width)
     lines = text.splitlines()
-    assert [line for line in lines[:-1] if len(line) > width and not re.search("test_big|report.json", line)] == []
+    assert [
+        line for line in lines[:-1] if len(line) > width and not re.search(r"test_big|report.json|^ +\|", line)
+    ] == []
     assert lines[-1] == "Failed: 1,000 of 2,200 tests on all 8 targets failed."
-    assert len(lines) < (90 if width >= 80 else 140)
+    assert len(lines) < (110 if width >= 80 else 160)
     assert {name for line in lines if line.startswith("group") for name in line.split()[1:]} == set(judged.targets)
     assert "500 failed (cuda-oom)" in text
     assert "and 493 more" in text
@@ -115,10 +117,32 @@ def test_assertions_in_different_places_are_different_failures():
         ("noise\n" * 50 + "ValueError: last", "ValueError: last"),
     ],
 )
-def test_the_excerpt_holds_the_line_at_fault(traceback, wanted):
-    text = summary(verdict([result("t.py::test", "failed", message="m", traceback=traceback)]))
+def test_among_many_failures_the_excerpt_holds_the_line_at_fault(traceback, wanted):
+    others = [result(f"t.py::test_{number}", "failed", message=verdicts.word(number)) for number in range(40)]
+    text = summary(verdict([result("t.py::test", "failed", message="m", traceback=traceback), *others]))
     assert wanted in text
     assert text.count("    | ") <= 8
+
+
+def test_one_failure_is_whole_up_to_a_limit_and_shown_once():
+    def shown(lines):
+        tried = (
+            attempt(message="m", output="[Captured stdout call]\n" + "".join(f"line {n}\n" for n in range(lines))),
+        )
+        targets = ("ada", "hopper", "cpu")
+        return summary(verdict([result("t", "failed", target=each, message="m", attempts=tried) for each in targets]))
+
+    assert re.findall(r"\| line (\d+)", shown(200)) == list(map(str, range(200)))
+    flood = shown(5000)
+    assert "more lines are in the log" in flood and "| line 4999" in flood and len(flood.splitlines()) < 280
+
+
+def test_the_audit_takes_a_line_for_each_kind_unless_it_decides_the_run():
+    findings = [Finding(FindingKind.NEVER_RAN, f"t.py::test_{n}", f"hopper: reason {n}") for n in range(900)]
+    assert "\nAudit\n  never-ran (900): ran on no target (t.py::test_0, ...)\n\n" in summary(
+        verdict(passes(1), audit=tuple(findings))
+    )
+    assert "reason 7" in summary(verdict(passes(1), audit=(*findings[:7], replace(findings[7], blocking=True))))
 
 
 def test_repeats_are_counted_without_crowded_attempts():

@@ -78,7 +78,7 @@ def _configured(root: Path, files: Sequence[str], folder: str, settings: PytestS
     workdir = None if folder == "." else folder
     if any(argument.option is None for argument in read_arguments(settings.addopts)):
         # `addopts` names the tests, and a group must give pytest something.
-        return {"tests": without_blanks({"workdir": workdir, "args": "-v"})}
+        return {"tests": without_blanks({"workdir": workdir, "args": "--no-header"})}
     if "--pyargs" in settings.addopts and settings.testpaths:
         args = shlex.join(["--pyargs", *settings.testpaths])
         return {"tests": without_blanks({"workdir": workdir, "args": args})}

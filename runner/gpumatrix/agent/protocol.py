@@ -38,6 +38,7 @@ TryOutcome = Literal["passed", "failed", "skipped", "xfailed", "crashed", "timeo
 Stage = Literal["proof", "setup", "turn", "sanitizer"]
 Role = Literal["forkserver", "collector", "worker", "controller"]
 TerminalSize = Sequence[int]  # columns and lines
+RaisedWarning = tuple[str, str, str]  # its category, its message, and the file and line
 Hit = Union[int, Sequence[int]]  # a line's number or, where branches are measured, the two numbers of a jump
 
 
@@ -59,6 +60,7 @@ class TryDetails(DeathEvidence, total=False):  # what does not apply is left out
     retire: bool  # its worker takes no further test
     will_retry: bool  # its worker waits for `retry`
     by_marker: bool  # a marker skipped it
+    xpassed: bool  # it passed, though a marker expects it to fail
     hidden_skip: bool  # it skipped in a child process
     ran_nothing: bool  # it is a command whose pytest ran no test
     unchecked: bool  # the sanitizer checked no kernel
@@ -68,6 +70,8 @@ class TryDetails(DeathEvidence, total=False):  # what does not apply is left out
     properties: list[tuple[str, str]]
     files: dict[str, str]  # its artifacts in base64, by name
     warnings: int  # only under `--max-warnings`
+    raised: list[RaisedWarning]
+    phases: dict[str, float]  # the seconds of setup, call and teardown; only under `--durations`
     recorded: str  # pytest's reports, packed for a controller
     setup: float  # the seconds that went to shared fixtures
     ended: float  # by the container's monotonic clock
@@ -123,6 +127,20 @@ class InstalledPackages(TypedDict):
 class WarningBudget(TypedDict):  # `--max-warnings`
     limit: int
     on_import: int
+
+
+class DisplayOptions(TypedDict):  # events/types.py explains them, in Display
+    verbosity: int
+    report_chars: str
+    fold_skipped: bool
+    summary: bool
+    warnings: bool
+    traceback: str
+    full_trace: bool
+    show_capture: str
+    durations: int | None
+    durations_min: float | None
+    colour: str
 
 
 class TranscriptEntry(TypedDict):  # a test's last try, for a controller
@@ -324,6 +342,8 @@ class CollectedMessage(TypedDict):
     coverage: NotRequired[CoverageOptions]
     covered: NotRequired[CoveragePiece | None]
     warnings: NotRequired[WarningBudget]
+    display: NotRequired[DisplayOptions]
+    raised: NotRequired[list[RaisedWarning]]  # as pytest started and collected
 
 
 class BrokenMessage(TypedDict):  # pytest cannot start, or its controller died

@@ -55,12 +55,13 @@ class Causes:
         finding = self._in_failure(errors, output, nested=False) or (_by_last_retry(output) if timed_out else None)
         return Explanation(finding.cause, finding.evidence) if finding else None
 
-    def advice(self, cause: str) -> str:
+    def advice(self, cause: str) -> tuple[str, str]:
+        """Its text, and the form of the command that goes with it, if one does."""
         for own in self._extra:
             if own.cause == cause and own.advice:
-                return " ".join(own.advice.split())
+                return " ".join(own.advice.split()), ""
         known = built_in().causes.get(cause)
-        return known.advice if known else ""
+        return (known.advice, known.command) if known else ("", "")
 
     def is_transient(self, cause: str | None) -> bool:
         if cause is None:

@@ -106,6 +106,7 @@ def _rarest(needs: list[_Choice]) -> _Choice:
 class Cause:
     advice: str
     transient: bool = False
+    command: str = ""
 
 
 @dataclass(frozen=True)

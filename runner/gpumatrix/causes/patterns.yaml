@@ -1,20 +1,31 @@
 # Patterns are regular expressions for one lower-cased line. Every repeat is bounded, which keeps matching linear.
 # An alternative is tried only on text that holds its plain words, so give each one a distinctive word.
 
+# A command follows `gpumatrix`, and is printed under its advice. {test} stands for the flags of the repro command,
+# {cell} for the same without the test, and {machine} for only those that choose the target and its image.
 causes:
   cuda-oom:
-    advice: Lower `workers`, mark the test `needs_gpu(memory=...)` or `needs_gpu(exclusive=True)`, or make it smaller.
+    advice: >-
+      If it passes when the group has one worker, mark it `needs_gpu(memory=...)` or `needs_gpu(exclusive=True)`. If
+      not, make it smaller.
+    command: run {cell} --workers 1
   wrong-arch:
     advice: Build the code for this GPU's compute capability, or mark the test `needs_gpu(capability=...)`.
   driver:
-    advice: Check `nvidia-smi` on the host, then update its driver or give this target an older `image.cuda`.
+    advice: Update the host's driver, or give this target an older `image.cuda`. `doctor` tells which it needs.
+    command: doctor {machine}
   cuda-fault:
-    advice: A kernel faulted; repeat the test with CUDA_LAUNCH_BLOCKING=1 or with the group's `sanitizer` set to memcheck.
+    advice: >-
+      A kernel faulted, perhaps before the line shown. CUDA_LAUNCH_BLOCKING=1 finds the line, and `sanitizer: memcheck`
+      in the group finds the access.
+    command: run {test} --env CUDA_LAUNCH_BLOCKING=1
   nccl:
-    advice: Look for the first rank that failed or fell behind, and repeat the test with NCCL_DEBUG=INFO.
+    advice: Look for the first rank that failed or fell behind. NCCL_DEBUG=INFO makes each rank say what it does.
+    command: run {test} --env NCCL_DEBUG=INFO
     transient: true
   shm:
-    advice: Free or enlarge /dev/shm, or use fewer `workers` or data loader processes.
+    advice: See how much room /dev/shm has. Then free or enlarge it, or use fewer `workers` or data loader processes.
+    command: shell {cell} -- df -h /dev/shm
   network:
     advice: Check this machine's connection, or keep the download in one of the matrix's `caches`.
     transient: true
@@ -24,12 +35,15 @@ causes:
     advice: Bind port 0 and let the system choose, since tests that run side by side cannot share a fixed port.
     transient: true
   disk-full:
-    advice: Free disk space or quota where the test writes (caches, temporary files, the engine's storage).
+    advice: See which disk is full, and free space or quota there (caches, temporary files, the engine's storage).
+    command: shell {cell} -- df -h
   gpu-lost:
-    advice: Check `nvidia-smi` and the Xid lines in `dmesg` on the host; the GPU may need a reset or repair.
+    advice: See whether the GPU is back. If not, `dmesg` on the host has its Xid lines, and it may need a reset or repair.
+    command: doctor {machine}
     transient: true
   host-oom:
-    advice: The machine or container ran out of RAM; lower `workers`, or give it more memory.
+    advice: The machine or container ran out of RAM. If one worker fits, lower `workers`; if not, give it more memory.
+    command: run {cell} --workers 1
   sanitizer:
     advice: Fix the kernel that is named; the test's log has the whole report. Build with -lineinfo to get its line.
   collection:

@@ -173,6 +173,7 @@ class AdviceEvent(Event, tag="advice"):
 
     cause: Unmasked[str]
     text: str
+    command: Unmasked[str] = ""  # causes/patterns.yaml has its form
 
 
 class RunProblemEvent(Event, tag="problem"):
@@ -238,6 +239,22 @@ class WarningLimit(Struct):
     on_import: Count  # the warnings that collection gave
 
 
+class Display(Struct, frozen=True, omit_defaults=True):
+    """pytest's options for its terminal, which the summary obeys."""
+
+    verbosity: int = 0
+    report_chars: Unmasked[str] = ""  # -r, with a and A spelled out; empty unless it was given
+    fold_skipped: bool = True
+    summary: bool = True
+    warnings: bool = True
+    traceback: Unmasked[str] = "auto"  # --tb
+    full_trace: bool = False
+    show_capture: Unmasked[str] = "all"
+    durations: int | None = None
+    durations_min: float | None = None
+    colour: Unmasked[str] = "auto"
+
+
 class PlanEvent(CellEvent, tag="plan", kw_only=True):
     """All of its tests, those of other shards too. Later events name a test by its place here."""
 
@@ -249,6 +266,7 @@ class PlanEvent(CellEvent, tag="plan", kw_only=True):
     deselected: list[str]
     by_value: list[str] = []  # the functions whose ids may go to other values next time
     max_warnings: list[WarningLimit] = []
+    display: Display = Display()
     coverage: Unmasked[Any] = None  # a list of options; coverage/ checks them, so that damage here loses no result
 
 
@@ -275,6 +293,16 @@ class GpuUseEvent(CellEvent, tag="gpu_use"):
     cuda: Unmasked[dict[str, str]] = {}  # likewise, and for libcudart and libnvrtc: its CUDA's major.minor, or major
 
 
+class WarningEvent(CellEvent, tag="warning"):
+    """A kind of warning; before the first attempt that raised it."""
+
+    key: Unmasked[str]
+    category: str
+    message: str
+    place: str  # the file and line
+    on_import: bool = False  # pytest's start or its collection raised it
+
+
 class Attempt(CellEvent, tag="attempt", gc=False):
     """One try of one test. Its `time` is when it ended."""
 
@@ -285,7 +313,7 @@ class Attempt(CellEvent, tag="attempt", gc=False):
     cause: Unmasked[str | None] = None
     message: str | None = None
     traceback: str | None = None
-    output: str | None = None  # head and tail, kept for red attempts only
+    output: str | None = None  # head and tail, kept only for red attempts, and under -rP
     remark: str | None = None  # such as that it passes alone
     log: Unmasked[str | None] = None  # the per-test log, relative to the report's folder; named for the masked id
     files: Unmasked[tuple[str, ...]] = ()  # what the test wrote for keeping, likewise
@@ -298,7 +326,10 @@ class Attempt(CellEvent, tag="attempt", gc=False):
     inherited_peak: bool = False  # its worker's previous test had the same, and may have left it behind; never stored
     peak_ram_mib: Count | None = None
     warnings: Count = 0  # counted only under --max-warnings
+    warned: Unmasked[tuple[str, ...]] = ()  # the keys of the warnings that it raised
+    phases: Unmasked[dict[str, Seconds] | None] = None  # setup, call and teardown; only under --durations
     used_gpu: bool = False
+    xpassed: bool = False  # it passed, though a marker expects it to fail
     hidden_skip: bool = False  # a forked child skipped, and pytest saw a pass
     ran_nothing: bool = False  # a command that ran pytest, which found no test
     unchecked: bool = False  # it ran under a sanitizer, which checked no kernel of it

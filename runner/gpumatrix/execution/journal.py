@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
 import itertools
 import re
@@ -10,14 +11,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gpumatrix.agent.clipping import clip
-from gpumatrix.agent.protocol import CoveragePiece
+from gpumatrix.agent.protocol import CoveragePiece, RaisedWarning
 from gpumatrix.causes.classify import Causes
 from gpumatrix.coverage.pieces import Packer
 from gpumatrix.events import types as events
 from gpumatrix.events.log import EventLog, writing
 from gpumatrix.events.secrets import Masker
-from gpumatrix.events.types import RED, Attempt, PlannedTest
+from gpumatrix.events.types import PASSES, RED, Attempt, Display, PlannedTest
 from gpumatrix.execution.jobs import entry_names
+from gpumatrix.execution.warning_kinds import WarningKinds
 from gpumatrix.output.folder import LOGS
 from gpumatrix.planning.collected import Test
 from gpumatrix.planning.selection import CellKey, Choice
@@ -28,6 +30,7 @@ from gpumatrix.scheduling.ports import CollectionSummary
 
 # The per-test log has more. These keep the memory of a run with thousands of failures flat.
 _MESSAGE_LIMIT, _TRACEBACK_LIMIT, _OUTPUT_LIMIT = 4096, 8192, 4096
+_ROOM = 1 << 20  # characters: the first attempts are kept whole, for the summary to show
 
 
 class FileJournal:
@@ -38,6 +41,9 @@ class FileJournal:
         self._cells = {choice.key: (number, choice, choice.label) for number, choice in enumerate(choices)}
         self._advised: set[str] = set()
         self._packers: dict[CellKey, Packer] = {}
+        self._displays = dict.fromkeys(self._cells, Display())
+        self._warnings = {cell: WarningKinds(masker.text, functools.partial(self.add, cell)) for cell in self._cells}
+        self._room = _ROOM
         self.patterns: set[str] = set()  # what the suites call a test file
         self.junit: dict[str, set[CellKey]] = {}  # where pytest was told to write its own, and by which cells
 
@@ -81,8 +87,11 @@ class FileJournal:
             by_value=sorted({test.function for test in plan.tests if test.family}),
             max_warnings=found.max_warnings,
             coverage=found.coverage or None,
+            display=found.display,
         )
         self.add(cell, event)
+        self._displays[cell] = found.display
+        self._warnings[cell].add(found.raised, on_import=True)
         self._progress.cell_started(label, to_run)
 
     def add_cases(self, cell: CellKey, new: Sequence[Test], shard: int, gone: Sequence[int], growth: int) -> None:
@@ -91,27 +100,37 @@ class FileJournal:
         self.add(cell, events.CasesEvent(entries, _planned(entries, new, [shard] * len(new)), list(gone)))
         self._progress.cell_grew(label, growth)
 
+    def add_warnings(self, cell: CellKey, raised: Sequence[RaisedWarning]) -> tuple[str, ...]:
+        return self._warnings[cell].add(raised)
+
     def test_started(self, cell: CellKey, worker: int, test: Test) -> None:
         self._progress.test_started(self._cells[cell][2], worker, self._masker.text(test.id))
 
     def add_attempt(self, cell: CellKey, test: Test, attempt: Attempt, final: bool, files: Mapping[str, str]) -> None:
         """`files` are those that the test kept, in base64 by name."""
         attempt.cell, choice, label = self._cells[cell]
-        name, is_red = self._masker.text(test.id), attempt.outcome in RED
+        name, is_red, display = self._masker.text(test.id), attempt.outcome in RED, self._displays[cell]
         if is_red or attempt.output or attempt.message or attempt.traceback:
             attempt = self._masker.data(attempt)  # before a cut can fall inside a secret
             if is_red or attempt.output:
                 attempt.log = self._write_log(_stem(choice, test.entry, name), name, attempt)
-            attempt.message = attempt.message and clip(attempt.message, _MESSAGE_LIMIT)
-            attempt.traceback = attempt.traceback and clip(attempt.traceback, _TRACEBACK_LIMIT)
-            attempt.output = clip(attempt.output, _OUTPUT_LIMIT) if is_red and attempt.output else None
+            self._cut(attempt, keep_output=is_red or ("P" in display.report_chars and attempt.outcome in PASSES))
         if files:
             attempt.files = tuple(self._write_files(_stem(choice, test.entry, name), files))
         if attempt.cause is not None and attempt.cause not in self._advised:
             self._advised.add(attempt.cause)
-            self._log.add(events.AdviceEvent(attempt.cause, self._causes.advice(attempt.cause)))
+            self._log.add(events.AdviceEvent(attempt.cause, *self._causes.advice(attempt.cause)))
         self._log.add(attempt)
-        self._progress.test_finished(label, attempt.worker, name, attempt.outcome, final)
+        note = f"{'XPASS ' * attempt.xpassed}{attempt.message or ''}" if display.verbosity > 0 else None
+        self._progress.test_finished(label, attempt.worker, name, attempt.outcome, final, note)
+
+    def _cut(self, attempt: Attempt, *, keep_output: bool) -> None:
+        attempt.message = attempt.message and clip(attempt.message, _MESSAGE_LIMIT)
+        attempt.output = attempt.output if keep_output else None
+        self._room -= len(attempt.traceback or "") + len(attempt.output or "")
+        if self._room < 0:
+            attempt.traceback = attempt.traceback and clip(attempt.traceback, _TRACEBACK_LIMIT)
+            attempt.output = attempt.output and clip(attempt.output, _OUTPUT_LIMIT)
 
     def _write_log(self, stem: str, name: str, attempt: Attempt) -> str:
         """One file for each test, with its attempts in turn."""

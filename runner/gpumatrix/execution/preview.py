@@ -95,6 +95,9 @@ class _PlanJournal:
     def _never(self, *args: object, **kwargs: object) -> None:
         raise AssertionError("a plan runs no test")
 
+    def add_warnings(self, cell: CellKey, raised: object) -> tuple[str, ...]:
+        return ()
+
     add_cases = test_started = add_attempt = _never
 
 

@@ -115,7 +115,9 @@ def _parts_with_coverage(verdict: Verdict, runs: Sequence[Run]) -> list[RunPart]
 
 def _publish(verdict: Verdict, out: Path, junit: JunitFiles, root: Path | None) -> None:
     stream = SafeStream(sys.stdout)
-    summary = render_summary(verdict, width=stream.size()[0], colour=wants_colour(sys.stdout, os.environ), out=out)
+    asked = {display.colour for display in verdict.displays.values()} - {"auto"}
+    colour = asked == {"yes"} if asked else wants_colour(sys.stdout, os.environ)
+    summary = render_summary(verdict, width=stream.size()[0], colour=colour, out=out)
     path = out
     try:
         # A test, or a plugin, may have written one of that name since the folder was claimed.

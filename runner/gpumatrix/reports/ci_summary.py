@@ -71,6 +71,7 @@ def _annotations(verdict: Verdict, folder: str) -> Iterator[str]:
         others = f" and {plural(len(group) - 1, 'other')}" if len(group) > 1 else ""
         advice = verdict.advice.get(cause or "")
         lines = [f"{first.test}{others}", shorten(message or "", 1000), result_details(first), advice or ""]
+        lines.append(pasteable(first.advice_command or ""))
         title = " ".join(filter(None, (kind, cause and f"({cause})", pattern or f"on {first.target}")))
         yield _error([*lines, pasteable(first.repro)], **_place(first, folder), title=title)
 

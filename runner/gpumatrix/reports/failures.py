@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from gpumatrix.events.types import NOT_RUN, RED, Attempt
+from gpumatrix.events.types import NOT_RUN, RED, Attempt, Display
 from gpumatrix.reports.escaping import readable, shorten
 from gpumatrix.reports.wording import gpu_names, has_change, listing
 from gpumatrix.verdict.model import ChangeKind, Result, Verdict
@@ -19,6 +20,10 @@ _NUMBER = re.compile(r"0x[0-9a-fA-F]+|GPU-[0-9a-f-]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+
 _FRAME = re.compile(r"^\S+\.py:\d+(?=:)", re.MULTILINE)
 _MESSAGE_LINES = 4
 _MESSAGE_LENGTH = 400
+_LONGEST_LINE = 1000
+_DUMP_LINES = 12  # beyond these, a stack dump has only pytest's own frames
+_DUMP = "(most recent call first):"
+_SECTION = re.compile(r"^\[((?:Captured )?(stdout|stderr|log)(?: setup| call| teardown)?)\]$", re.MULTILINE)
 _SANITIZER_MARK = "========="
 _SANITIZER_HEADING = f"{_SANITIZER_MARK} COMPUTE-SANITIZER"
 _HOST_STACK = re.compile(r" +(?:Saved host backtrace|Host Frame:)")
@@ -128,7 +133,7 @@ def first_lines(text: str | None) -> list[str]:
 def excerpt(text: str | None, count: int) -> list[str]:
     """The lines nearest to the fault: the last, but in a stack dump or a sanitizer's report the first."""
     lines = [line for line in _lines(text) if not line.startswith("_ _ _ _")]
-    dump = next((index for index, line in enumerate(lines) if line.endswith("(most recent call first):")), None)
+    dump = next((index for index, line in enumerate(lines) if line.endswith(_DUMP)), None)
     if lines and lines[0] == _SANITIZER_HEADING and lines[-1].startswith(_SANITIZER_MARK):
         findings = (line.removeprefix(_SANITIZER_MARK) for line in lines[1:])
         kept = [line for line in findings if line and not _HOST_STACK.match(line)][:count]
@@ -142,6 +147,45 @@ def excerpt(text: str | None, count: int) -> list[str]:
         dump = next((index for index, line in enumerate(lines) if line.startswith("Current thread")), dump)
         kept = lines[dump : dump + count]
     return textwrap.dedent("\n".join(shorten(line, 200) for line in kept)).splitlines()
+
+
+def quotation(attempt: Attempt, display: Display, count: int) -> list[str]:
+    """Its traceback and its output as pytest shows them, in at most `count` lines each."""
+    traceback = attempt.traceback or ""
+    if display.traceback == "no" and traceback:
+        return []
+    if display.traceback == "line" and _FRAME.match(last := traceback.rpartition("\n")[2]):
+        return _lines(last)
+    count = sys.maxsize if display.full_trace else count
+    # pytest strips the first line of its indent.
+    lines = _whole_lines("    " * traceback.startswith(("def ", "async def ", "@")) + traceback)
+    if not display.full_trace and (_DUMP in traceback or traceback.startswith(_SANITIZER_HEADING)):
+        lines = excerpt(traceback, min(count, _DUMP_LINES))
+    elif len(lines) > count:
+        lines = excerpt(traceback, count) if count <= 2 * _DUMP_LINES else _without_middle(lines, count)
+    output = _captured(attempt.output or "", display.show_capture)
+    return lines + _without_middle(output, count)
+
+
+def _captured(output: str, wanted: str) -> list[str]:
+    first, *parts = _SECTION.split(output)
+    lines = _whole_lines(first) if wanted != "no" else []
+    for title, stream, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+        if wanted in ("all", stream):
+            lines += [f"----- {title} -----", *_whole_lines(text)]
+    return lines
+
+
+def _without_middle(lines: list[str], count: int) -> list[str]:
+    if len(lines) <= count:
+        return lines
+    head = max(1, count // 4)
+    return [*lines[:head], f"... {len(lines) - count + 1:,} more lines are in the log ...", *lines[head - count + 1 :]]
+
+
+def _whole_lines(text: str) -> list[str]:
+    lines = readable(text).expandtabs(4).strip("\n").split("\n") if text.strip() else []
+    return [shorten(line.rstrip(), _LONGEST_LINE) for line in lines]
 
 
 def _lines(text: str | None) -> list[str]:

@@ -106,6 +106,7 @@ def _head(verdict: Verdict, origin: float, groups: Sequence[Sequence[Result]]) -
         "signatures": list(_signatures(groups, verdict)),
         "audit": verdict.audit,
         "waivers": verdict.waivers,
+        "warnings": verdict.warnings,
         "baseline": _baseline(verdict),
         "coverage": verdict.coverage,
     }
@@ -212,6 +213,7 @@ class Columns:
             "message": self._quote(message, _SHORT_MESSAGE),
             "story": self._texts[wording.result_details(result) or None],
             "waiver": self._texts[result.waiver],
+            "advised": self._texts[result.advice_command and pasteable(result.advice_command)],
             "changes": result.change and result.change.kinds,
             "tries": failures.has_notable_attempts(result) and [self._attempt(attempt) for attempt in result.attempts],
         }

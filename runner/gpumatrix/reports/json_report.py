@@ -89,6 +89,7 @@ class ResultRecord(Struct, omit_defaults=True, gc=False):
     repro: str
     setup_seconds: float | None = None  # of its duration, what went into fixtures that tests share
     waiver: str | None = None  # the waiver's reason
+    advice_command: str | None = None  # what its cause's advice says to run
     past: model.Past | None = None  # present with a baseline
     change: ChangeRecord | None = None
     tries: list[TryRecord] | None = None  # present if one was red or has a log, files or a remark, or there are several
@@ -151,6 +152,7 @@ class ReportLists(Struct, omit_defaults=True):
     audit: Iterable[FindingRecord]
     waivers: Iterable[model.WaiverUse]
     history: Iterable[StoredSession]  # what `--history` plans by
+    warnings: Iterable[model.WarningKind] | None = None  # present if there were any
     no_longer_run: Iterable[model.AbsentTest] | None = None
     carried_cells: Iterable[model.CellEnvironment] | None = None  # what a cell that did not run here last ran on
     carried_results: Iterable[CarriedRecord] | None = None
@@ -197,6 +199,7 @@ def _lists(verdict: model.Verdict) -> ReportLists:
         (msgspec.convert(finding, FindingRecord, from_attributes=True) for finding in verdict.audit),
         verdict.waivers,
         verdict.history,
+        verdict.warnings or None,
     )
     if comparison := verdict.comparison:
         lists.no_longer_run, lists.carried_cells = comparison.absences, comparison.carried_cells
@@ -222,6 +225,7 @@ def _result(result: model.Result) -> ResultRecord:
         result.repro,
         result.setup_seconds or None,
         result.waiver,
+        result.advice_command,
         result.past,
         result.change and _change(result.change),
         [_try(attempt) for attempt in result.attempts] if has_notable_attempts(result) else None,

@@ -193,6 +193,7 @@ def _children(result: Result, advice: Mapping[str, str], quote: _Quotes) -> str:
             details,
             quote((shown.traceback if shown else None) or result.message),
             quote(f"Advice: {advice[result.cause]}") if result.cause and result.cause in advice else None,
+            result.advice_command and _text(f"Try: {pasteable(result.advice_command)}"),
             _text(f"Log: {shown.log}") if shown and shown.log else None,
             *(quote(f"File: {file}") for file in (shown.files if shown else ())),
             result.repro and _text(f"Repro: {pasteable(result.repro)}"),

@@ -14,7 +14,7 @@ from gpumatrix.verdict.model import CellStatus, Verdict
 
 MAX_BYTES = 65_000  # a GitHub comment holds 65,536 characters; job summaries and annotations hold 1 MiB
 
-_LIMITS = Limits(items=30, tests=50, examples=5, tracebacks=10, excerpt_lines=20)
+_LIMITS = Limits(items=30, tests=50, examples=5, tracebacks=10, excerpt_lines=20, quoted_lines=200)
 _LONGEST_REPRO = 2000
 _CUT = "\n\n_Cut to fit. The rest is in `report.json`._\n"
 _MARKS = {
@@ -86,6 +86,8 @@ def _item(item: Item) -> Iterator[str]:
         yield (f"\n{head}\n" if head else "") + _fence(item.message)
     if item.advice:
         yield f"\nAdvice: {_prose(item.advice)}\n"
+    if item.command and len(item.command) <= _LONGEST_REPRO:
+        yield _fence([pasteable(item.command)], "sh")
     if item.excerpt:
         yield f"\n<details><summary>Details</summary>\n{_fence(item.excerpt)}\n</details>\n"
     for index, mention in enumerate(item.tests):

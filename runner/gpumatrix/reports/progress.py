@@ -277,14 +277,20 @@ class Progress:
             if cell := self._cells.get(label):
                 cell.running[worker] = (self._clock(), test)
 
-    def test_finished(self, label: str, worker: int, test: str, outcome: Outcome, final: bool) -> None:
+    def test_finished(
+        self, label: str, worker: int, test: str, outcome: Outcome, final: bool, note: str | None = None
+    ) -> None:
+        """With a note, as under -v, the test gets a line whatever its outcome."""
         with self._lock:
             if cell := self._cells.get(label):
                 cell.running.pop(worker, None)
                 if final:
                     cell.counts[outcome] += 1
                 if outcome in RED:
-                    self._print_red(cell, test, outcome, final)
+                    self._print_red(cell, test, outcome, final, capped=note is None)
+                elif note is not None:
+                    line = f"[{cell.label}] {outcome.value.upper()} {one_line(test)}"
+                    self._display.print(f"{line} ({one_line(note, 100)})" if note else line)
 
     def cell_finished(self, label: str, seconds: float) -> None:
         with self._lock:
@@ -301,9 +307,9 @@ class Progress:
                 self._shown = now
                 self._display.show(list(self._cells.values()), self._build, now)
 
-    def _print_red(self, cell: CellProgress, test: str, outcome: Outcome, final: bool) -> None:
+    def _print_red(self, cell: CellProgress, test: str, outcome: Outcome, final: bool, *, capped: bool) -> None:
         # Retries have a cap of their own, so that they cannot crowd out real failures.
-        cell.red_lines[final] += 1
+        cell.red_lines[final] += capped
         if cell.red_lines[final] <= RED_LINES_PER_CELL:
             word, tone = (outcome.value.upper(), Tone.BAD) if final else (f"{outcome.value}, will retry:", Tone.WARNING)
             self._display.print(f"[{cell.label}] {word} {one_line(test)}", tone)

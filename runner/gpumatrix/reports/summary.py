@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from gpumatrix.events.types import RED, Outcome
+from gpumatrix.events.types import RED, Display, Outcome
 from gpumatrix.reports.escaping import one_line
 from gpumatrix.reports.failures import (
     excerpt,
@@ -17,6 +18,7 @@ from gpumatrix.reports.failures import (
     grouped,
     is_old,
     largest_first,
+    quotation,
     shown_attempt,
     signature,
     where_they_fail,
@@ -41,14 +43,25 @@ from gpumatrix.verdict.model import (
     Coverage,
     EarlierResult,
     Finding,
+    FindingKind,
     Result,
     Verdict,
+    WarningKind,
 )
 
 T = TypeVar("T")
 
 _NOT_STARTED = (CellStatus.UNAVAILABLE, CellStatus.DESELECTED)
 _CELL_ORDER = (CellStatus.FAILED, CellStatus.INCOMPLETE, CellStatus.PASSED, *_NOT_STARTED)
+_MEANINGS = {
+    FindingKind.NEVER_RAN: "ran on no target",
+    FindingKind.NO_GROUP: "no group runs all of these",
+    FindingKind.NO_GPU_USE: "no test touched the GPU",
+    FindingKind.OTHER_CUDA: "loaded another CUDA version than is stated",
+    FindingKind.HIDDEN_SKIP: "skipped, and pytest saw a pass",
+    FindingKind.STALE_WAIVER: "expired, or no longer needed",
+    FindingKind.LEAK: "left a process running",
+}
 _NOTABLE = RED | {Outcome.FLAKY, Outcome.WAIVED, Outcome.MISSING}
 _GAINS: dict[ChangeKind, Callable[[Result, EarlierResult], float]] = {
     ChangeKind.FIXED: lambda result, before: 0,
@@ -64,8 +77,9 @@ class Limits:
     items: int  # in a section
     tests: int  # a section with no more tests than this names them all
     examples: int  # the tests that an item names otherwise
-    tracebacks: int  # they are quoted if there are no more kinds of failure than this
-    excerpt_lines: int
+    tracebacks: int  # the kinds of failure that are quoted, where `quoted_lines` is too little for all
+    excerpt_lines: int  # the least for each
+    quoted_lines: int  # shared by all kinds of failure for their tracebacks, and again for their output
 
 
 @dataclass(frozen=True)
@@ -90,6 +104,7 @@ class Item:
     message: Sequence[str] = ()
     excerpt: Sequence[str] = ()
     advice: str | None = None
+    command: str | None = None  # what the advice says to run
     tests: Sequence[Mention] = ()
     more_tests: int = 0
 
@@ -102,7 +117,10 @@ class Section:
 
 
 def summary_sections(verdict: Verdict, limits: Limits) -> list[Section]:
-    notable = [result for result in verdict.results if result.outcome in _NOTABLE]
+    displays = verdict.displays
+    hidden = {cell for cell, display in displays.items() if not display.summary}
+    notable = [r for r in verdict.results if r.outcome in _NOTABLE and (r.target, r.group) not in hidden]
+    hidden |= {cell for cell, display in displays.items() if not display.warnings}
     red, flaky, waived, missing = (
         [result for result in notable if result.outcome in outcomes]
         for outcomes in (RED, {Outcome.FLAKY}, {Outcome.WAIVED}, {Outcome.MISSING})
@@ -110,7 +128,9 @@ def summary_sections(verdict: Verdict, limits: Limits) -> list[Section]:
     groups = failure_groups(red)
     new, old = ([group for group in groups if is_old(group[0]) is wanted] for wanted in (False, True))
     advice = dict(verdict.advice)
-    shorter = replace(limits, items=limits.items // 2, tests=limits.tests // 2, examples=1, tracebacks=0)
+    shorter = replace(
+        limits, items=limits.items // 2, tests=limits.tests // 2, examples=1, tracebacks=0, quoted_lines=0
+    )
     title = CHANGE_TITLES[ChangeKind.NEW_FAILURE] if verdict.comparison else "Failures"
     sections = [
         _failures(title, new, verdict, advice, limits),
@@ -122,11 +142,17 @@ def summary_sections(verdict: Verdict, limits: Limits) -> list[Section]:
         _waived(waived, limits),
         _missing(missing, limits),
         *_cells(verdict, limits),
-        _audit(verdict.audit, limits),
+        _warnings([kind for kind in verdict.warnings if not hidden.issuperset(kind.cells)], limits),
+        _audit(verdict.audit, limits, in_full=verbosity(verdict) > 0),
         _coverage(verdict.coverage),
         _problems([p for p in verdict.problems if not verdict.coverage or p != verdict.coverage.summary], limits),
     ]
     return [section for section in sections if section.items]
+
+
+def verbosity(verdict: Verdict) -> int:
+    """Negative only if every cell is quiet."""
+    return max((display.verbosity for display in verdict.displays.values()), default=0)
 
 
 def _failures(
@@ -134,6 +160,11 @@ def _failures(
 ) -> Section:
     """Removes from `advice` what it shows, so that each cause's advice appears once."""
     places = iter(where_they_fail(groups[: max(limits.items, limits.tests)], verdict))
+    displays = verdict.displays
+    if 0 < len(groups) * limits.excerpt_lines <= limits.quoted_lines:
+        lengths = itertools.repeat(limits.quoted_lines // len(groups), len(groups))
+    else:
+        lengths = itertools.repeat(limits.excerpt_lines, limits.tracebacks)
 
     def mention(result: Result) -> Mention:
         failed = len(failed_attempts(result))
@@ -142,15 +173,21 @@ def _failures(
 
     def item(group: Sequence[Result], named: Sequence[Result]) -> Item:
         cause, message = explanation(group[0])
-        attempt = shown_attempt(group[0])
-        quoted = (attempt.traceback or attempt.output) if attempt and len(groups) <= limits.tracebacks else None
+        attempt, length = shown_attempt(group[0]), next(lengths, 0)
+        display = displays.get((group[0].target, group[0].group), Display())
+        quoted = quotation(attempt, display, length) if attempt and length else []
+        said = first_lines(message)
+        if said[1:] and any(said[1].removesuffix(" ...").strip() in line for line in quoted):
+            del said[1:]
+        advised = advice.pop(cause, None) if cause else None
         return Item(
             _label(group, cause),
             Tone.BAD,
             next(places) or ("on " + listing(result.target for result in group) if len(named) < len(group) else ""),
-            first_lines(message),
-            excerpt(quoted, limits.excerpt_lines),
-            advice.pop(cause, None) if cause else None,
+            said,
+            quoted,
+            advised,
+            group[0].advice_command if advised else None,
             [mention(result) for result in named],
         )
 
@@ -256,12 +293,24 @@ def _cells(verdict: Verdict, limits: Limits) -> list[Section]:
         return Section(title, items, len(alike) - len(items))
 
     return [
-        section("Cell details", [cells for cells in groups if cells[0].status not in _NOT_STARTED]),
-        section("Not run", [cells for cells in groups if cells[0].status in _NOT_STARTED]),
+        section("Details", [cells for cells in groups if cells[0].status not in _NOT_STARTED]),
+        section("Not run", [cells for cells in groups if cells[0].status in _NOT_STARTED and verbosity(verdict) >= 0]),
     ]
 
 
-def _audit(findings: Sequence[Finding], limits: Limits) -> Section:
+def _warnings(kinds: Sequence[WarningKind], limits: Limits) -> Section:
+    def item(kind: WarningKind) -> Item:
+        when = f"in {plural(kind.tests, 'test')}" if kind.tests else "while collecting"
+        text = ": ".join(filter(None, (kind.place, kind.category, kind.message.strip().partition("\n")[0])))
+        named = [Mention(test) for test in kind.examples[:1] if test.partition("::")[0] not in kind.place]
+        return Item(when, Tone.WARNING, f"on {listing(kind.targets)}", [one_line(text)], tests=named)
+
+    return Section("Warnings", [item(kind) for kind in kinds[: limits.items]], max(0, len(kinds) - limits.items))
+
+
+def _audit(findings: Sequence[Finding], limits: Limits, *, in_full: bool) -> Section:
+    """What does not decide the run takes one line for each kind, so that the table stays on the screen."""
+
     def item(group: Sequence[Finding], named: Sequence[Finding]) -> Item:
         first = group[0]
         label = first.kind.value + (f" ({len(group):,})" if len(group) > 1 else "")
@@ -275,15 +324,18 @@ def _audit(findings: Sequence[Finding], limits: Limits) -> Section:
     def reason(finding: Finding) -> Hashable:
         return finding.kind, finding.detail, finding.blocking
 
-    # Most machines lack some target, and what follows from that must not push the table off the screen.
-    expected = [finding for finding in findings if finding.expected]
-    folded = len(expected) > limits.tests // 2
-    groups = largest_first((finding for finding in findings if not (folded and finding.expected)), reason)
+    def count(alike: Sequence[Finding]) -> Item:
+        example = alike[0].test or f"{alike[0].target}/{alike[0].group}"
+        text = f"{_MEANINGS[alike[0].kind]} ({one_line(example, 100)}, ...)"
+        return Item(f"{alike[0].kind.value} ({len(alike):,})", Tone.WARNING, message=[text])
+
+    kinds = grouped((finding for finding in findings if not finding.blocking), lambda finding: finding.kind)
+    counted = [alike for alike in kinds if len(alike) > limits.examples and not in_full]
+    folded = {alike[0].kind for alike in counted}
+    groups = largest_first((finding for finding in findings if finding.blocking or finding.kind not in folded), reason)
     groups.sort(key=lambda group: not group[0].blocking)
     section = _bounded("Audit", groups, item, replace(limits, tests=limits.tests // 2))
-    rest = largest_first(expected, reason) if folded else []
-    counted = [item(group, ()) for group in rest[: limits.items // 2]]
-    return Section("Audit", [*section.items, *counted], section.more_items + len(rest) - len(counted))
+    return replace(section, items=[*section.items, *map(count, counted)])
 
 
 def _coverage(coverage: Coverage | None) -> Section:

@@ -7,23 +7,32 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpumatrix.events.types import Outcome
 from gpumatrix.reports.escaping import one_line, openable, pasteable, plain
 from gpumatrix.reports.files import PAGE
 from gpumatrix.reports.grid import render_grid
-from gpumatrix.reports.summary import Item, Limits, Mention, Section, summary_sections
+from gpumatrix.reports.listings import listings
+from gpumatrix.reports.summary import Item, Limits, Mention, Section, summary_sections, verbosity
 from gpumatrix.reports.wording import Tone, describe_run, paint, verdict_sentence
 from gpumatrix.verdict.model import RunStatus, Verdict
 
-_LIMITS = Limits(items=8, tests=20, examples=2, tracebacks=3, excerpt_lines=8)
+_LIMITS = Limits(items=8, tests=20, examples=2, tracebacks=3, excerpt_lines=8, quoted_lines=240)
 _NARROWEST = 40
+_UNFIT = "An unfit test did not run: its marker asks for more or other GPUs than the target has here."
 _VERDICT_TONES = {RunStatus.PASSED: Tone.GOOD, RunStatus.FAILED: Tone.BAD, RunStatus.INCOMPLETE: Tone.WARNING}
 
 
 def render_summary(verdict: Verdict, *, width: int, colour: bool, out: Path | None = None) -> str:
-    """Inert text with no final newline. `out` is the report folder, in which logs lie."""
+    """Inert text with no final newline. `out` is the report folder, in which logs lie; the page has none."""
     layout = _Layout(max(width, _NARROWEST), colour, out)
-    blocks = [render_grid(verdict, width=layout.width, colour=colour)]
+    blocks = []
+    if verbosity(verdict) >= 0 or sum(bool(cell.counts) for cell in verdict.cells) != 1:  # or the last line says it
+        has_unfit = any(Outcome.UNFIT in cell.counts for cell in verdict.cells)
+        blocks += [render_grid(verdict, width=layout.width, colour=colour)]
+        blocks += ["\n".join(layout.wrapped(_UNFIT, ""))] if has_unfit else []
     blocks += ["\n".join(layout.section(section)) for section in summary_sections(verdict, _LIMITS)]
+    for title, lines in listings(verdict).items() if out else ():
+        blocks.append("\n".join([layout.line(title, Tone.STRONG), *(layout.line(f"  {line}") for line in lines)]))
     closing = [
         one_line(f"Baseline: {describe_run(verdict.comparison.baseline)}") if verdict.comparison else "",
         layout.line(f"Report: {openable(out / PAGE)}") if out else "",
@@ -71,10 +80,11 @@ class _Layout:
         for line in message:
             yield from self.wrapped(line, indent, None if head else "    ")
         for line in item.excerpt:
-            quoted = f"{indent}| {line}"
-            yield self.line(quoted if len(quoted) <= self.width else quoted[: self.width - 3] + "...", Tone.QUIET)
+            yield self.line(f"{indent}| {line}".rstrip(), Tone.BAD if line.startswith("E ") else None)
         if item.advice:
             yield from self.wrapped(f"Advice: {one_line(item.advice, 1000)}", indent)
+        if item.command:
+            yield self.line(f"{indent}  {pasteable(item.command)}", Tone.STRONG)
         for mention in item.tests:
             yield from self.mention(mention, indent)
         if item.more_tests:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from gpumatrix.agent.protocol import CoverageOptions, CoveragePiece, FromHost, TerminalSize, ToHost
+from gpumatrix.agent.protocol import CoverageOptions, CoveragePiece, FromHost, RaisedWarning, TerminalSize, ToHost
 from gpumatrix.causes.classify import Causes
-from gpumatrix.events.types import Attempt, CellEvent, WarningLimit
+from gpumatrix.events.types import Attempt, CellEvent, Display, WarningLimit
 from gpumatrix.hardware.gpus import Gpu, Usage
 from gpumatrix.history import SessionHistory
 from gpumatrix.matrix.model import Target
@@ -111,6 +111,8 @@ class CollectionSummary(NamedTuple):
     junit: list[str]  # where pytest was told to write its own
     coverage: list[CoverageOptions]  # for each entry that measures
     max_warnings: list[WarningLimit]
+    display: Display
+    raised: list[RaisedWarning]
 
 
 class Journal(Protocol):
@@ -125,6 +127,8 @@ class Journal(Protocol):
     def add_plan(self, cell: CellKey, plan: Plan, to_run: int, found: CollectionSummary) -> None: ...
 
     def add_cases(self, cell: CellKey, new: Sequence[Test], shard: int, gone: Sequence[int], growth: int) -> None: ...
+
+    def add_warnings(self, cell: CellKey, raised: Sequence[RaisedWarning]) -> tuple[str, ...]: ...
 
     def test_started(self, cell: CellKey, worker: int, test: Test) -> None: ...
 

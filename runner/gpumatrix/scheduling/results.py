@@ -96,6 +96,8 @@ class Results:
         job, test = self._job, self._tests[attempt.test]
         if job.stops_early and final and attempt.outcome in RED and not job.is_waived(test.id):
             self.failures += 1
+        if "raised" in result:
+            attempt.warned = self._world.journal.add_warnings(job.choice.key, result["raised"])
         self._world.journal.add_attempt(job.choice.key, test, attempt, final, result.get("files", {}))
 
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 
+import msgspec
+
 from gpumatrix.agent import protocol
 from gpumatrix.agent.node_ids import in_both
 from gpumatrix.errors import UsageError
-from gpumatrix.events.types import WarningLimit
+from gpumatrix.events.types import Display, WarningLimit
 from gpumatrix.planning.collected import Test, from_collection, from_commands, stabilise
 from gpumatrix.planning.estimates import estimate
 from gpumatrix.planning.selection import Choice
@@ -111,6 +113,8 @@ class Sessions(ABC):
                 for entry, found in self._found.items()
                 if "warnings" in found
             ],
+            display=_display(found["display"] for found in each if "display" in found),
+            raised=[warning for found in each for warning in found.get("raised", ())],
         )
 
     def catalog(self, tests: Sequence[Test], gpus: int) -> protocol.CatalogMessage:
@@ -229,6 +233,12 @@ def check_arguments(job: Job, complaint: str) -> None:
         wrong = any(f"Wrong expression passed to '{flag}'" in line for flag, given in narrowing.expressions if given)
         if unknown or wrong:
             raise UsageError(f"pytest refuses what follows `--` in {job.choice.label}: {line.rpartition('error: ')[2]}")
+
+
+def _display(entries: Iterable[protocol.DisplayOptions]) -> Display:
+    """An option that any of a group's entries gives holds for the group."""
+    usual = msgspec.structs.asdict(Display())
+    return msgspec.convert({k: v for options in entries for k, v in options.items() if v != usual[k]}, Display)
 
 
 def _timeout(test: Test, usual: float | None) -> float | None:

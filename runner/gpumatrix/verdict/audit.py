@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
@@ -17,6 +17,7 @@ from gpumatrix.verdict.waivers import applies, covering, is_expired, matches
 
 TestFiles = Mapping[str, Sequence[str]]  # with the groups that name each
 _SKIPPED_OR_UNFIT = frozenset({Outcome.SKIPPED, Outcome.UNFIT})
+_DESELECTED, _MOST_DESELECTED = "every group's args deselect it", 10
 
 
 def audit(
@@ -35,7 +36,24 @@ def audit(
             finding = replace(finding, detail=detail, blocking=False, expected=True)
         findings.append(finding)
     findings += _stale_waivers(cells, files, waivers, today, used)
-    return [replace(finding, blocking=False) if finding.blocking and not strict else finding for finding in findings]
+    findings = [replace(each, blocking=False) if each.blocking and not strict else each for each in findings]
+    return _with_deselected_by_file(findings)
+
+
+def _with_deselected_by_file(findings: Sequence[Finding]) -> list[Finding]:
+    """A group's -k may leave out thousands. Only those that fail --strict need their names, for a waiver."""
+
+    def is_counted(finding: Finding) -> bool:
+        return finding.kind is FindingKind.NO_GROUP and finding.detail.startswith(_DESELECTED) and not finding.blocking
+
+    counted = [finding for finding in findings if is_counted(finding)]
+    if len(counted) <= _MOST_DESELECTED:
+        return list(findings)
+    counts = Counter(replace(finding, test=(finding.test or "").partition("::")[0]) for finding in counted)
+    return [finding for finding in findings if not is_counted(finding)] + [
+        replace(file, detail=file.detail.replace("deselect it", f"deselect {count:,} of its tests", 1))
+        for file, count in counts.items()
+    ]
 
 
 def _never_ran(cells: Sequence[JudgedCell]) -> Iterator[Finding]:
@@ -81,7 +99,7 @@ def _no_group(cells: Sequence[JudgedCell], files: TestFiles) -> Iterator[Finding
     deselected = {test for part in parts if part.plan and not part.run.header.filtered for test in part.plan.deselected}
     if deselected:
         deselected -= {test.id for part in parts for test in part.tests}
-    left_out += [(test, "every group's args deselect it") for test in sorted(deselected)]
+    left_out += [(test, _DESELECTED) for test in sorted(deselected)]
     for name, why in left_out:
         groups = files.get(name) or files.get(name.partition("::")[0], ())
         if collected.issuperset(groups):

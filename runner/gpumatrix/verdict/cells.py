@@ -13,6 +13,7 @@ from datetime import date
 from gpumatrix.events.secrets import MASK
 from gpumatrix.events.types import NOT_RUN, RED, Attempt, CellListing, Outcome, PlannedTest
 from gpumatrix.matrix.model import Waiver
+from gpumatrix.verdict.advice import advice_command
 from gpumatrix.verdict.cuda import CellCuda, cuda_of
 from gpumatrix.verdict.merge import MergedCell, MergedTest
 from gpumatrix.verdict.model import CellStatus, CellVerdict, GpuInfo, Result
@@ -82,6 +83,7 @@ def judge_cell(
         stated_cuda=cuda.stated,
         loaded_cuda=cuda.loaded,
         cuda_libraries=cuda.libraries,
+        display=next((p.plan.display for p in reversed(parts) if p.plan and not listing.commands), None),
     )
     return JudgedCell(cell, listing, merged, results)
 
@@ -210,6 +212,7 @@ def _result(merged: MergedTest, target: str, group: str, why_missing: str) -> Re
         peak or None,
         repro,
         () if outcome is _UNFIT else tuple(attempts),
+        advice_command=deciding.cause and advice_command(deciding.cause, repro, part),
     )
 
 

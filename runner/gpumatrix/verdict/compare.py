@@ -126,7 +126,9 @@ def _without_result(
         lacking = {name: before for name, before in known.items() if name not in present}
         ran = [name for name, before in lacking.items() if before.outcome not in NOT_RUN]
         if cell is None:
-            absences += [AbsentTest(*session, name, "its cell is no longer in the matrix") for name in ran]
+            absences += [
+                AbsentTest(*session, name, "the matrix no longer has its group on this target") for name in ran
+            ]
         elif cell.whole:
             # A file that could not be imported was a result itself, and its tests have taken its place.
             files = {name.partition("::")[0] for name in present} if ran else set()
@@ -134,7 +136,9 @@ def _without_result(
         else:
             if not cell.counts and cell.status is not model.CellStatus.DESELECTED:
                 recent = (name for name in ran if lacking[name].carried_since is None)
-                absences += [AbsentTest(*session, name, f"its cell is {cell.status.value}") for name in recent]
+                absences += [
+                    AbsentTest(*session, name, f"its group is {cell.status.value} on this target") for name in recent
+                ]
             if kept := dict(_carried(lacking, baseline.stamp, now)):
                 carried[session] = kept
     return absences, carried

@@ -20,6 +20,7 @@ from gpumatrix.verdict.last_failed import no_longer_collected
 from gpumatrix.verdict.merge import merge
 from gpumatrix.verdict.mergeable import source_disagreement
 from gpumatrix.verdict.model import CellStatus, RunInfo, RunStatus, Verdict, WaiverUse
+from gpumatrix.verdict.raised_warnings import gather_warnings
 from gpumatrix.verdict.runs import CellKey, Run
 from gpumatrix.verdict.waivers import covering, is_expired
 
@@ -72,12 +73,13 @@ def judge(runs: Sequence[Run], criteria: Criteria) -> Verdict:
         results=tuple(result for judged in cells for result in judged.results),
         audit=tuple(findings),
         problems=tuple(dict.fromkeys(problems)),
-        advice={cause: text for run in runs for cause, text in run.advice.items()},
+        advice={cause: advice.text for run in runs for cause, advice in run.advice.items()},
         runs=tuple(_info(run) for run in runs),
         commit=commits.pop() if len(commits) == 1 else None,
         interrupted=interrupted,
         repeat=runs[-1].header.repeat if runs else 1,
         waivers=_waiver_uses(waivers, cells, today),
+        warnings=gather_warnings(cells),
     )
     return compare(verdict, criteria.baseline) if criteria.baseline else verdict
 
@@ -163,7 +165,7 @@ def _unmet_requests(runs: Sequence[Run], cells: Sequence[JudgedCell], only: Sequ
     wanted = [judged for judged in cells if judged.merged or judged.cell.status is not CellStatus.DESELECTED]
     covered = [judged for judged in wanted if judged.merged]
     if wanted and not covered and all(judged.cell.status is CellStatus.UNAVAILABLE for judged in wanted):
-        yield "no selected cell could run"
+        yield "none of the selected groups can run on this machine"
     elif covered:
         ran = {judged.cell.group for judged in covered}
         for group in dict.fromkeys(j.cell.group for j in wanted if j.listing.named and j.cell.group not in ran):

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.json_files import StoredSession, Time
-from gpumatrix.events.types import NOT_RUN, PASSES, RED, Attempt, Outcome, SessionKey, TimeSpent, WaiverListing
+from gpumatrix.events.types import NOT_RUN, PASSES, RED, Attempt, Display, Outcome, SessionKey, TimeSpent, WaiverListing
 
 KEPT_RUNS = 20  # of a test's past
 LETTERS = {outcome: "k" if outcome is Outcome.FLAKY else outcome.value[0] for outcome in Outcome}
@@ -173,6 +173,7 @@ class Result(Struct, gc=False):
     waiver: str | None = None  # the reason, for a waived result
     past: Past | None = None  # these two only with a baseline
     change: Change | None = None
+    advice_command: str | None = None  # what its cause's advice says to run
 
     @property
     def setup_seconds(self) -> float:
@@ -220,6 +221,7 @@ class CellVerdict:
     stated_cuda: str | None = None
     loaded_cuda: str | None = None  # several are joined by commas
     cuda_libraries: Mapping[str, str] = field(default_factory=dict)  # the CUDA version of each that was loaded
+    display: Display | None = None  # None unless pytest collected its tests
 
     @property
     def key(self) -> tuple[str, str]:
@@ -243,6 +245,18 @@ class Finding:
     group: str | None = None
     blocking: bool = False  # it makes a --strict run incomplete
     expected: bool = False  # a waiver covers it, or a target that the report lacks may settle it
+
+
+class WarningKind(Struct):
+    """The warnings from one line that differ only in their numbers."""
+
+    category: str  # empty for the entry that stands for those beyond the limit
+    message: str  # of the first one
+    place: str  # the file and line
+    targets: tuple[str, ...]
+    cells: tuple[tuple[str, str], ...]  # target and group
+    tests: int  # how many raised it; 0 if only pytest's start or its collection did
+    examples: tuple[str, ...]  # the first of those
 
 
 class WaiverUse(WaiverListing):
@@ -289,3 +303,8 @@ class Verdict:
     waivers: tuple[WaiverUse, ...] = ()
     comparison: Comparison | None = None
     coverage: Coverage | None = None
+    warnings: tuple[WarningKind, ...] = ()
+
+    @property
+    def displays(self) -> dict[tuple[str, str], Display]:
+        return {cell.key: cell.display for cell in self.cells if cell.display}

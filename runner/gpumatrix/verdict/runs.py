@@ -35,6 +35,7 @@ class RunPart:
     by_value: frozenset[str] = frozenset()  # as in the plan, but quick to search
     attempts: list[Attempt] = field(default_factory=list)
     leaked: list[str] = field(default_factory=list)  # the commands of processes that outlived a worker
+    warnings: list[events.WarningEvent] = field(default_factory=list)
     problems: list[CellProblem] = field(default_factory=list)
     gpus: set[str] = field(default_factory=set)
     touched_gpu: bool = False  # a process that is no worker was seen to
@@ -63,7 +64,7 @@ class Run:
     name: str  # of its folder, for messages
     parts: dict[CellKey, RunPart] = field(default_factory=dict)
     runtime: str | None = None
-    advice: dict[str, str] = field(default_factory=dict)
+    advice: dict[str, events.AdviceEvent] = field(default_factory=dict)  # by cause
     problems: list[str] = field(default_factory=list)
     test_files: dict[str, list[str]] = field(default_factory=dict)  # with the groups that name each
     ended: bool = False
@@ -104,7 +105,7 @@ def _apply_to_run(run: Run, event: events.Event) -> None:
         case events.RuntimeEvent():
             run.runtime = event.name
         case events.AdviceEvent():
-            run.advice[event.cause] = event.text
+            run.advice[event.cause] = event
         case events.RunProblemEvent():
             run.problems.append(event.reason)
         case events.SurveyEvent():
@@ -141,6 +142,8 @@ def _apply_to_part(part: RunPart, event: events.CellEvent) -> None:
         case events.CellProblemEvent():
             lasting = event.status == "failed" and bool(part.attempts)
             part.problems.append(CellProblem(event.status, event.reason, event.detail, lasting, event.by_cluster))
+        case events.WarningEvent():
+            part.warnings.append(event)
         case events.LeakedEvent():
             part.leaked += event.commands
         case events.CoveredEvent():

@@ -353,6 +353,9 @@ class Simulation:
         elif isinstance(event, FinishedEvent):
             self.spent = event.spent
 
+    def add_warnings(self, cell: CellKey, raised: object) -> tuple[str, ...]:
+        return ()
+
     def add_cases(self, *args: object, **kwargs: object) -> None:
         raise AssertionError("every container collects the same cases")
 

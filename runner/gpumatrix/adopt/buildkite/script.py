@@ -135,7 +135,7 @@ def _session(words: Sequence[str], env: dict[str, str], folder: str, workspace: 
         elif not _VERBOSITY.fullmatch(argument.option):
             args += argument.words
     # With no path pytest goes by its `testpaths`, but a group must name something.
-    return PytestCall(tests, args if tests or args else ["-v"], env, folder)
+    return PytestCall(tests, args if tests or args else ["--no-header"], env, folder)
 
 
 def _cut(calls: Sequence[Call], at: Sequence[str]) -> list[list[Call]]:

@@ -22,6 +22,7 @@ from . import controller, forking
 from .capture import QuietTerminal
 from .collection import CaseIdentity, CollectionPlugin
 from .debugger import Debugger
+from .display import display_options, warnings_so_far
 from .fork_safety import ForkSafety, ImportLog
 from .live import LiveOutput
 from .options import OptionsPlugin
@@ -127,6 +128,8 @@ class MainPlugin:
             "deselected": self._collection.deselected,
             "visited": self._collection.visited(),
             "patterns": session.config.getini("python_files"),
+            "display": display_options(session.config, self._options.colour),
+            "raised": warnings_so_far(session.config, self._spec["root"]),
         }
         self._coverage.add_to(collected)
         if warnings := self._adapters.warnings:

@@ -35,6 +35,7 @@ class OptionsPlugin:
     def __init__(self, channel: Channel, spec: PytestSpec) -> None:
         self._channel, self._spec = channel, spec
         self.junit: str | None = None  # where pytest was told to write its own report
+        self.colour = "auto"  # likewise for the host's summary
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None, Any, None]:
@@ -51,6 +52,7 @@ class OptionsPlugin:
             self.junit = os.path.abspath(os.path.expanduser(os.path.expandvars(options.xmlpath)))
             if self.junit.startswith(self._spec["root"] + os.sep):
                 self.junit = os.path.relpath(self.junit, self._spec["root"])
+        self.colour = getattr(options, "color", "auto")
         for name, value in _OVERRIDES.items():
             if hasattr(options, name):
                 setattr(options, name, value)

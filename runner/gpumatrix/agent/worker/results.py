@@ -35,6 +35,7 @@ class ResultBuilder:
         self._output = ""
         self._properties: list[tuple[object, object]] = []
         self._duration = 0.0
+        self._xpassed = False
 
     @property
     def outcome(self) -> TryOutcome | None:
@@ -48,7 +49,7 @@ class ResultBuilder:
             self._properties = report.user_properties
         if report.outcome in ("failed", *RERUNS):
             where = f"in {report.when}: " if report.when in ("setup", "teardown") else ""
-            self.fail(where + first_line_of(report), getattr(report, "gpumatrix_errors", []), report.longreprtext)
+            self.fail(where + first_line_of(report), getattr(report, "gpumatrix_errors", []), _traceback_of(report))
             if report.outcome in RERUNS:
                 self._earlier.append(self._attempt())
                 self._reset()
@@ -60,6 +61,8 @@ class ResultBuilder:
             self.skip(skip_reason(report))
         elif report.passed and report.when == "call":
             self._outcome = "passed"
+            if hasattr(report, "wasxfail"):
+                self._xpassed, self._message = True, report.wasxfail or None
 
     def add_output(self, output: str) -> None:
         """For a test whose reports bring none, as when it crashed in a child."""
@@ -95,6 +98,8 @@ class ResultBuilder:
             result["properties"] = [(_property_text(name), _property_text(value)) for name, value in kept]
         if self.skipped_by_marker:
             result["by_marker"] = True
+        if self._xpassed and self._outcome == "passed":
+            result["xpassed"] = True
         if self._earlier:
             result["earlier"] = self._earlier
         return result
@@ -139,6 +144,14 @@ def first_line_of(report: Any) -> str:
     lines = [line for line in str(explained).splitlines() if line.strip()]
     marked = [line[1:].strip() for line in lines if line.startswith("E ")]
     return clip((marked[-1:] or lines or ["failed"])[0], _MESSAGE_LIMIT)
+
+
+def _traceback_of(report: Any) -> str:
+    """Under --tb=line, pytest's terminal adds the line that says where."""
+    crash = getattr(report.longrepr, "reprcrash", None)
+    if crash is not None and getattr(getattr(report.longrepr, "reprtraceback", None), "style", None) == "line":
+        return f"{report.longreprtext}\n{crash}"
+    return str(report.longreprtext)
 
 
 def skip_reason(report: Any) -> str:

@@ -21,6 +21,7 @@ from ..unpatched import os, time
 from .capture import Capture
 from .controller import ReportRecorder
 from .debugger import Debugger
+from .display import ReportExtras, WarningLog
 from .leaks import Leaks
 from .memory_use import MemoryMeter
 from .next_test import Lookahead, RetryInPlace
@@ -52,6 +53,8 @@ class TestLoop:
         self._resetter = pytest_private.ItemResetter()
         self._retry = RetryInPlace(channel, self._leaks, allowed=spec["retries_in_place"])
         self._lookahead = Lookahead(channel, session, places, stays=lambda: self._retry.is_granted(self._builder))
+        self._warning_log = WarningLog(spec["root"])
+        self._extras = extras if (extras := ReportExtras(session.config)).is_wanted else None
         self._hidden_skips = _HiddenSkips(channel)
         self._builder = ResultBuilder()
         self._retired = False
@@ -59,14 +62,15 @@ class TestLoop:
 
     def run(self) -> bool:
         """True if it retired."""
-        for plugin in filter(None, (self, self._fixtures, self._recorder)):
+        for plugin in filter(None, (self, self._fixtures, self._recorder, self._warning_log, self._extras)):
             self._session.config.pluginmanager.register(plugin)
         self._hidden_skips.watch()
         self._channel.watch_stack()
         if self._is_sanitized and sanitizer.has_report(self._channel.folder):
             os._exit(1)  # an import is to blame, and not the first test
+        self._warning_log.take()  # the collector has reported these
         if self._warnings is not None:
-            self._warnings.take()  # the collector has reported these
+            self._warnings.take()
         self._channel.send({"op": "working", "worker": self._channel.worker, "pid": self._pid})
         record = PAUSE
         while record != FINISH and not self._retired:
@@ -173,6 +177,10 @@ class TestLoop:
             details["recorded"] = self._recorder.take()
         if self._warnings is not None:
             details["warnings"] = self._warnings.take()
+        if self._warning_log.raised:
+            details["raised"] = self._warning_log.take()
+        if self._extras is not None:
+            self._extras.add_to(details, self._builder.outcome)
         if artifacts := self._channel.set_artifacts_aside():
             details["artifacts"] = artifacts
 

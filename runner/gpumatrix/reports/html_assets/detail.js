@@ -53,7 +53,7 @@ function resultDetail(result) {
   return [
     text(message) && h(`div.message.${toneOf(outcomeOf(result))}`, text(message)),
     storyOf(result) && h("p.story", storyOf(result)),
-    advice(cause),
+    advice(moreOf(result)),
     h(
       "dl",
       facts.map(([name, value]) => [h("dt", name), h("dd", value)]),

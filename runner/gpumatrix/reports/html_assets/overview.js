@@ -15,14 +15,17 @@ function overview() {
   return [
     problems.length > 0 && section("Problems with the run", list("div", problems, problem, 5)),
     grid(),
+    report.cells.some((cell) => cell.counts.unfit) &&
+      note("An unfit test did not run: its marker asks for more or other GPUs than the target has here."),
     report.coverage && coverage(report.coverage),
     report.baseline && sinceBaseline(),
     failures(report.baseline ? "New failures" : "Failures", fresh, 2),
     failures("Still failing", old, fresh.length ? 0 : 2),
-    cellNotes("Cells that need attention", ["failed", "incomplete"]),
+    cellNotes("Needs attention", ["failed", "incomplete"]),
     withOutcome("Flaky", "flaky", (result) => text(moreOf(result).message)),
     withOutcome("Waived", "waived", (result) => text(moreOf(result).waiver)),
     report.baseline && otherChanges(),
+    warnings(),
     cellNotes("Left out", ["unavailable", "deselected", "passed"]),
   ];
 }
@@ -146,7 +149,7 @@ function failure([at, results], open) {
     h("p", h("a", { href: testsAddress({ failure: at + 1 }) }, `All ${number(results.length)} in the table`));
   const body = h(
     "div.body",
-    advice(cause),
+    advice(moreOf(first)),
     excerpt && quoted(excerpt),
     h(
       "ul.mentions",
@@ -187,6 +190,16 @@ function otherChanges() {
     absences.length > 0 && section(kinds["no-longer-runs"].title, table(["Test", "Where", "Why"], absences, values));
   if (gone) gone.id = "absences";
   return [changed("fixed"), gone, changed("slower"), changed("hungrier")];
+}
+
+function warnings() {
+  const values = ({ category, message, place, targets, tests, examples }) => [
+    [h("strong", category), h("div.lines", message), h("div.small.id", place)],
+    targets.join(", "),
+    tests ? [plural(tests, "test"), examples.map((id) => h("div.small", testName(id)))] : "collection",
+  ];
+  const { warnings: kinds } = report;
+  return kinds.length > 0 && section("Warnings", table(["Warning", "Targets", "Raised by"], kinds, values, 20));
 }
 
 function cellNotes(title, statuses) {

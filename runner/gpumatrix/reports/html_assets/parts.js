@@ -65,7 +65,11 @@ const note = (...content) => h("p.note", content);
 const section = (title, ...content) => h("section", h("h2", title), content);
 // In gpumatrix's own sentences, backticks mark code.
 const prose = (sentence) => sentence.split("`").map((piece, at) => (at % 2 ? h("code", piece) : piece));
-const advice = (cause) => adviceFor(cause) && h("p.advice", h("strong", "Advice "), prose(adviceFor(cause)));
+const advice = ({ cause, advised }) =>
+  adviceFor(cause) && [
+    h("p.advice", h("strong", "Advice "), prose(adviceFor(cause))),
+    text(advised) && command(text(advised)),
+  ];
 
 function testName(id) {
   const split = id.indexOf("::");

@@ -1,10 +1,10 @@
 // The audit, the waivers, and what everything ran on.
 
 const FINDINGS = {
-  "never-ran": "Skipped or unfit in every cell of this report.",
+  "never-ran": "These were skipped, or lacked their GPUs, on every target of this report.",
   "no-group": "No group runs these.",
-  "other-cuda": "These cells loaded another CUDA version than the matrix states.",
-  "no-gpu-use": "No test in these GPU cells touched the GPU.",
+  "other-cuda": "These groups loaded another CUDA version than the matrix states.",
+  "no-gpu-use": "No test in these groups touched the GPU.",
   "hidden-skip": "These skipped in a way that pytest takes for a pass.",
   "stale-waiver": "These waivers can go, or need renewing.",
   leak: "These left a process running.",
@@ -93,7 +93,7 @@ function environmentView() {
         table(["GPU", "Capability", "Memory", "Driver", "Driver's CUDA", "Host"], [...gpus.values()], card, 50),
       ),
     settings.length > 0 &&
-      section("Images", table(["Cells", "Runtime", "Image", "Python", "Loaded CUDA", "Installed"], settings, setting, 50)),
+      section("Images", table(["Where", "Runtime", "Image", "Python", "Loaded CUDA", "Installed"], settings, setting, 50)),
     section("Runs", table(["Started", "Host", "Shard", "Runtime", "Commit"], report.runs, run, 50)),
   ];
 }
