@@ -290,7 +290,7 @@ class Progress:
                     self._print_red(cell, test, outcome, final, capped=note is None)
                 elif note is not None:
                     line = f"[{cell.label}] {outcome.value.upper()} {one_line(test)}"
-                    self._display.print(f"{line} ({one_line(note, 100)})" if note else line)
+                    self._display.print_output(None, f"{line} ({one_line(note, 100)})" if note else line)
 
     def cell_finished(self, label: str, seconds: float) -> None:
         with self._lock:
