@@ -11,6 +11,7 @@ import yaml
 from gpumatrix.cli.parser import flags_by_command, parse
 from gpumatrix.matrix.load import load_matrix
 from gpumatrix.planning.command_lines import calls_in
+from gpumatrix.planning.pytest_options import OPTIONS
 from support.pages import PAGES, ROOT, blocks, prose
 
 DOCS = ROOT / "docs"
@@ -148,7 +149,7 @@ def test_commands_in_the_text_exist():
     for page, span in spans:
         command, *words = span.partition(" -- ")[0].split()
         assert command in flags, f"{page.name}: {span}"
-        assert {word.partition("=")[0] for word in words if word.startswith("--")} <= {*flags[command]}, span
+        assert {word.partition("=")[0] for word in words if word.startswith("--")} <= {*flags[command], *OPTIONS}, span
 
 
 @pytest.mark.parametrize("page", PAGES, ids=page_name)

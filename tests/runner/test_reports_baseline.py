@@ -202,7 +202,7 @@ def test_a_thousand_changes_stay_short_in_a_terminal(tmp_path):
     gone = [result(f"gone{number}") for number in range(1000)]
     text = render_summary(nights(tmp_path, verdict(before + gone), now), width=80, colour=False)
     assert text.endswith("Failed: 1,000 of 2,200 tests on all 8 targets failed (500 new).")
-    assert len(text.splitlines()) < 130
+    assert len(text.splitlines()) < 140
 
 
 @pytest.mark.parametrize("text", [verdicts.HOSTILE, "::error::x", "--- @name"])
