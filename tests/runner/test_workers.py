@@ -69,7 +69,8 @@ def test_heavy_libraries_are_imported_once_more_as_the_suite_imported_them(proje
 def test_a_library_that_replaces_itself_is_imported_ahead_only_until_then(project):
     project.env["PYTHONPATH"] = str(project.root.parent / "site")
     project.matrix(isolate="test")
-    project.write("../site/transformers/__init__.py", "first = True")
+    slow = "import time\ntime.sleep(1.1)\nwith open('heavy', 'a') as f: f.write('x\\n')\nfirst = True"
+    project.write("../site/transformers/__init__.py", slow)
     project.write("../site/transformers/models.py", "import sys\nsys.modules['transformers'] = type(sys)('second')")
     project.suite("""
         import transformers as held
@@ -79,6 +80,7 @@ def test_a_library_that_replaces_itself_is_imported_ahead_only_until_then(projec
         def test_n(n): assert held.first
     """)
     assert project.run().cell["counts"] == {"passed": 3}
+    assert len(project.lines("heavy")) == 2  # what came before is not imported yet again
 
 
 def test_fixtures_are_set_up_and_torn_down_as_under_pytest(either_way):

@@ -25,6 +25,7 @@ FINISH = -2
 RECLAIMED = -3  # what was queued has been taken back
 
 # The variables that set one worker apart from the others.
+CHECKPOINT_SECONDS = 1.0  # of imports, after which a fork server is kept as it is
 WORKER_ID, ARTIFACTS_VARIABLE = "PYTEST_XDIST_WORKER", "GPUMATRIX_ARTIFACTS"
 WORKER_VARIABLES = (WORKER_ID, "MASTER_PORT", "GPUMATRIX_PORT", ARTIFACTS_VARIABLE)
 # Those that may differ between the rounds of a watch, and that no library reads on import.

@@ -18,7 +18,7 @@ from ..channel import Channel, open_channel, temporary_folder
 from ..node_ids import in_both
 from ..plugins import gpu_libraries
 from ..plugins.known_packages import HEAVY, origin_of
-from ..protocol import ImportStep, PytestSpec, Role, Spec
+from ..protocol import CHECKPOINT_SECONDS, ImportStep, PreloadedMessage, PytestSpec, Role, Spec
 from ..reaper import fork_under_reaper
 
 if TYPE_CHECKING:
@@ -78,10 +78,10 @@ def _serve(channel: Channel, spec: Spec, imported: Imported | None) -> None:
         processes.reap()
         if order["op"] == "preload":
             preloader, started = preloader or Preloader(imported), time.time_ns()
-            safe = preloader.replay(order["imports"], channel)
+            preloaded = preloader.replay(order["imports"], channel)
             if imported:
                 imported.settle(started)
-            channel.send({"op": "preloaded", "safe": safe, "spoiled": safe < len(order["imports"])})
+            channel.send(preloaded)
         elif order["op"] == "fork" and fork_under_reaper(order["folder"]):
             channel.close()
             channel = open_channel(order["folder"])
@@ -145,12 +145,16 @@ class Preloader:
     def __init__(self, imported: Imported | None) -> None:
         self._imported, self._for_imports = imported, dict(os.environ)
 
-    def replay(self, steps: list[ImportStep], channel: Channel) -> int:
-        """Import them. Returns how many were safe to import: fewer than all means that this process is spoiled."""
+    def replay(self, steps: list[ImportStep], channel: Channel) -> PreloadedMessage:
+        """Imports them, or only the first few if those take long."""
         from ..worker.fork_safety import ForkSafety
 
         safety, lasting = ForkSafety(channel), dict(os.environ)
+        pause_at = time.monotonic() + CHECKPOINT_SECONDS
         for done, (name, environment, file, keeps_filters) in enumerate(steps):
+            if done and time.monotonic() > pause_at:
+                steps = steps[:done]
+                break
             self._for_imports = environment or self._for_imports
             if name in sys.modules:
                 continue
@@ -158,16 +162,17 @@ class Preloader:
             libraries = {library: sys.modules[library] for library in HEAVY & sys.modules.keys()}
             with contextlib.nullcontext() if keeps_filters else warnings.catch_warnings():
                 if not _imports_alike(name, file) or safety.cuda_started():
-                    return done
+                    return {"op": "preloaded", "safe": done, "spoiled": True}
             # transformers replaces itself in some of its imports. The suite would hold the old one, and get the new.
             if any(sys.modules.get(library) is not module for library, module in libraries.items()):
-                return done
+                return {"op": "preloaded", "safe": done, "spoiled": True}
             if self._imported:
                 self._imported.add_step(name, self._for_imports)
             lasting.update(os.environ.items() - self._for_imports.items())
             self._for_imports = dict(os.environ)
         _set_environment(lasting)
-        return 0 if safety.process_hazard() else len(steps)
+        is_spoiled = bool(safety.process_hazard())
+        return {"op": "preloaded", "safe": 0 if is_spoiled else len(steps), "spoiled": is_spoiled}
 
 
 def _imports_alike(name: str, file: str) -> bool:

@@ -5,17 +5,21 @@ from __future__ import annotations
 import os
 import shutil
 import sys
+import time
 from typing import Callable
 
 from ..processes import agent_command, is_alive
-from ..protocol import DeathEvidence, ForkMessage, FromChild, ImportStep, Role
+from ..protocol import CHECKPOINT_SECONDS, DeathEvidence, ForkMessage, FromChild, ImportStep, Role
 from .child import Child, Children
 
 OnDeath = Callable[[str, DeathEvidence], None]
 
 
 class ForkServers:
-    """An import may make a server unfit to fork, so a fork of it, the loader, tries them and then takes its place."""
+    """An import may make a server unfit to fork, so a fork of it, the loader, tries them and then takes its place.
+
+    It also does so after every few seconds of imports, so that a later hazard does not undo those.
+    """
 
     def __init__(self, children: Children, environment: dict[str, str], timeout: float, on_death: OnDeath) -> None:
         self._children, self._timeout, self._on_death = children, timeout, on_death
@@ -24,6 +28,8 @@ class ForkServers:
         self._loading = False
         self._steps: list[ImportStep] = []  # the imports that no server has yet
         self._loaded = 0  # how many of them the loader has
+        self._loader_seconds = self._ordered_at = 0.0
+        self._unused: list[list[ImportStep]] = []  # what each of the last servers added, until one of them is needed
         self._preloads = False
         self._met_hazard = False
         self._pending: list[ForkMessage] = []  # they wait for the loader
@@ -55,6 +61,9 @@ class ForkServers:
         if not self._is_kept:
             self._preloads = False
             self._end_loader()
+            while self._unused:
+                self._servers.pop().discard()
+                self._steps[:0] = self._unused.pop()
 
     def close(self) -> None:
         self._end_loader()
@@ -99,24 +108,28 @@ class ForkServers:
     def _proceed(self) -> None:
         if self._loading:
             return
-        if self._preloads and self._loaded < len(self._steps):
+        has_more = self._preloads and self._loaded < len(self._steps)
+        if self._loader and (self._loader_seconds > CHECKPOINT_SECONDS or (self._pending and not has_more)):
+            self._loader.on_message = self._from_server
+            self._servers.append(self._loader)
+            self._unused.append(self._steps[: self._loaded])
+            self._loader, self._steps, self._loaded = None, self._steps[self._loaded :], 0
+        if has_more:
             if self._loader is None:
-                self._loader = self._children.add(self._from_loader)
+                self._loader, self._loader_seconds = self._children.add(self._from_loader), 0.0
                 self._servers[-1].order({"op": "fork", "folder": self._loader.folder, "role": "forkserver", "env": {}})
-            self._loading = True
+            self._loading, self._ordered_at = True, time.monotonic()
             self._loader.set_deadline(self._timeout)
             self._loader.order({"op": "preload", "imports": self._steps[self._loaded :]})
             return
-        if self._pending and self._loader is not None:
-            self._loader.on_message = self._from_server
-            self._servers.append(self._loader)
-            self._loader, self._steps, self._loaded = None, self._steps[self._loaded :], 0
         for order in self._pending:
+            self._unused.clear()
             self._servers[-1].order(order)
         self._pending.clear()
 
     def _from_loader(self, loader: Child, message: FromChild) -> None:
         self._loading = False
+        self._loader_seconds += time.monotonic() - self._ordered_at
         loader.set_deadline(None)
         self._loaded = self._loaded + message["safe"] if message["op"] == "preloaded" else 0
         if message["op"] != "preloaded" or message["spoiled"]:
