@@ -15,6 +15,7 @@ from gpumatrix.images.recipe import make_recipe
 from gpumatrix.matrix.image import ImageSpec, Install
 from gpumatrix.runtimes.docker import DockerRuntime
 from support.containers import HOPPER, matrix_in, write
+from support.terminal import Watch
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cuda-extension"
 
@@ -99,6 +100,24 @@ def test_edits_are_live_and_the_build_is_the_targets(anywhere, package):
     anywhere.write("kernel.cu", "two-")
     assert passes(anywhere, "--target", "hopper")[1] != images[1]
     assert anywhere.lines("seen")[-1] == "the second two-90 new"
+
+
+@pytest.mark.slow
+def test_a_watch_builds_again_only_for_native_sources(anywhere):
+    demo_project(anywhere, "demo", "first")
+    anywhere.write("kernel.cu", "one")
+    anywhere.write(".gitignore", "seen")
+    anywhere.env["CUDAARCHS"] = ""
+    python = [] if anywhere.base_image else ["--python", sys.executable]
+    with Watch(anywhere, "run", "--watch", "--out", "out", *python) as watch:
+        image = watch.round().cell["image"]
+        source = (anywhere.root / "demo/__init__.py").read_text()
+        assert watch.after_saving("demo/__init__.py", source.replace("first", "second")).cell["image"] == image
+        assert watch.after_saving("kernel.cu", "two").cell["image"] != image
+        watch.type("q")
+        assert watch.finish().code == 0
+    assert [line.split()[0] for line in anywhere.lines("seen")] == ["first", "second", "second"]
+    assert "two" in anywhere.lines("seen")[-1]
 
 
 def test_a_pure_package_under_another_name_with_setup_on_top(project):

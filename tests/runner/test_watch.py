@@ -7,10 +7,9 @@ import pytest
 import yaml
 
 from support.containers import write_wheel
-from support.project import Finished, wait_for
-from support.terminal import Terminal
+from support.project import wait_for
+from support.terminal import Watch
 
-WAITING = "watch: waiting for a file"
 # Stands in for a heavy library, and notes each time that it is really imported.
 LIBRARY = """
 import os
@@ -18,26 +17,6 @@ with open("imports.log", "a") as log:
     log.write("imported\\n")
 PLATFORM, VERSION = os.environ.get("PLATFORM"), 1
 """
-
-
-class Watch(Terminal):
-    def __init__(self, project, *arguments, **options):
-        super().__init__(project, *(arguments or ("run", "--watch", "--out", "out")), **options)
-        self.project = project
-
-    def round(self):
-        """Waits until it waits, and returns the last round with all that was shown since the wait before."""
-        shown = self.wait_for(WAITING + r".*\n")
-        assert "\nTraceback" not in shown, shown
-        return Finished(None, shown, self._out)
-
-    def save(self, name, text):
-        """As editors do, so that no half of it is ever seen."""
-        self.project.write(f"{name}~", text).rename(self.project.root / name)
-
-    def after_saving(self, name, text):
-        self.save(name, text)
-        return self.round()
 
 
 def with_library(project, folder="vendor/site-packages", **group):
@@ -284,3 +263,35 @@ def test_a_kept_server_hides_no_trouble_at_exit_and_no_object(project):
         project.write("crash.log", "")
         watch.enter()
         assert "SIGABRT" in watch.round().cell["reason"]
+
+
+def test_a_debugger_and_live_output_work_in_every_round(project):
+    with_library(project)
+    project.write("kernels.py", "ANSWER = 1")
+    project.suite("import jax, kernels\ndef test_it(): print('it is', kernels.ANSWER); assert kernels.ANSWER == 3")
+    with Watch(project, "run", "--watch", "--out", "out", "--pdb", "-s") as watch:
+        for answer, command in ((1, "c"), (2, "q")):
+            assert f"it is {answer}" in watch.wait_for(r"\(Pdb\) ")
+            watch.enter("p kernels.ANSWER * 111")
+            watch.wait_for(str(answer * 111))
+            watch.enter(command)
+            assert watch.round().outcomes == {"test_it": "failed"}
+            watch.save("kernels.py", f"ANSWER = {answer + 1}")
+        assert watch.round().outcomes == {"test_it": "passed"}
+        watch.type("q")
+        assert watch.finish().code == 0
+
+
+@pytest.mark.slow
+def test_under_apptainer(in_apptainer):
+    project = in_apptainer
+    with_library(project)
+    project.suite("import jax\ndef test_it(): assert 0")
+    with Watch(project, "run", "--watch", "--out", "out", "--runtime", "apptainer") as watch:
+        assert watch.round().outcomes == {"test_it": "failed"}
+        imports = once_loaded(watch)
+        mended = watch.after_saving("tests/test_suite.py", "import jax\ndef test_it(): pass")
+        assert (mended.outcomes, len(project.lines("imports.log"))) == ({"test_it": "passed"}, imports)
+        watch.control("c")
+        assert watch.finish().code == 130
+    assert project.processes() == {}

@@ -77,3 +77,25 @@ class Terminal:
         self.child.wait()
         code = -self.child.signalstatus if self.child.exitstatus is None else self.child.exitstatus
         return Finished(code, self.output, self._out)
+
+
+class Watch(Terminal):
+    """`run --watch`."""
+
+    def __init__(self, project, *arguments, **options):
+        super().__init__(project, *(arguments or ("run", "--watch", "--out", "out")), **options)
+        self.project = project
+
+    def round(self):
+        """Waits until it waits, and returns the last round with all that was shown since the wait before."""
+        shown = self.wait_for(r"watch: waiting for a file.*\n")
+        assert "\nTraceback" not in shown, shown
+        return Finished(None, shown, self._out)
+
+    def save(self, name, text):
+        """As editors do, so that no half of it is ever seen."""
+        self.project.write(f"{name}~", text).rename(self.project.root / name)
+
+    def after_saving(self, name, text):
+        self.save(name, text)
+        return self.round()
