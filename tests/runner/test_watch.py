@@ -237,7 +237,7 @@ def test_several_workers_and_tests_that_rewrite_code(project):
     with Watch(project) as watch:
         settled = watch.round()
         assert set(settled.outcomes.values()) == {"passed"}
-        assert len(set(project.lines("ids.log"))) == settled.output.count("Passed:") == 3
+        assert len(set(project.lines("ids.log"))) == settled.output.count("Passed:") == 2
 
 
 @pytest.mark.slow

@@ -88,11 +88,12 @@ class _Rounds:
             say_on_stderr("gpumatrix: interrupted")
             self.code = ExitCode.INTERRUPTED
             return False
-        except GpumatrixError as error:
+        except (GpumatrixError, OSError) as error:  # a file may vanish for a moment while it is saved
             if is_first and has_matrix:  # the command line is to blame, which no save mends
                 raise
             say_on_stderr(f"gpumatrix: {error}")
-            self.code, self.has_failures = error.exit_code, self.has_failures and not has_matrix
+            self.code = error.exit_code if isinstance(error, GpumatrixError) else ExitCode.INCOMPLETE
+            self.has_failures &= not has_matrix
             return False
         is_red = any(result.outcome in RED for result in verdict.results)
         self.code, self.has_failures = verdict.exit_code, is_red or (verdict.interrupted and request.last_failed)

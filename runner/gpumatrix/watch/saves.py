@@ -6,6 +6,7 @@ import os
 import re
 import stat
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from pathlib import Path
 
@@ -19,9 +20,9 @@ from gpumatrix.reports.files import REPORT_FILES
 # Of Vim, Emacs, JetBrains' editors, Kate, GNOME's, `sed -i` and rsync, and the drafts of atomic saves.
 _TEMPORARY = re.compile(
     r"4913|\.#.*|#.*#|.*(~|___jb_\w+___|\.(sw[a-px]|kate-swp|bck|crswap|tmp(\.[\w.]+)?))"
-    r"|\.goutputstream-\w+|sed\w{6}|\..+\.\w+\.\w{6}"
+    r"|\.goutputstream-\w+|sed(?=\w*[A-Z0-9])\w{6}|\..+\.\w+\.\w{6}"
 )
-_MOST_ECHOES = 2  # rounds in a row that the same kind of doubtful change may start
+_LONGEST_STREAK = 10  # of rounds in a row during which a person may have saved the same file
 _LATE_WRITES = 10**9  # nanoseconds after a round, as by `tee`
 
 
@@ -37,10 +38,11 @@ class Saves:
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self._committed: dict[str, str | None] = {}  # the commit, for each tracked file that is as in it
         self._inputs: set[str] = set()  # what the matrix names
-        self._unwritten: set[str] = set()  # those that the last round left alone
+        self._unwritten: set[str] = set()  # those that some round left alone
         self._saved: set[str] = set()  # at some time, between rounds
         self._written: set[str] = set()  # by tests
-        self._echoes = self._round_ended = 0
+        self._streaks = Counter[str]()  # for how many rounds in a row each file has changed
+        self._round_ended = 0
         self._scan()
 
     @property
@@ -51,38 +53,46 @@ class Saves:
 
     def while_waiting(self, touched: Collection[str] = ()) -> set[str]:
         """`touched` are the files that the kernel has told of."""
-
-        def is_late_write(name: str) -> bool:
-            return name not in self._stamps or abs(self._stamps[name][0] - self._round_ended) < _LATE_WRITES
-
         # Asking git takes a while in a large checkout.
         is_known = touched and all(name in self._stamps or not os.path.lexists(name) for name in touched)
         changed = self._stamp(set(self._stamps)) if is_known else self._scan()
-        saved = {name for name in changed if name not in self._written or not is_late_write(name)}
-        if saved:
+        if saved := changed - set(filter(self._is_late_write, changed & self._written)):
             self._committed = {name: commit for name, commit in self._committed.items() if name not in saved}
             self._saved |= saved
-            self._echoes = 0
+            self._written -= saved
+            self._streaks.clear()
         return saved
 
     def during_round(self) -> set[str]:
-        committed, with_code = self._committed, {os.path.dirname(n) for n in self._stamps if n.endswith(CODE)}
+        committed, before = self._committed, self._stamps
         self._round_ended = time.time_ns()
+        # A tracked file that is still as it was committed has only been written anew.
         changed = {name for name in self._scan() if committed.get(name, 0) != self._committed.get(name, 1)}
-        likely = {*committed, *self._inputs, *self._unwritten, *self._saved}
-        saved = {
-            name
-            for name in changed - self._written
-            if name in likely or (name.endswith(CODE) and os.path.dirname(name) in with_code)
-        }
-        self._unwritten = self._stamps.keys() - changed
-        self._echoes = self._echoes + 1 if saved else 0
-        if self._echoes > _MOST_ECHOES:
-            saved = {name for name in saved if name in self._saved and name.endswith(CODE)}
+        known = {*committed, *self._unwritten}
+        with_code = {os.path.dirname(name) for name in before.keys() - self._written if name.endswith(CODE)}
+        saved, streaks = set(), Counter[str]()
+        for name in changed - self._written:
+            folder, is_code = os.path.dirname(name), name.endswith(CODE)
+            kinds = [name] if name in before else [name, folder]  # tests may make a new name each time
+            streak = 1 + max(self._streaks[kind] for kind in kinds)
+            for kind in kinds:
+                streaks[kind] = streak
+            if name in self._saved or name in self._inputs or (is_code and name in known):
+                longest = _LONGEST_STREAK
+            else:
+                longest = int(name in known or (is_code and folder in with_code))
+            if streak <= longest:
+                saved.add(name)
+        self._streaks = streaks
+        self._unwritten |= self._stamps.keys() - changed
         if new := changed - saved - self._written:
-            self._written.update(new)
+            self._written |= new
             self._say(f"watch: {self.describe(new)} changed during the round; that is taken for the tests' doing")
         return saved
+
+    def _is_late_write(self, name: str) -> bool:
+        """Or the removal of what tests wrote."""
+        return name not in self._stamps or abs(self._stamps[name][0] - self._round_ended) < _LATE_WRITES
 
     def relative(self, name: str) -> str:
         return os.path.relpath(name, os.path.realpath(self.matrix.root))
