@@ -37,6 +37,7 @@ class Saves:
         self._reports = {os.path.realpath(out / name) for name in (*REPORT_FILES, FILE_NAME)}
         self._stamps: dict[str, tuple[int, int, int]] = {}
         self._committed: dict[str, str | None] = {}  # the commit, for each tracked file that is as in it
+        self._tracked: set[str] = set()
         self._inputs: set[str] = set()  # what the matrix names
         self._unwritten: set[str] = set()  # those that some round left alone
         self._saved: set[str] = set()  # at some time, between rounds
@@ -56,7 +57,7 @@ class Saves:
         # Asking git takes a while in a large checkout.
         is_known = touched and all(name in self._stamps or not os.path.lexists(name) for name in touched)
         changed = self._stamp(set(self._stamps)) if is_known else self._scan()
-        if saved := changed - set(filter(self._is_late_write, changed & self._written)):
+        if saved := {name for name in changed if name not in self._written or not self._is_late_write(name)}:
             self._committed = {name: commit for name, commit in self._committed.items() if name not in saved}
             self._saved |= saved
             self._written -= saved
@@ -68,7 +69,7 @@ class Saves:
         self._round_ended = time.time_ns()
         # A tracked file that is still as it was committed has only been written anew.
         changed = {name for name in self._scan() if committed.get(name, 0) != self._committed.get(name, 1)}
-        known = {*committed, *self._unwritten}
+        known = self._tracked | self._unwritten
         with_code = {os.path.dirname(name) for name in before.keys() - self._written if name.endswith(CODE)}
         saved, streaks = set(), Counter[str]()
         for name in changed - self._written:
@@ -105,9 +106,10 @@ class Saves:
         listing = list_checkout(self.matrix)
         top, edited = os.path.join(os.path.realpath(listing.top), ""), set(listing.edited)
         self._committed = {top + name: listing.commit for name in listing.tracked if name not in edited}
+        self._tracked = {top + name for name in listing.tracked}
         self._inputs = set(map(os.path.realpath, _named_by(self.matrix)))
         untracked = [name for name in listing.untracked if not _TEMPORARY.fullmatch(name.rpartition("/")[2])]
-        return self._stamp({*(top + name for name in (*listing.tracked, *untracked)), *self._inputs} - self._reports)
+        return self._stamp({*self._tracked, *(top + name for name in untracked), *self._inputs} - self._reports)
 
     def _stamp(self, names: set[str]) -> set[str]:
         before, self._stamps = self._stamps, {}
