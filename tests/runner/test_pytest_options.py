@@ -50,7 +50,7 @@ def test_pytests_flags_need_no_dashes_before_them(dashes):
         ("run -vn4", "use --workers"),
         ("run --setup-show", "`gpumatrix shell -- python -m pytest --setup-show`"),
         ("run -- --basetemp=x", "GPUMATRIX_ARTIFACTS"),
-        ("run --sw", "--lf -x"),
+        ("run --sw", "--failed -x"),
         ("run --log-file log", "Add --log-file-mode=a"),
         ("run --lf --lfnf=some", "all or none"),
         ("run -k -v", "needs an expression"),
@@ -65,10 +65,12 @@ def test_what_would_do_nothing_is_refused(line, said):
 
 
 def test_lf_runs_the_failures_and_else_everything(project):
-    project.suite("def test_a(): pass\ndef test_b(): assert Path('fixed').exists()")
-    project.suite("def test_c(): pass", "tests/test_other.py")
-    assert list(project.run("--lf").outcomes) == ["test_c", "test_a", "test_b"]
-    assert project.run("--lf", "tests/test_other.py").outcomes == {"test_c": "passed"}
+    project.suite("def test_a(): pass", "tests/test_other.py")
+    project.suite("def test_b(): assert Path('fixed').exists()\ndef test_c(): pass")
+    assert project.run("--lf", "-x").outcomes == {"test_a": "passed", "test_b": "failed", "test_c": "missing"}
+    assert project.run("--lf", "tests/test_other.py").outcomes == {"test_a": "passed"}
     project.write("fixed", "")
-    assert project.run("--lf").outcomes == {"test_b": "passed"}
+    fixed = project.run("--lf")
+    assert (fixed.code, fixed.outcomes) == (0, {"test_b": "passed"})
+    assert project.run("--failed").outcomes == {"test_c": "passed"}
     assert len(project.run("--lf").outcomes) == 3

@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from gpumatrix.reports.formats import write_reports
+from gpumatrix.verdict.model import WarningKind
 from support import verdicts
 from support.baselines import hostile_with_baseline
 from support.browser import chromium
@@ -79,6 +80,18 @@ def test_the_page_gives_the_loaded_cuda_and_not_the_drivers(visit, project):
     expect(page.locator(".grid thead th").first).to_contain_text("CUDA 12.8")
     go(page, "environment")
     expect(page.locator("tr", has_text="torch 2.9.1")).to_contain_text("12.8 (stated: 13.0)")
+
+
+def test_the_page_has_the_warnings_and_the_command_that_is_advised(visit):
+    faulted = result(
+        "t.py::test_a", "failed", cause="cuda-fault", message="m", advice_command="gpumatrix run --env A=1"
+    )
+    kind = WarningKind(
+        "UserWarning", "<b>slow</b>", "t.py:3", ("ada", "hopper"), (("ada", "dcp"),), 2, ("t.py::test_a",)
+    )
+    page = visit(verdict([faulted], advice={"cuda-fault": "Try this."}, warnings=(kind,)))
+    expect(page.locator("section", has_text="Failures")).to_contain_text("gpumatrix run --env A=1")
+    expect(page.locator("tr", has_text="<b>slow</b>")).to_contain_text("ada, hopper2 tests")
 
 
 def test_the_first_screen_has_the_verdict_and_the_grid(visit, night):

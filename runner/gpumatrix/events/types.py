@@ -92,6 +92,7 @@ class Scope(Struct, omit_defaults=True):
     failed: bool = False  # --failed
     one_case: bool = False  # --case
     of_shard: tuple[int, int] | None = None  # under --failed, the shard whose failures it ran
+    only_red: bool = False  # --lf: as --failed, without the tests that were missing
 
 
 class RunSetting(Struct):

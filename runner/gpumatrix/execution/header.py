@@ -108,8 +108,9 @@ def _scope(request: Request, narrowing: Narrowing) -> events.Scope:
     if any(word.startswith("--ignore") for word in narrowing.args):  # pytest does not say what that leaves out
         within = []
     deselects = bool(narrowing.keyword or narrowing.markers) or any(w.startswith("--deselect") for w in narrowing.args)
+    only_red = request.failed and request.last_failed
     return events.Scope(
-        within, list(narrowing.entries), deselects, request.failed, bool(request.case), request.of_shard
+        within, list(narrowing.entries), deselects, request.failed, bool(request.case), request.of_shard, only_red
     )
 
 

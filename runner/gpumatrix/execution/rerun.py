@@ -44,12 +44,18 @@ def remembered_failures(runs: Sequence[Run], matrix: Matrix) -> Failures:
     return {cell: tests for cell, tests in remembered.items() if cell in cells}
 
 
+def without_missing(failures: Failures) -> Failures:
+    """For --lf: after -x, pytest runs the one failure again, and not all that it never reached."""
+    return {cell: [test for test in tests if test.why != "missing"] for cell, tests in failures.items()}
+
+
 def failures_within(request: Request, matrix: Matrix, failures: Failures) -> Failures:
-    """Those in the cells, files and tests that the request names."""
+    """The red ones in the cells, files and tests that the request names."""
     selection = request.selection_in(matrix)
     cells = {choice.key for choice in select(matrix, replace(selection, optional=True)) if choice.state == "selected"}
     named = in_both(selection.narrowing.tests or [EVERYTHING], selection.narrowing.paths or [EVERYTHING])
-    return {cell: tests for cell, tests in failures.items() if cell in cells and in_both(named, [t.id for t in tests])}
+    red = without_missing(failures).items()
+    return {cell: tests for cell, tests in red if cell in cells and in_both(named, [test.id for test in tests])}
 
 
 def earlier_runs(folder: Path, request: Request) -> list[Run]:

@@ -122,10 +122,10 @@ def read_earlier_run(inputs: RunInputs) -> EarlierRun:
     if request.resume:
         return EarlierRun(request, runs, {})
     failures = rerun.remembered_failures(runs, inputs.matrix)
-    if request.last_failed and (wanted := rerun.failures_within(request, inputs.matrix, failures)):
+    if request.failed:
+        request = rerun.narrowed_to_failures(replace(request, last_failed=False), inputs.out, runs, failures)
+    elif request.last_failed and (wanted := rerun.failures_within(request, inputs.matrix, failures)):
         request = rerun.narrowed_to_failures(replace(request, failed=True), inputs.out, runs, wanted)
-    elif request.failed:
-        request = rerun.narrowed_to_failures(request, inputs.out, runs, failures)
     return EarlierRun(request, [], failures)
 
 
@@ -137,7 +137,8 @@ def choose_work(inputs: RunInputs, earlier: EarlierRun) -> Work:
     selected = [choice for choice in choices if choice.state == "selected"]
     jobs = jobs_for(request, matrix, selection, selected, inputs.history, inputs.progress.say)
     if request.failed:
-        jobs = [rerun.with_only_failures(job, earlier.failures[job.choice.key]) for job in jobs]
+        failures = rerun.without_missing(earlier.failures) if request.last_failed else earlier.failures
+        jobs = [rerun.with_only_failures(job, failures[job.choice.key]) for job in jobs]
     if request.case:
         jobs = [rerun.with_only_case(job, request.case) for job in jobs]
     # A pipeline's checkout is fresh, so all that git does not track is the job's own making.

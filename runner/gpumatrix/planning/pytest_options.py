@@ -36,7 +36,7 @@ _REFUSED = {
     "--trace-config --traceconfig --debug=": _IN_A_SHELL,
     "--ff --failed-first": "run the failures with --lf, and then the rest without it",
     "--nf --new-first": "name the new files, or use --changed-since",
-    "--sw --stepwise --sw-skip --stepwise-skip --sw-reset --stepwise-reset": "use -x, and from then on `--lf -x`",
+    "--sw --stepwise --sw-skip --stepwise-skip --sw-reset --stepwise-reset": "use -x, and from then on `--failed -x`",
     "--cache-clear": "all workers share pytest's cache, so delete .pytest_cache before the run",
     "--basetemp=": "each worker has its own; a test can keep files in the folder $GPUMATRIX_ARTIFACTS",
     "--code-highlight=": "source lines are never highlighted, so leave it out",

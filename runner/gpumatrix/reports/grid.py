@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gpumatrix.events.types import Outcome
 from gpumatrix.reports.escaping import one_line, plain
 from gpumatrix.reports.wording import STATUS_TONES, Tone, count_phrases, duration, gpu_names, listing, paint
 from gpumatrix.verdict.model import CellStatus, CellVerdict, Verdict
@@ -34,6 +35,13 @@ class Column:
 def columns(verdict: Verdict) -> list[Column]:
     cells = {cell.key: cell for cell in verdict.cells}
     return [_column(target, [cells.get((target, group)) for group in verdict.groups]) for target in verdict.targets]
+
+
+def legend(verdict: Verdict) -> str:
+    """For the one word in the table that neither pytest nor a section explains."""
+    if any(Outcome.UNFIT in cell.counts for cell in verdict.cells):
+        return "An unfit test did not run: its marker asks for more or other GPUs than the target has here."
+    return ""
 
 
 def _column(target: str, cells: Sequence[CellVerdict | None]) -> Column:

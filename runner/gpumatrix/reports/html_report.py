@@ -17,6 +17,7 @@ from gpumatrix import __version__
 from gpumatrix.events.types import Attempt
 from gpumatrix.reports import failures, wording
 from gpumatrix.reports.escaping import pasteable, readable, shorten, visible
+from gpumatrix.reports.grid import legend
 from gpumatrix.reports.terminal import render_summary
 from gpumatrix.reports.time_spent import describe_time
 from gpumatrix.verdict.model import LETTERS, OUTCOMES, CellVerdict, Result, Verdict
@@ -107,6 +108,7 @@ def _head(verdict: Verdict, origin: float, groups: Sequence[Sequence[Result]]) -
         "audit": verdict.audit,
         "waivers": verdict.waivers,
         "warnings": verdict.warnings,
+        "legend": legend(verdict),
         "baseline": _baseline(verdict),
         "coverage": verdict.coverage,
     }

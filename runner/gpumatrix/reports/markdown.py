@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from gpumatrix.reports.escaping import one_line, pasteable, plain
-from gpumatrix.reports.grid import Square, columns
+from gpumatrix.reports.grid import Square, columns, legend
 from gpumatrix.reports.summary import Item, Limits, Mention, Section, summary_sections
 from gpumatrix.reports.wording import describe_run, verdict_sentence
 from gpumatrix.verdict.model import CellStatus, Verdict
@@ -57,6 +57,8 @@ def _grid(verdict: Verdict) -> Iterator[str]:
     yield "\n" + _row(["Group", *headers]) + _row([":--"] * (len(every) + 1))
     for index, group in enumerate(verdict.groups):
         yield _row([_code(group), *(_square(column.squares[index]) for column in every)])
+    if note := legend(verdict):
+        yield f"\n{note}\n"
 
 
 def _row(texts: Sequence[str]) -> str:

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gpumatrix.events.types import Outcome
 from gpumatrix.reports.escaping import one_line, openable, pasteable, plain
 from gpumatrix.reports.files import PAGE
-from gpumatrix.reports.grid import render_grid
+from gpumatrix.reports.grid import legend, render_grid
 from gpumatrix.reports.listings import listings
 from gpumatrix.reports.summary import Item, Limits, Mention, Section, summary_sections, verbosity
 from gpumatrix.reports.wording import Tone, describe_run, paint, verdict_sentence
@@ -18,7 +17,6 @@ from gpumatrix.verdict.model import RunStatus, Verdict
 
 _LIMITS = Limits(items=8, tests=20, examples=2, tracebacks=3, excerpt_lines=8, quoted_lines=240)
 _NARROWEST = 40
-_UNFIT = "An unfit test did not run: its marker asks for more or other GPUs than the target has here."
 _VERDICT_TONES = {RunStatus.PASSED: Tone.GOOD, RunStatus.FAILED: Tone.BAD, RunStatus.INCOMPLETE: Tone.WARNING}
 
 
@@ -27,9 +25,8 @@ def render_summary(verdict: Verdict, *, width: int, colour: bool, out: Path | No
     layout = _Layout(max(width, _NARROWEST), colour, out)
     blocks = []
     if verbosity(verdict) >= 0 or sum(bool(cell.counts) for cell in verdict.cells) != 1:  # or the last line says it
-        has_unfit = any(Outcome.UNFIT in cell.counts for cell in verdict.cells)
         blocks += [render_grid(verdict, width=layout.width, colour=colour)]
-        blocks += ["\n".join(layout.wrapped(_UNFIT, ""))] if has_unfit else []
+        blocks += ["\n".join(layout.wrapped(legend(verdict), ""))]
     blocks += ["\n".join(layout.section(section)) for section in summary_sections(verdict, _LIMITS)]
     for title, lines in listings(verdict).items() if out else ():
         blocks.append("\n".join([layout.line(title, Tone.STRONG), *(layout.line(f"  {line}") for line in lines)]))

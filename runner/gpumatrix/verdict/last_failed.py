@@ -103,7 +103,7 @@ class _CellUpdate:
 
     def is_lost(self, test: RememberedTest) -> bool:
         """It is no longer collected, and must not be forgotten yet."""
-        return self._is_gone(test) and not self._may_forget(test)
+        return not self._was_left_out(test) and self._is_gone(test) and not self._may_forget(test)
 
     def _failed_as_a_whole(self) -> bool:
         """Whether something went wrong that no test's result accounts for."""
@@ -131,7 +131,7 @@ class _CellUpdate:
             outcome = self._outcomes.get(key_of(test))
             is_cleared = outcome in PASSES if test.why == "red" else outcome not in (None, Outcome.MISSING)
             return [] if is_cleared else [test]
-        if not self._was_asked_for(test.entry, home_of(test)):
+        if self._was_left_out(test) or not self._was_asked_for(test.entry, home_of(test)):
             return [test]
         within = self._within[home_of(test)]
         if not within:
@@ -140,6 +140,9 @@ class _CellUpdate:
         if test.why == "red" and outcomes.isdisjoint(PASSES | RED):
             return [test]
         return [self._missing(each) for each in within if key_of(each) not in self._outcomes]
+
+    def _was_left_out(self, test: RememberedTest) -> bool:
+        return self._scope.only_red and test.why == "missing"
 
     def _was_asked_for(self, entry: str | None, name: str) -> bool:
         return not self._scope.deselects and collects(self._scope, entry, name)

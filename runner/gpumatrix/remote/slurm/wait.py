@@ -33,9 +33,15 @@ _PAUSES = (0.25, 15.0)  # they grow from the one to the other, since all of a cl
 _SILENT_POLLS = 20
 _TAIL_BYTES = 4000
 _REASON_AND_ADVICE = {
-    "TIMEOUT": ("hit its time limit", "Ask for more --time, or give the group more `shards`."),
+    "TIMEOUT": (
+        "hit its time limit",
+        "Submit with more, as in --sbatch=--time=8:00:00, or give the group more `shards`.",
+    ),
     "DEADLINE": ("missed its deadline", ""),
-    "OUT_OF_MEMORY": ("ran out of memory", "Ask for more --mem, or give the group fewer `workers`."),
+    "OUT_OF_MEMORY": (
+        "ran out of memory",
+        "Submit with more, as in --sbatch=--mem=128G, or give the group fewer `workers`.",
+    ),
     "NODE_FAIL": ("lost its node", ""),
     "BOOT_FAIL": ("got a node that did not start", ""),
     "PREEMPTED": ("was preempted", ""),

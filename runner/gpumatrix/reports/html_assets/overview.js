@@ -15,8 +15,7 @@ function overview() {
   return [
     problems.length > 0 && section("Problems with the run", list("div", problems, problem, 5)),
     grid(),
-    report.cells.some((cell) => cell.counts.unfit) &&
-      note("An unfit test did not run: its marker asks for more or other GPUs than the target has here."),
+    Boolean(report.legend) && note(report.legend),
     report.coverage && coverage(report.coverage),
     report.baseline && sinceBaseline(),
     failures(report.baseline ? "New failures" : "Failures", fresh, 2),
