@@ -63,7 +63,7 @@ def pytest(
     python: str = sys.executable,
     limit: float | None = None,
 ) -> Measure:
-    ran = run([python, "-m", "pytest", "-q", *arguments], folder, env, limit)
+    ran = run([sys.executable, "-m", "pytest", "-q", *arguments], folder, env, limit)
     last = next((line for line in reversed(ran.output.splitlines()) if _TALLY.search(line)), "")
     outcomes = _counted((name, int(count)) for count, name in _TALLY.findall(last))
     return Measure(ran.seconds, outcomes, ran.peak_mib, ran.code is None)

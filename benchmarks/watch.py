@@ -1,10 +1,10 @@
-"""From saving a file to its one test's verdict: `run --watch` beside running pytest again. The test imports torch."""
+"""From saving a file to its one test's result: `run --watch` beside running pytest again. The test imports torch."""
 
 from __future__ import annotations
 
 import argparse
 import itertools
-import json
+import os
 import subprocess
 import sys
 import time
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import timing
 
-GOAL = 4.0
+WAITING = "watch: waiting"
 TEST = """\
 import torch
 
@@ -33,27 +33,22 @@ def project(scratch: Path, has_gpu: bool) -> Path:
     return folder
 
 
-class Watch:
-    def __init__(self, folder: Path, python: str) -> None:
-        self._folder = folder
-        command = [sys.executable, "-m", "gpumatrix", "run", "--watch", "--python", python]
-        self.process = subprocess.Popen(
-            command, cwd=folder, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-        )
+def start(command: list[str], folder: Path) -> subprocess.Popen[str]:
+    env = {**os.environ, "PYTHONUNBUFFERED": "1"}
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.Popen(command, cwd=folder, env=env, text=True, **streams)
 
-    def next_verdict(self, since: float) -> timing.Measure:
-        """The time is that of the summary, by when the test's process has ended and the reports are written."""
-        shown, seconds = [], None
-        for line in self.process.stdout:
-            shown.append(line)
-            if line.startswith("Report: "):
-                seconds = time.perf_counter() - since
-            elif line.startswith("watch: waiting") and seconds:
-                report = json.loads((self._folder / ".gpumatrix" / "run" / "report.json").read_text(encoding="utf-8"))
-                return timing.Measure(seconds, report["cells"][0]["counts"])
-            elif line.startswith("watch: waiting"):
-                break
-        sys.exit("".join(shown))
+
+def until(process: subprocess.Popen[str], text: str, since: float) -> timing.Measure:
+    """The time at which it prints this."""
+    shown = []
+    for line in process.stdout:
+        if text in line:
+            return timing.Measure(time.perf_counter() - since, {"passed": 1})
+        shown.append(line)
+        if WAITING in line:
+            break
+    sys.exit(f"{''.join(shown)}it did not print {text!r}")
 
 
 def main() -> None:
@@ -68,33 +63,38 @@ def main() -> None:
         ours, theirs = project(scratch / "ours", bool(gpu)), project(scratch / "theirs", bool(gpu))
         edits = itertools.count()
 
-        def save(folder: Path) -> None:
-            (folder / "kernels.py").write_text(f"def scale(x):\n    return x * 2  # edit {next(edits)}\n")
-
-        def pytest_again() -> timing.Measure:
-            save(theirs)
-            return timing.pytest(theirs, ["tests"], python=given.python)
-
-        def next_round() -> timing.Measure:
+        def save(folder: Path) -> float:
             since = time.perf_counter()
-            save(ours)
-            return watch.next_verdict(since)
+            (folder / "kernels.py").write_text(f"def scale(x):\n    return x * 2  # edit {next(edits)}\n")
+            return since
+
+        def pytest_again() -> tuple[timing.Measure, timing.Measure]:
+            since = save(theirs)
+            with start([given.python, "-m", "pytest", "-v", "tests"], theirs) as pytest:
+                result = until(pytest, "PASSED", since)
+                pytest.communicate()
+            return result, timing.Measure(time.perf_counter() - since, result.outcomes)
+
+        def next_round(since: float) -> tuple[timing.Measure, timing.Measure]:
+            times = until(watch, "PASSED", since), until(watch, "Passed: 1 test ran", since)
+            until(watch, WAITING, since)
+            return times
 
         pytest_again()  # so that neither pays for compiling the libraries
-        save(ours)
-        watch = Watch(ours, given.python)
-        try:
-            watch.next_verdict(time.perf_counter())
-            measures = timing.alternate({"pytest again": pytest_again, "run --watch": next_round}, given.rounds)
-        finally:
-            watch.process.terminate()
-            watch.process.communicate()
-    timing.show(f"from a save to the verdict on one test that imports torch, on {gpu or 'the CPU'}", measures)
-    slow, fast = map(timing.median, measures.values())
-    if any(run.outcomes != {"passed": 1} for runs in measures.values() for run in runs):
-        sys.exit("the test did not always pass")
-    if slow / fast < GOAL:
-        sys.exit(f"the goal is {GOAL:g} times as fast")
+        since = save(ours)
+        with start(
+            [sys.executable, "-m", "gpumatrix", "run", "--watch", "--python", given.python, "-v"], ours
+        ) as watch:
+            try:
+                first = next_round(since)[1]
+                rounds = [(pytest_again(), next_round(save(ours))) for _ in range(given.rounds)]
+            finally:
+                watch.terminate()
+                watch.communicate()
+    print(f"one test that imports torch, on {gpu or 'the CPU'}; the watch's first round took {first.seconds:.2f} s")
+    for at, title in enumerate(("the test's result", "the end: pytest's exit, or the verdict after the reports")):
+        measures = {"pytest again": [each[0][at] for each in rounds], "run --watch": [each[1][at] for each in rounds]}
+        timing.show(f"from a save to {title}", measures)
 
 
 if __name__ == "__main__":

@@ -5,11 +5,11 @@ A library that cannot says so only if it is asked, and most suites then skip, or
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import subprocess
 import sys
-from functools import cached_property
 from typing import Callable
 
 from .. import processes
@@ -79,16 +79,18 @@ class GpuWatcher:
             return "has no CUDA support"
         # Within one major version, a driver runs what was built for a later minor one.
         major = int(build.cuda.partition(".")[0])
-        if self._driver_version and major > self._driver_version // 1000:
-            most = f"{self._driver_version // 1000}.{self._driver_version % 1000 // 10}"
+        driver = _driver_version(frozenset(self._environment.items()))
+        if driver and major > driver // 1000:
+            most = f"{driver // 1000}.{driver % 1000 // 10}"
             return f"is built for CUDA {major}, and the driver supports only {most}"
         return None
 
-    @cached_property
-    def _driver_version(self) -> int | None:
-        """Of the library that the tests load, which is newer than the machine's under forward compatibility."""
-        command = [sys.executable, "-I", os.path.join(processes.AGENT_FOLDER, "cuda.py"), "version"]
-        try:
-            return int(subprocess.run(command, env=self._environment, capture_output=True, timeout=20).stdout)
-        except (OSError, ValueError, subprocess.TimeoutExpired):
-            return None
+
+@functools.cache  # for the rounds of a watch
+def _driver_version(environment: frozenset[tuple[str, str]]) -> int | None:
+    """Of the library that the tests load, which is newer than the machine's under forward compatibility."""
+    command = [sys.executable, "-I", os.path.join(processes.AGENT_FOLDER, "cuda.py"), "version"]
+    try:
+        return int(subprocess.run(command, env=dict(environment), capture_output=True, timeout=20).stdout)
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return None
