@@ -1,6 +1,7 @@
 """pdb inside a cell's container, typed at through a real terminal."""
 
 import os
+import re
 import signal
 from subprocess import PIPE
 
@@ -73,6 +74,7 @@ def test_pdb_is_a_real_prompt_in_the_cell(anywhere):
     assert project.processes() == {}
 
 
+@pytest.mark.parametrize("anywhere", ["process", pytest.param("docker", marks=pytest.mark.slow)], indirect=True)
 def test_breakpoints_take_turns_while_time_stands_still(anywhere):
     project = anywhere
     project.matrix(workers=2, timeout="4s")
@@ -100,10 +102,10 @@ def test_breakpoints_take_turns_while_time_stands_still(anywhere):
 
 def test_ctrl_d_under_trace_is_not_a_pass(project):
     """pytest itself counts that test as passed, though none of it ran."""
-    project.suite("def test_a():\n    print('step', 'ped')\n    assert False")
-    with run(project, "--", "--trace") as terminal:
+    project.suite("import logging\ndef test_a():\n    print('step', 'ped'); logging.info(6 * 7)\n    assert False")
+    with run(project, "--trace", "--log-cli-level=INFO") as terminal:
         terminal.wait_for(PROMPT)
-        assert "step ped" in ask(terminal, "n")
+        assert re.search(r"step ped\nINFO .* 42\n", ask(terminal, "n"))
         terminal.control("d")
         finished = terminal.finish()
     assert finished.code == 130 and finished.results["test_a"]["message"] == "the debugger was quit", finished

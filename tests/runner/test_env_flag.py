@@ -5,6 +5,7 @@ import pytest
 TOKEN = "hf_kept-from-every-report"
 
 
+@pytest.mark.parametrize("anywhere", [pytest.param("process", marks=pytest.mark.slow), "docker"], indirect=True)
 def test_variables_reach_setup_collection_tests_and_the_repro_command(anywhere):
     project = anywhere
     project.env |= {"FROM_HOST": "the caller's", "HF_TOKEN": TOKEN}
@@ -26,6 +27,7 @@ def test_variables_reach_setup_collection_tests_and_the_repro_command(anywhere):
         assert seen in project.paste(result["repro"]).results["test_shows"]["message"]
 
 
+@pytest.mark.slow
 def test_runs_with_other_variables_are_neither_resumed_nor_merged(project):
     project.suite("def test_a(): pass\ndef test_b(): pass")
     project.env["BACKEND"] = "flash"

@@ -96,8 +96,8 @@ class Channel:
         self.send({"op": "live", "prints": prints})
 
     def write_live(self, text: str) -> None:
-        if self._live_log is not None:
-            processes.write_all(self._live_log, text.encode("utf-8", "backslashreplace"))
+        if self._live_log is not None:  # a debugger that is stepping has the user's terminal
+            processes.write_all(1 if os.isatty(1) else self._live_log, text.encode("utf-8", "backslashreplace"))
 
     def watch_stack(self) -> None:
         faulthandler.enable(self._stack, all_threads=True)

@@ -65,7 +65,7 @@ class TryDetails(DeathEvidence, total=False):  # what does not apply is left out
     hidden_skip: bool  # it skipped in a child process
     ran_nothing: bool  # it is a command whose pytest ran no test
     unchecked: bool  # the sanitizer checked no kernel
-    debugged: bool  # it stopped in a debugger
+    debugged: bool  # it waited for the user, as in a debugger
     used_gpu: bool
     leaked: list[str]  # the command lines of the processes that it left
     properties: list[tuple[str, str]]

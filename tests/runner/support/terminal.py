@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import re
+import signal
 import sys
 import termios
 
@@ -39,6 +40,9 @@ class Terminal:
 
     def __exit__(self, *_):
         with contextlib.suppress(pexpect.ExceptionPexpect):
+            if self.child.isalive():  # after a failure; it gets the time to remove its containers
+                self.child.kill(signal.SIGTERM)
+                self.child.expect([pexpect.EOF, pexpect.TIMEOUT], timeout=30)
             self.child.close(force=True)
 
     @property

@@ -67,6 +67,7 @@ class Child:
         self.reaper: int | None = None  # the process whose end means that this one is gone
         self.pid: int | None = None
         self.deadline: float | None = None
+        self.postponed = 0.0  # the seconds for which it has waited for the user
         self.overdue = False
         self.interrupted_at: float | None = None
         self._last_output: str | None = None  # what it prints as it unwinds would hide why it was stuck
@@ -106,6 +107,7 @@ class Child:
             self.deadline = None if seconds is None else time.monotonic() + seconds
 
     def postpone(self, seconds: float) -> None:
+        self.postponed += seconds
         if self.deadline is not None and not self.overdue:
             self.deadline += seconds
 

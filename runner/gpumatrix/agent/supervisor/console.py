@@ -24,7 +24,6 @@ class Console:
         self._live: dict[Child, _LiveFiles] = {}
         self._terminals: dict[tuple[Child, int], _Terminal] = {}  # by the process that has stopped, which may be a fork
         self._numbers = itertools.count(1)
-        self._stopped_for: dict[Child, float] = {}  # seconds, in its current test
         self._quitters: set[Child] = set()
         self._ticked = time.monotonic()
         self.size: TerminalSize | None = None  # of the user's terminal, when the session began
@@ -71,7 +70,6 @@ class Console:
                 terminal.close_prompt()
         for child in {child for (child, _), terminal in self._terminals.items() if terminal.prompt}:
             child.postpone(self._ticked - before)
-            self._stopped_for[child] = self._stopped_for.get(child, 0.0) + self._ticked - before
 
     def forget(self, child: Child) -> None:
         """It is about to be closed."""
@@ -79,7 +77,6 @@ class Console:
             self._terminals.pop(key).close()
         if child in self._live:
             self._live.pop(child).close()
-        self._stopped_for.pop(child, None)
         self._quitters.discard(child)
 
     def _stop(self, child: Child, message: StoppedMessage) -> None:
@@ -99,9 +96,6 @@ class Console:
     def _before_result(self, child: Child, result: ResultMessage) -> None:
         if child in self._live:
             self._live[child].show(to_the_end=True)
-        if child in self._stopped_for:
-            result["duration"] = max(0.0, result.get("duration", 0.0) - self._stopped_for.pop(child))
-            result["debugged"] = True
         if child in self._quitters and result["outcome"] != "failed":  # in a fork, whose end the test ignored
             result.update({"outcome": "failed", "message": QUIT, "errors": [QUIT], "traceback": ""})
 
@@ -173,10 +167,13 @@ class _Terminal:
             self._resize(size)
         *_, modes, _, _, special = termios.tcgetattr(self._slave)
         self._unwritten += keys
-        self._write()
         for key, number in ((termios.VINTR, signal.SIGINT), (termios.VQUIT, signal.SIGQUIT)):
             if modes & termios.ISIG and special[key] in keys:
+                # Given the key, the kernel would drop the output a moment later, and with it the answer to the signal.
+                self._unwritten = self._unwritten.rpartition(special[key])[2]
+                termios.tcflush(self._slave, termios.TCIFLUSH)
                 processes.send(self.pid, number)
+        self._write()
 
     def show(self) -> None:
         self._write()

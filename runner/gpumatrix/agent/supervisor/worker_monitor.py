@@ -75,7 +75,7 @@ class WorkerMonitor:
 
     def _from_worker(self, child: Child, message: FromChild) -> None:
         if message["op"] == "start":
-            self._test, self._started = message["test"], time.monotonic()
+            self._test, self._started, child.postponed = message["test"], time.monotonic(), 0.0
             self._begin_try(message["test"])
             self._host.send(message)
             if self._spec["lockstep"] and self._spec["op"] == "open_pytest":
@@ -116,6 +116,8 @@ class WorkerMonitor:
         self._retired, self._awaits_retry = result.get("retire", False), "will_retry" in result
         self._reported_leaks.update(result.get("leaked", ()))
         child.set_deadline(None if self._awaits_retry else self._between_tests)
+        if child.postponed:
+            result["duration"], result["debugged"] = min(result.get("duration", 0.0), self._seconds_in_test()), True
         if child.descendants_mib:
             result["peak_ram_mib"], child.descendants_mib = result.get("peak_ram_mib", 0) + child.descendants_mib, 0
         if "artifacts" in result:
@@ -125,6 +127,9 @@ class WorkerMonitor:
         if self._retired and (report := self._sanitizer_report()):
             sanitizer.charge(result, str(self._spec["sanitizer"]), report)
         self._host.send(result)
+
+    def _seconds_in_test(self) -> float:
+        return max(0.0, (self._child.interrupted_at or time.monotonic()) - self._started - self._child.postponed)
 
     def _sanitizer_report(self) -> sanitizer.SanitizerReport | None:
         return sanitizer.read(self._child.folder) if self._spec["sanitizer"] else None
@@ -162,7 +167,7 @@ class WorkerMonitor:
         return {**exited, "trouble": trouble}
 
     def _result_of_death(self, test: int, code: int | None, evidence: DeathEvidence) -> ResultMessage:
-        duration = (self._child.interrupted_at or time.monotonic()) - self._started
+        duration = self._seconds_in_test()
         outcome, message = self._cause_of_death(self._timeouts[test], duration, code, evidence["output"])
         result: ResultMessage = {"op": "result", "worker": self._number, "test": test, "outcome": outcome}
         add_evidence(result, evidence)

@@ -59,6 +59,8 @@ class Debugger:
                     # While it steps, it keeps the terminal.
                     if self.has_quit or frame is None or debugger.stoplineno == -1:
                         self.resume()
+                if self._channel().interrupted:  # pdb took that for Ctrl-C at its prompt
+                    raise KeyboardInterrupt
 
         return interact
 
