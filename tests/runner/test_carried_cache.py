@@ -71,7 +71,7 @@ def test_a_fresh_checkout_compiles_only_what_an_edit_may_have_changed(request, t
     assert "inductor starts cold" in second.last.output
 
 
-def test_shards_share_a_folder_at_once_and_the_machine_keeps_nothing_of_it(project, tmp_path):
+def test_shards_share_a_folder_at_once_and_the_machine_lends_nothing_to_the_next_run(project, tmp_path):
     project.suite(COMPILES.replace('"ab"', '"a"'))
     project.suite(COMPILES.replace('"ab"', '"b"'), "tests/test_other.py")
     project.write("wait", "")
@@ -81,7 +81,17 @@ def test_shards_share_a_folder_at_once_and_the_machine_keeps_nothing_of_it(proje
     assert [project.finish(run).code for run in runs] == [0, 0]
     assert compiled(project, tmp_path / "kept") == []
     assert compiled(project, tmp_path / "empty") == ALL
-    assert not list(tmp_path.glob("cache/**/cubin"))
+    assert len(list(tmp_path.glob("cache/**/cubin"))) == 2  # the last run's, which the next one removes
+
+
+@pytest.mark.slow
+def test_a_group_that_runs_as_another_user_has_its_kernels_carried(in_docker, tmp_path):
+    in_docker.matrix(user="4711")
+    in_docker.suite(COMPILES)
+    in_docker.root.chmod(0o777)
+    assert compiled(in_docker, tmp_path / "kept", "-k", "not [b]") == ALL
+    assert compiled(in_docker, tmp_path / "kept") == ALL and len(in_docker.lines("compiled")) == 3
+    assert compiled(in_docker, tmp_path / "kept") == []
 
 
 def test_a_damaged_or_foreign_folder_costs_only_warmth(project, tmp_path):
@@ -102,7 +112,7 @@ def test_a_damaged_or_foreign_folder_costs_only_warmth(project, tmp_path):
 
     project.env["GPUMATRIX_CACHE_SIZE"] = "1b"
     assert compiled(project, folder) == []
-    assert "damaged" not in project.last.output
+    assert "damaged files" not in project.last.output and "is over its limit" in project.last.output
     assert (list(folder.rglob("*.pack")), notes.read_text(), (tmp_path / "outside").exists()) == ([], "keep", False)
 
     refused = project.run("--cache", str(notes))

@@ -22,8 +22,9 @@ from gpumatrix.agent.compilers import Compiler
 from gpumatrix.caches import packs
 from gpumatrix.caches.entries import Entry, entries_in
 from gpumatrix.caches.packs import Pack, PackedEntry
-from gpumatrix.caches.store import UNUSED_SECONDS, discard
+from gpumatrix.caches.store import UNUSED_SECONDS
 from gpumatrix.matrix.quantities import format_bytes
+from gpumatrix.runtimes.scratch import remove_tree
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -77,7 +78,7 @@ class CarriedFolder:
             list(_side_by_side(unpack, self._newest_entries(shelf, found, restored.used)))
         except OSError as error:
             self._notice(f"could not be restored, so {shelf.rpartition('/')[2]} starts cold: {error.strerror}")
-            discard(folder)
+            remove_tree(folder)
             folder.mkdir()
             return Restored()
         return restored

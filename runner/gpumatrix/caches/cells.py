@@ -4,8 +4,8 @@ Caches that cannot go stale are shared. Each cell has its own of the others, wit
 The key is taken away while the cache is in use, and written when the run ends. So a cache is not trusted after a run
 that was killed, or during which the code was edited. A cache that stays empty needs no key, and costs no time.
 
-Under `--cache` the folders start empty, are filled from the carried folder alone, and are emptied at the end. So what
-a pull request has compiled on a machine never reaches the next job there.
+Under `--cache` the folders start empty, and are filled from the carried folder alone. So what a pull request has
+compiled on a machine never reaches the next job there. That job removes them, so a throwaway machine never has to.
 """
 
 from __future__ import annotations
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 _SHARED = tuple(compiler for compiler in COMPILERS if compiler.key is None)
 _KEYED = tuple(compiler for compiler in COMPILERS if compiler.key)
+_CARRIED = "carried-"
 
 _Digest = Callable[[Compiler], str | None]
 
@@ -68,6 +69,7 @@ class CellCaches:
         self._places: dict[str, _Place] = {}
         self._held = ExitStack()
         self._guard = threading.Lock()
+        self._removals: list[threading.Thread] = []
         self._carried = self._renewed = None
         if carrying:
             from gpumatrix.caches.carried import CarriedFolder
@@ -84,8 +86,12 @@ class CellCaches:
         cell = _short(choice.label, self._runtime.name, scope if self._carried else str(self._matrix.path))
         with self._guard:
             started, before = time.monotonic(), self._count_restored()
+            is_new = cell not in self._places
             shared = self._place(scope + (f"-{_short(user)}" if (user := choice.group.user) else ""), choice, image)
             keyed = self._place(cell, choice, image, _KEYED)
+            if is_new:
+                self._removals.append(threading.Thread(target=self._remove_old_files, daemon=True))
+                self._removals[-1].start()
             if count := self._count_restored() - before:
                 self._say(f"cache: restored {count:,} entries for {choice.label} in {time.monotonic() - started:.1f} s")
         return CompilerFolders(shared.path / KEPT, keyed.path / KEPT, is_carried=bool(self._carried))
@@ -95,11 +101,23 @@ class CellCaches:
             started = time.monotonic()
             if count := sum(map(self._keep, self._places.values())):
                 self._say(f"cache: saved {count:,} new entries in {time.monotonic() - started:.1f} s")
+        for thread in self._removals:
+            thread.join()
         with suppress(OSError):
             if self._renewed:
                 self._renewed.tidy(self._limit)
-            if self._places:
-                store.trim(cache_store(self._matrix) / store.FOLDER, self._limit)
+            if self._places and not self._carried:
+                store.trim(self._store, self._limit)
+
+    @property
+    def _store(self) -> Path:
+        return cache_store(self._matrix) / store.FOLDER
+
+    def _remove_old_files(self) -> None:
+        with suppress(OSError):
+            with self._guard:
+                store.discard_places(self._store, _CARRIED)
+            store.empty_trash(self._store)
 
     def _place(self, name: str, choice: Choice, image: Image, compilers: tuple[Compiler, ...] = _SHARED) -> _Place:
         if name not in self._places:
@@ -108,7 +126,7 @@ class CellCaches:
                 if self._carried and self._runtime.name == "apptainer":  # on a cluster, home is slow and shared
                     path = self._held.enter_context(scratch_folder(Path(tempfile.gettempdir())))
                 else:
-                    path = take(cache_store(self._matrix) / store.FOLDER, name, self._held)
+                    path = take(self._store, _CARRIED * bool(self._carried) + name, self._held)
                 self._places[name] = self._fill(_Place(path, compilers, choice, image))
             except OSError:  # a folder that cannot be written or locked
                 path = self._held.enter_context(throwaway_caches(self._matrix))
@@ -118,14 +136,14 @@ class CellCaches:
     def _fill(self, place: _Place) -> _Place:
         digest = self._digests(place)
         if self._carried:
-            store.discard(place.path / KEPT)
+            store.discard(place.path / KEPT, self._store)
         for compiler in place.compilers:
             folder, key = place.folder(compiler), place.path / f"{compiler.folder}.key"
             if compiler.key and not self._carried:
                 if key.exists() and (known := key.read_text(errors="replace")) == digest(compiler):
                     place.keys[compiler.folder] = known
                 elif has_entries(folder):
-                    store.discard(folder)
+                    store.discard(folder, self._store)
                 key.unlink(missing_ok=True)
             folder.mkdir(parents=True, exist_ok=True)
             if self._carried:
@@ -151,6 +169,9 @@ class CellCaches:
             if not (self._renewed if self._carried else compiler.key) or not has_entries(folder):
                 continue
             if (key := digest(compiler)) is None or key != place.keys.get(name, key):
+                if self._carried:
+                    why = "its code changed during the run, or its scripts may have fetched some"
+                    self._say(f"cache: {name} is not kept for {place.choice.label}, as {why}")
                 continue
             if compiler.key:
                 remove_unfinished(folder, compiler)
@@ -161,9 +182,6 @@ class CellCaches:
             else:
                 with suppress(OSError):
                     (place.path / f"{name}.key").write_text(key)
-        if self._carried:
-            with suppress(OSError):
-                store.discard(place.path / KEPT)
         return count
 
     def _digests(self, place: _Place) -> _Digest:

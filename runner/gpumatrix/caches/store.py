@@ -25,6 +25,7 @@ FOLDER = "compilers"  # within the store of all caches
 UNUSED_SECONDS = 14 * 24 * 3600
 SIZE_VARIABLE = "GPUMATRIX_CACHE_SIZE"
 _DEFAULT_SIZE = "10GB"
+_TRASH = ".trash"
 _NEXT_TRIM = ".next-trim"
 _QUICK_SECONDS = 0.02
 _PAUSE_FACTOR = 100  # measuring a large store takes a hundredth of the time at most
@@ -54,11 +55,23 @@ def share_place(store: Path, name: str, held: ExitStack) -> Path:
     return _used(store / name)
 
 
-def discard(folder: Path) -> None:
-    """Moved first, since another user's files cannot be removed."""
+def discard(folder: Path, store: Path) -> None:
+    """At once, since removing many files can take longer than making them. `empty_trash` does the rest."""
     if os.path.lexists(folder):
-        aside = folder.rename(folder.with_name(f"stale-{os.urandom(4).hex()}"))
-        aside.unlink() if aside.is_symlink() else remove_tree(aside)
+        (store / _TRASH).mkdir(exist_ok=True)
+        folder.rename(store / _TRASH / os.urandom(8).hex())
+
+
+def discard_places(store: Path, prefix: str) -> None:
+    for place in _places(store):
+        if place.name.startswith(prefix):
+            _discard_if_free(place)
+
+
+def empty_trash(store: Path) -> None:
+    """Another user's files stay."""
+    for folder in store.glob(f"{_TRASH}/*"):
+        remove_tree(folder)
 
 
 def trim(store: Path, limit: int) -> None:
@@ -72,7 +85,7 @@ def trim(store: Path, limit: int) -> None:
     for place in _places(store):
         used = place.stat().st_mtime
         if time.time() - used > UNUSED_SECONDS:
-            _remove_if_free(place)
+            _discard_if_free(place)
         for compiler in COMPILERS:
             top = place / KEPT / compiler.folder
             found += [(place, top, entry, used) for entry in entries_in(top, compiler)]
@@ -87,6 +100,7 @@ def trim(store: Path, limit: int) -> None:
                 if excess > 0 and place in free:
                     entry.remove(top)
                     excess -= entry.size
+    empty_trash(store)
     spent = time.thread_time() - started
     note.write_text(f"{time.time() + _PAUSE_FACTOR * spent * (spent > _QUICK_SECONDS)} {limit}")
 
@@ -106,9 +120,14 @@ def _places(store: Path) -> list[Path]:
 
 
 def _remove_if_free(place: Path) -> None:
+    _discard_if_free(place)
+    empty_trash(place.parent)
+
+
+def _discard_if_free(place: Path) -> None:
     with ExitStack() as held:
         if _lock(place, fcntl.LOCK_EX | fcntl.LOCK_NB, held):
-            discard(place)
+            discard(place, place.parent)
 
 
 def _used(place: Path) -> Path:
