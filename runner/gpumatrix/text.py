@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import re
 import sys
+from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +24,20 @@ def read_text(path: Path, what: str) -> str:
     return text
 
 
-def read_toml(file: Path) -> dict[str, Any]:
-    """Empty if it is absent."""
-    if not file.is_file():
-        return {}
+def read_toml(file: Path) -> Mapping[str, Any]:
+    """Empty if it is absent. Callers share the result, and must not change it."""
+    return _parsed(read_text(file, "the project's settings"), file) if file.is_file() else {}
+
+
+@lru_cache(maxsize=64)  # each target asks for the same lock, which may have megabytes
+def _parsed(text: str, file: Path) -> dict[str, Any]:
     if sys.version_info >= (3, 11) and file.name != "pixi.toml":  # pixi takes TOML 1.1, and tomllib does not
         import tomllib as toml
     else:
         import tomli as toml  # type: ignore[no-redef, unused-ignore]
 
     try:
-        return toml.loads(read_text(file, "the project's settings"))
+        return toml.loads(text)
     except (toml.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"Cannot read {file}: {' '.join(str(error).split())}. Correct it.") from None
 

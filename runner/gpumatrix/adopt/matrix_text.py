@@ -10,28 +10,16 @@ from typing import Any
 import yaml
 
 from gpumatrix.reports.escaping import visible
+from gpumatrix.yaml_text import ReadableDumper
 
 WIDTH = 120
 _LONGEST_NAME = 56  # leaves room, within a name's 64 characters, for a number that tells it from its like
 
 
-class _MatrixDumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-    def increase_indent(self, flow: bool = False, indentless: bool = False) -> None:
-        super().increase_indent(flow, False)
-
-
-_MatrixDumper.add_representer(
-    str, lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None)
-)
-
-
 def setting(key: str, value: object, depth: int = 0, remark: str = "") -> str:
     """`key: value` on one line if it fits, and else as a block."""
     margin = "  " * depth
-    node = _MatrixDumper(None, sort_keys=False).represent_data({key: value})  # type: ignore[arg-type]
+    node = ReadableDumper(None, sort_keys=False).represent_data({key: value})  # type: ignore[arg-type]
     _lay_out(node.value[0][1], len(margin) + len(key) + 2, len(margin))
     node.flow_style = False  # type: ignore[attr-defined]
     first, newline, rest = textwrap.indent(_serialise(node), margin).partition("\n")
@@ -86,7 +74,7 @@ def _lay_out(node: yaml.Node, column: int, margin: int) -> None:
 
 
 def _serialise(node: yaml.Node) -> str:
-    return str(yaml.serialize(node, Dumper=_MatrixDumper, width=2**30, allow_unicode=False))
+    return str(yaml.serialize(node, Dumper=ReadableDumper, width=2**30, allow_unicode=False))
 
 
 def _one_line(text: str) -> str:
