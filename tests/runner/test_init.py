@@ -119,6 +119,14 @@ def test_folders_of_tests(init, files, groups):
             "[pytest]\naddopts = --pyargs tiles.tests",
             {"workdir": "testing", "args": "--no-header"},
         ),
+        (
+            "pixi.toml",
+            'feature.a.tasks = {tests = {cmd = "pytest -v -m fast qa/check_a.py"}}',
+            {"tests": "qa/check_a.py"},
+        ),
+        ("pyproject.toml", 'tool.pixi.tasks.test = "python -m pytest qa"', {"tests": "qa"}),
+        ("pixi.toml", 'tasks.test = {cmd = ["pytest", "qa"], cwd = "below"}', {"tests": "tests"}),
+        ("pixi.toml", 'tasks.test = "pytest --plugins-own tests qa"', {"tests": "tests"}),
     ],
 )
 def test_pytests_settings_choose_the_tests(init, name, text, group):

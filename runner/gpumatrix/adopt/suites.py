@@ -7,12 +7,13 @@ import posixpath
 import re
 import shlex
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gpumatrix.adopt.matrix_text import name_from, without_blanks
-from gpumatrix.checkout.pytest_settings import PYTEST_FILES, PytestSettings, pytest_settings, settings_in
-from gpumatrix.planning.command_lines import read_arguments
+from gpumatrix.checkout.pytest_settings import PYTEST_FILES, PytestSettings, pytest_settings, section, settings_in
+from gpumatrix.planning.command_lines import calls_in, pytest_arguments, read_arguments
 from gpumatrix.planning.group_files import is_test_file
 
 TEST_FOLDERS = ("tests", "test", "testing", "unit_tests", "unittests")
@@ -41,7 +42,10 @@ def is_auxiliary(file: str) -> bool:
 
 
 def find_groups(root: Path, files: Sequence[str], installed: Sequence[str] = ()) -> Groups:
-    """What plain pytest would run, where the project says; else its own and the `installed` packages' tests."""
+    """What its pixi task or plain pytest runs, where the project says; else its own and the `installed` ones' tests."""
+    paths = _paths_in_pixi_task(root)
+    if paths and (groups := _configured(root, files, ".", replace(pytest_settings(root), testpaths=paths))):
+        return groups
     configured = {posixpath.dirname(file) or "." for file in files if posixpath.basename(file) in PYTEST_FILES}
     for folder in sorted(configured, key=lambda folder: folder != "."):
         settings = settings_in(root / folder) if folder in (".", *TEST_FOLDERS) else None
@@ -65,6 +69,21 @@ def sign_of_xdist(root: Path, files: Sequence[str]) -> str | None:
             if _USES_XDIST.search((root / file).read_bytes()):
                 return file
     return None
+
+
+def _paths_in_pixi_task(root: Path) -> tuple[str, ...]:
+    """Those that `pixi run test` or `pixi run tests` gives to pytest."""
+    file, top = (root / "pixi.toml", "") if (root / "pixi.toml").is_file() else (root / "pyproject.toml", "tool.pixi.")
+    tables = [f"{top}tasks", *(f"{top}feature.{name}.tasks" for name in section(file, f"{top}feature") or ())]
+    for task in ((section(file, table) or {}).get(name) for table in tables for name in ("test", "tests")):
+        command = task.get("cmd") if isinstance(task, dict) and "cwd" not in task else task
+        calls = calls_in(" ".join(map(str, command)) if isinstance(command, list) else str(command))
+        if len(calls) == 1 and calls[0].literal and (words := pytest_arguments(calls[0].words)):
+            arguments = list(read_arguments(words))
+            # The word after a plugin's option may be a path too, and then the others are not all.
+            if all(argument.sure or not (root / argument.words[-1]).exists() for argument in arguments):
+                return tuple(argument.words[0] for argument in arguments if argument.option is None)
+    return ()
 
 
 def _has_tests(file: Path) -> bool:
