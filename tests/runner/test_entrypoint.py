@@ -122,6 +122,9 @@ def test_one_that_fails_is_named_and_can_be_turned_off(in_docker):
         run = in_docker.run()
         assert run.code == code, run
         assert code == 0 or ("/no/such/folder" in run.output and "image.entrypoint: false" in run.output), run
+        if code:
+            said = in_docker.call("doctor").output
+            assert "/no/such/folder" in said and "fix: The image's ENTRYPOINT failed." in said, said
 
 
 def test_it_cannot_take_the_driver_off_the_library_path():

@@ -33,6 +33,7 @@ from gpumatrix.hardware.inventory import FIXES, GENERAL_FIX, VISIBLE_DEVICES, re
 from gpumatrix.hardware.leases import Leases
 from gpumatrix.images.architectures import cuda_version
 from gpumatrix.images.engine import Engine, EngineUnavailable, connect
+from gpumatrix.images.entrypoint import ENTRYPOINT_FIX
 from gpumatrix.images.locks import lock_paths
 from gpumatrix.images.recipe import LOCAL_REPOSITORY, make_recipe
 from gpumatrix.images.requirements import gather_requirements
@@ -379,5 +380,7 @@ def _try_gpus(container: RunningContainer, greeting: HelloMessage, fix: str) -> 
     finally:
         timer.cancel()
         ending = container.stop(5)
-    last_line = ending.detail.strip().rpartition("\n")[2] or f"exit code {ending.exit_code}"
+    *before, last_line = list(filter(None, ending.detail.splitlines())) or [f"exit code {ending.exit_code}"]
+    if last_line == ENTRYPOINT_FIX:  # after the last that it printed, and its name
+        return "; ".join(before[-2:]), last_line
     return f"the agent did not start: {last_line}", "Give the image /bin/sh, Python 3.9+ and pytest 7+."

@@ -30,9 +30,8 @@ _DEEPEST = 4  # of scripts that call scripts
 _SECONDS = 150  # before the host gives up on a silent container
 _OWN_PYTHON = "/usr/local/lib/gpumatrix/bin"  # see docker/Dockerfile
 _OURS = ("HOME", "XDG_CACHE_HOME", "USER", "LOGNAME", "PWD", "OLDPWD", "SHLVL")
-_FAILED = """\
-{} did not start its command. If it needs root, set `user: root`.
-The image's ENTRYPOINT failed. Mend it, or set `image.entrypoint: false`."""
+ENTRYPOINT_FIX = "The image's ENTRYPOINT failed. Mend it, or set `image.entrypoint: false`."
+_FAILED = f"{{}} did not start its command. If it needs root, set `user: root`.\n{ENTRYPOINT_FIX}"
 
 
 @dataclass(frozen=True)
