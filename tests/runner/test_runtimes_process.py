@@ -209,8 +209,12 @@ def test_an_overlay_sees_its_base_and_keeps_installs_to_itself(runtime, offline_
     container.stop(30)
 
 
-def test_an_overlay_brings_pip_to_a_base_without_it(runtime, root, tmp_path):
+def test_an_overlay_has_its_bases_files_and_brings_pip_to_one_without_it(runtime, root, tmp_path):
     venv.create(tmp_path / "bare", symlinks=True)
+    files = ("include/a/a.h", "lib/liba.so", "nvvm/libdevice.bc", "bin/activate_this.py")
+    for name in files:
+        write(tmp_path / "bare" / name, "1")
+    before = {path: path.is_file() and path.read_bytes() for path in tmp_path.glob("bare/**/*")}
     write(
         next(tmp_path.glob("bare/lib/*/site-packages")) / "editable.pth",
         str(write(tmp_path / "src/mine.py", "").parent),
@@ -220,7 +224,10 @@ def test_an_overlay_brings_pip_to_a_base_without_it(runtime, root, tmp_path):
         Launch(Image(str(tmp_path / "bare/bin/python"), None, "present"), (), "x", disposable=True)
     )
     assert ask(container, "pip install -q --no-index first* && python -c 'import first, mine; print(1)'") == "1"
+    assert ask(container, f'cd "$VIRTUAL_ENV" && touch include/a/new.h && cat {" ".join(files[:3])}') == "111"
     container.stop(30)
+    assert all((path.is_file() and path.read_bytes()) == content for path, content in before.items())
+    assert not (tmp_path / "bare/include/a/new.h").exists()
 
 
 def test_a_killed_host_leaves_no_agent_and_its_overlay_is_swept(runtime, root, tmp_path):

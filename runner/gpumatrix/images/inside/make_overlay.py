@@ -11,6 +11,8 @@ import sysconfig
 import venv
 from pathlib import Path
 
+_WRITTEN_BY_WHEELS = ("bin", "etc", "include", "lib", "man", "share")
+
 
 def python_script(path: Path) -> str | None:
     """What this interpreter runs for it: by its first line, by the prelude for long paths, or by `write_script`."""
@@ -34,6 +36,27 @@ def write_script(path: Path, *arguments: str) -> None:
     path.chmod(0o755)
 
 
+def link_missing(source: Path, folder: Path) -> None:
+    """File by file, so that a package that is installed in `folder` writes nothing into `source`."""
+    folder.mkdir(exist_ok=True)
+    for entry in os.scandir(source):
+        if source.name == "lib" and entry.name.startswith("python"):
+            continue
+        if entry.is_dir(follow_symlinks=False) and os.access(entry, os.R_OK):
+            link_missing(Path(entry.path), folder / entry.name)
+        elif not os.path.lexists(folder / entry.name) and (source.name != "bin" or os.access(entry, os.X_OK)):
+            os.symlink(entry.path, folder / entry.name)
+
+
+def link_prefix(prefix: Path, folder: Path) -> None:
+    """Libraries look under sys.prefix for an environment's headers, shared objects and programs."""
+    for source in prefix.glob("[!.]*"):
+        if source.is_dir() and source.name in _WRITTEN_BY_WHEELS:
+            link_missing(source, folder / source.name)
+        elif source.is_dir() and not os.path.lexists(folder / source.name):
+            (folder / source.name).symlink_to(source)
+
+
 def make(folder: Path) -> None:
     venv.EnvBuilder(symlinks=True).create(folder)
     sites = site.getsitepackages()
@@ -52,6 +75,8 @@ def make(folder: Path) -> None:
         for script in Path(source).glob("*"):
             if not (folder / "bin" / script.name).exists() and script.is_file() and (runs := python_script(script)):
                 write_script(folder / "bin" / script.name, runs)
+    if sys.prefix != sys.base_prefix or Path(sys.prefix, "conda-meta").is_dir():
+        link_prefix(Path(sys.prefix), folder)
     print("ready" if importlib.util.find_spec("pip") else "no pip")
 
 
