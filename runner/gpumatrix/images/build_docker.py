@@ -21,6 +21,7 @@ from docker.utils import parse_repository_tag
 
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.architectures import architecture_flags, for_compiler
+from gpumatrix.images.dockerfile import base_images
 from gpumatrix.images.engine import (
     IMAGE_LABEL,
     TRANSFER_SECONDS,
@@ -204,6 +205,14 @@ class _Builder:
         name, tag = parse_repository_tag(reference)
         return self._follow(lambda: self._api.pull(name, tag or "latest", stream=True, decode=True))
 
+    def _pull_again(self, bases: Iterable[str]) -> None:
+        """Those that came from a registry, where the tag may have moved. The build itself pulls what is absent."""
+        for base in sorted(filter(self._find, bases)):
+            digests = inspect_image(self._api, base).get("RepoDigests") or ()
+            # Podman files what it has built under localhost/.
+            if any(not digest.startswith("localhost/") for digest in digests) and (problem := self._pull(base)):
+                self._progress.notice(f"{base} is not refreshed, since it cannot be pulled: {problem}")
+
     def _build(self, recipe: Recipe, tag: str, *, pulls: bool) -> None:
         args = dict(recipe.args)
         secrets = {mounted: name for mounted, name in recipe.secrets.items() if os.environ.get(name)}
@@ -216,6 +225,8 @@ class _Builder:
             self._obtain(recipe.parent, self._spec.registry if recipe.parent.is_shared else None, pulls=pulls)
             args["BASE_IMAGE"] = f"{LOCAL_REPOSITORY}:{self._tag(recipe.parent)}"
         dockerfile, refresh = recipe.dockerfile, self._spec.refresh or ""
+        if refresh and not recipe.parent:
+            self._pull_again(base_images(dockerfile, args))
         if recipe.parent or self._spec.dockerfile is None:
             dockerfile, args = self._fitted_to_base(dockerfile, args)
         # With the argument, the targets still share the layers of one refresh.
@@ -248,7 +259,7 @@ class _Builder:
                 )
             ):
                 # The engine's message quotes a whole RUN instruction, and the output says more.
-                if code := re.search(r"returned a non-zero code: (\d+)", problem):
+                if code := re.search(r"(?:returned a non-zero code:|: exit status) (\d+)", problem):
                     raise self._progress.failure("the image did not build", f"a step ended with exit code {code[1]}")
                 self._progress.feed(f"error: {problem}\n")
                 raise self._progress.failure("the image did not build", problem)

@@ -48,6 +48,7 @@ class _Instruction(NamedTuple):
 class _Stage:
     name: str | None
     line: int
+    base: str
     uses: list[str]  # names and numbers of stages, and images
 
 
@@ -76,6 +77,12 @@ def only_stage(text: str, wanted: str, given: Mapping[str, str], file: str) -> s
     return "\n".join([*kept, *[f"FROM {wanted.lower()}"] * (max(needed) != needed[0]), ""])
 
 
+def base_images(text: str, given: Mapping[str, str]) -> set[str]:
+    stages = _stages(text, given)
+    names = {"scratch", *(stage.name for stage in stages)}
+    return {stage.base for stage in stages if stage.base.lower() not in names and "$" not in stage.base}
+
+
 def _stages(text: str, given: Mapping[str, str]) -> list[_Stage]:
     stages: list[_Stage] = []
     values: dict[str, str | None] = {}  # of the arguments before the first stage, which are all that FROM sees
@@ -83,7 +90,8 @@ def _stages(text: str, given: Mapping[str, str]) -> list[_Stage]:
         if step.keyword == "FROM":
             base, *naming = step.rest.split() or [""]
             name = naming[-1].lower() if naming else None
-            stages.append(_Stage(name, step.line, [_expand(base, values).lower()]))
+            base = _expand(base, values)
+            stages.append(_Stage(name, step.line, base, [base.lower()]))
         elif stages:
             copied = [flag.removeprefix("--from=").strip("\"'") for flag in step.flags if flag.startswith("--from=")]
             stages[-1].uses += [used.lower() for used in (*copied, *(m["from"] for m in step.mounts() if "from" in m))]

@@ -18,7 +18,7 @@ _KEPT_LINES = 30
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _ERROR = re.compile(r"\b(error|fatal|E):|: (command )?not found$", re.IGNORECASE)
 _NOTICE = "gpumatrix: "  # as inside/tools.py marks one
-_STEP = re.compile(r"Step \d+/\d+ : |#\d+ \[")
+_STEP = re.compile(r"Step \d+/\d+ : |#\d+ \[|(\[\d+/\d+\] )?STEP \d+/\d+: ")  # of Docker, BuildKit and Podman
 _BUILDKIT_PREFIX = re.compile(r"^#\d+ \d+\.\d+ ")
 # From here on, BuildKit repeats the step's output, and quotes the whole instruction several times.
 _BUILDKIT_RECAP = re.compile(r"#\d+ ERROR: (executor failed running|process .* did not complete successfully)")
