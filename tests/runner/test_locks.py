@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import uuid
 
 import pytest
 import yaml
@@ -76,9 +77,11 @@ def workspace(project):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("anywhere", ["process", "docker", "podman"], indirect=True)
 def test_a_workspace_with_groups_and_extras_and_no_pytest(anywhere):
     anywhere.patience = 300
     workspace(anywhere)
+    anywhere.write("vendor/vendored/new", uuid.uuid4().hex)  # so that the engine has no such image yet
     anywhere.suite(SEEN + "    def test_live(): import demo, member; assert member.value == 2\n")
     anywhere.write("packages/member/src/member/__init__.py", "value = 2\n")
     image(anywhere, lock={"file": "uv.lock", "groups": "test", "extras": "fast"}, install=[".", "packages/member"])
@@ -90,6 +93,27 @@ def test_a_workspace_with_groups_and_extras_and_no_pytest(anywhere):
     package(anywhere, "packages/member", "member", ["idna==3.7"])
     run = anywhere.run()
     assert run.code == 3 and "uv.lock is out of date. Run `uv lock`" in run.cell["reason"], run
+
+
+@pytest.mark.slow
+def test_a_project_that_takes_its_version_from_git_and_its_dependencies_from_a_file(anywhere):
+    anywhere.patience = 300
+    anywhere.write(
+        "pyproject.toml",
+        """
+        build-system.requires = ["setuptools", "setuptools-scm"]
+        project = {name = "demo", dynamic = ["version", "dependencies"], requires-python = ">=3.10"}
+        tool = {setuptools_scm = {}, setuptools.dynamic.dependencies.file = "requirements.txt"}
+        """,
+    )
+    anywhere.write("requirements.txt", "six==1.15.0")
+    anywhere.write("src/demo/__init__.py", "")
+    tool(anywhere, "env", "SETUPTOOLS_SCM_PRETEND_VERSION=1.2", "uv", "lock", "--quiet")
+    anywhere.suite(SEEN)
+    image(anywhere, lock="uv.lock", install=True)
+    assert {"six==1.15.0", "demo==0.0.0"} <= seen(anywhere)[0]
+    anywhere.write("requirements.txt", "six==1.16.0")
+    assert "uv.lock is out of date" in anywhere.run().cell["reason"]
 
 
 def test_what_counts_for_the_address_and_selects_groups(project):
@@ -161,7 +185,7 @@ def test_a_pylock_with_groups_and_extras(project):
         text += f'wheels = [{{path = "wheels/{wheel.name}", hashes = {{sha256 = "{digest}"}}}}]\n'
     project.write("pylock.ci.toml", text)
     project.suite(SEEN)
-    image(project, lock={"file": "pylock.ci.toml", "groups": "a", "extras": "b"})
+    image(project, lock={"file": "pylock.ci.toml", "groups": "A", "extras": "b"})
     assert {name for name in seen(project)[0] if name.endswith("==1.0")} == {f"{name}==1.0" for name in markers}
 
 
@@ -230,7 +254,7 @@ def test_a_conda_environment_is_activated_also_for_commands(anywhere):
         "ci/environment.yml",
         """
         channels: [conda-forge]
-        dependencies: [python=3.12, pytest, libxml2, {pip: [-r pip.txt, -e ..]}]
+        dependencies: [python=3.12, pytest, {sel(linux): libxml2}, {sel(win): no-such}, {pip: [-r pip.txt, -e ..]}]
         variables: {WORD: it's $HOME}
         """,
     )
@@ -240,6 +264,8 @@ def test_a_conda_environment_is_activated_also_for_commands(anywhere):
     def test_activated():
         import six
         assert os.environ["WORD"] == "it's $HOME" and os.environ["CONDA_PREFIX"] in os.environ["XML_CATALOG_FILES"]
+        assert ctypes.CDLL(f"{sys.prefix}/lib/libz.so.1") and Path(sys.prefix, "include/sqlite3.h").is_file()
+        assert Path(sys.prefix, "conda-meta").is_dir()
     """
     )
     anywhere.matrix(setup='test -n "$WORD" && pip install six', user="root")

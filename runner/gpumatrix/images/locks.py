@@ -67,6 +67,10 @@ def lock_files(spec: ImageSpec, lock: Lock, root: Path, cuda: str | None) -> Loc
         return os.path.normpath(Path(_COPY, path.relative_to(top)))
 
     addressed: dict[str, bytes | Path] = {**{name(path): path.resolve() for path in counted}, **inputs.written}
+    for package in filter(_takes_version_from_git, [*inputs.consulted, *inputs.copied]):
+        # The copy has no history. A variable would also set the version of each dependency that is built.
+        label = _at(read_toml(package / "pyproject.toml"), "project", "name") or "unknown"
+        addressed[name(package / "PKG-INFO")] = f"Metadata-Version: 2.1\nName: {label}\nVersion: 0.0.0\n".encode()
     if inputs.content is not None:
         addressed[name(lock.file)] = inputs.content.encode()
     order = {
@@ -84,6 +88,15 @@ def lock_files(spec: ImageSpec, lock: Lock, root: Path, cuda: str | None) -> Loc
     return LockFiles(addressed, {name(path): path for path in sources if name(path) not in addressed}, order, inputs)
 
 
+def _manifests_text(folder: Path) -> str:
+    paths = (folder / name for name in _PYTHON_MANIFESTS)
+    return "\n".join(read_text(path, "the project's settings") for path in paths if path.is_file())
+
+
+def _takes_version_from_git(folder: Path) -> bool:
+    return not (folder / "PKG-INFO").exists() and bool(re.search("setuptools.scm|hatch.vcs", _manifests_text(folder)))
+
+
 def has_static_dependencies(folder: Path) -> bool:
     project = read_toml(folder / "pyproject.toml").get("project")
     return bool(project) and {"dependencies", "optional-dependencies"}.isdisjoint(_at(project, "dynamic") or ())
@@ -91,12 +104,10 @@ def has_static_dependencies(folder: Path) -> bool:
 
 def metadata_files(folder: Path) -> Iterator[Path]:
     """Those from which a package's build backend is likely to take its dependencies."""
-    manifests = [folder / name for name in _PYTHON_MANIFESTS]
-    yield from manifests
+    yield from (folder / name for name in _PYTHON_MANIFESTS)
     if has_static_dependencies(folder):
         return
-    texts = "".join(path.read_text(errors="replace") for path in manifests if path.is_file())
-    named = set(re.findall(r"[\w./+-]+\.(?:txt|in|toml)\b", texts))
+    named = set(re.findall(r"[\w./+-]+\.(?:txt|in|toml)\b", _manifests_text(folder)))
     yield from (path for name in sorted(named) if (path := _inside(folder, name)) and path.name != "CMakeLists.txt")
     yield from (path for pattern in ("*req*.txt", "req*/**/*.txt", "req*/**/*.in") for path in folder.glob(pattern))
 
@@ -116,13 +127,13 @@ def _join(folder: Path, name: str) -> Path:
     return Path(os.path.normpath(folder / name))
 
 
-def _normal(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
 def _check(lock: Lock, what: str, chosen: Collection[str], known: Collection[str]) -> None:
     for name in chosen:
-        if _normal(name) not in map(_normal, known):
+        if name in known:
+            continue
+        from packaging.utils import canonicalize_name  # slow to import
+
+        if canonicalize_name(name) not in map(canonicalize_name, known):
             fix = f"Choose from {', '.join(sorted(known))}." if known else "Remove it."
             hint = did_you_mean(name, list(known))
             raise UsageError(f'image.lock: {lock.file.name} has no {what} "{name}". {fix}{hint}')
@@ -175,10 +186,8 @@ def _uv(lock: Lock, spec: ImageSpec, root: Path) -> LockInputs:
         inputs.needs_git |= "git" in source
         if place is None:
             inputs.builds_sources |= not package.get("wheels")
-            if "://" not in source.get("registry", "://") and not os.path.isabs(
-                source["registry"]
-            ):  # a folder of wheels
-                _add_local(inputs, lock, _join(folder, source["registry"]), installs=True)
+            if (registry := source.get("registry")) and not re.match(r"/|\w+://", registry):  # a folder of wheels
+                _add_local(inputs, lock, _join(folder, registry), installs=True)
         elif not os.path.isabs(place):
             path = _join(folder, place)
             is_member = path == folder or package["name"] in (_at(locked, "manifest", "members") or ())
@@ -251,7 +260,7 @@ def _pylock(lock: Lock, spec: ImageSpec, root: Path) -> LockInputs:
     head, *tables = re.split(r"(?m)^(?=\[\[packages\]\])", read_text(lock.file, "image.lock"))
     kept = [table for index, table in enumerate(tables) if index not in own]
     # As defaults, since uv's --group would leave out the lock's own defaults.
-    groups = json.dumps([*locked.get("default-groups", ()), *map(_normal, lock.groups)])
+    groups = json.dumps([*locked.get("default-groups", ()), *lock.groups])
     head = f"default-groups = {groups}\n" + re.sub(r"(?m)^default-groups\s*=\s*\[[^\]]*\]", "", head)
     inputs.content = "packages = []\n" * bool(own and not kept) + head + "".join(kept)
     inputs.arguments = [f"--extra={name}" for name in extras]
@@ -311,10 +320,14 @@ def _conda(lock: Lock, spec: ImageSpec, root: Path) -> LockInputs:
         return LockInputs(needs_git="git+" in text)
     if not isinstance(_at(described, "dependencies"), list):
         raise UsageError(f"image.lock: {lock.file} lists no `dependencies`. Name a conda environment file.")
-    packages = [each for each in described["dependencies"] if isinstance(each, str)]
-    lines = [line for each in described["dependencies"] for line in _at(each, "pip") or ()]
+    # Among them are micromamba's selectors, such as {sel(linux): nccl}.
+    packages = [each for each in described["dependencies"] if not (isinstance(each, dict) and "pip" in each)]
+    sections = [_at(each, "pip") or [] for each in described["dependencies"]]
+    if not all(isinstance(each, list) and all(isinstance(line, str) for line in each) for each in sections):
+        raise UsageError(f"{lock.file}: expected `pip` as a list of requirements. Correct it.")
+    lines = [line for each in sections for line in each]
     if spec.python:
-        packages = [each for each in packages if not re.match(r"(\S+::)?python(?![\w.-])", each)]
+        packages = [each for each in packages if not re.match(r"(\S+::)?python(?![\w.-])", str(each))]
         packages.append(f"python={spec.python}")
     # Not left to micromamba, since the pip section may name files, and the project itself.
     own = []
@@ -327,7 +340,7 @@ def _conda(lock: Lock, spec: ImageSpec, root: Path) -> LockInputs:
     section = gatherer.rewrite("\n".join(lines), lock.file, (lock.file.resolve(),)).encode()
     files = {**gatherer.files, "requirements.txt": section} if lines else {}
     environment = {"channels": described.get("channels") or ["conda-forge"], "dependencies": packages}
-    if lines and not any(re.match(r"(\S+::)?pip(?![\w.-])", each) for each in packages):
+    if lines and not any(re.match(r"(\S+::)?pip(?![\w.-])", str(each)) for each in packages):
         packages.append("pip")
     variables = described.get("variables") or {}
     if not isinstance(variables, dict) or not all(name.isidentifier() for name in variables):

@@ -106,7 +106,7 @@ def _dependencies(
     for install in spec.install:
         manifest = read_toml(install.folder / "pyproject.toml")
         lists = [manifest.get("project", {}).get(key) for key in ("name", "dependencies", "optional-dependencies")]
-        declared.append([*lists, manifest.get("dependency-groups")])
+        declared.append([*lists, "--group" in " ".join(install.options) and manifest.get("dependency-groups")])
         if not has_static_dependencies(install.folder):
             counted |= {path for path in metadata_files(install.folder) if counts(path.relative_to(top))}
         words = (word.rpartition("=")[2] for word in install.options)

@@ -33,8 +33,9 @@ Digests = dict[PurePosixPath, str]
 
 def build_variables(folder: Path) -> dict[str, str]:
     env = dict(os.environ)
-    settings = "".join(path.read_text(errors="replace") for path in folder.glob("*.toml"))
-    if re.search("setuptools.scm|hatch.vcs", settings):  # they would ask git, whose history is not here
+    manifests = [folder / name for name in ("pyproject.toml", "setup.py", "setup.cfg")]
+    settings = b"".join(path.read_bytes() for path in manifests if path.is_file())
+    if re.search(b"setuptools.scm|hatch.vcs", settings):  # they would ask git, whose history is not here
         env.setdefault("SETUPTOOLS_SCM_PRETEND_VERSION", "0.0.0")
     return env
 
