@@ -1,5 +1,6 @@
 """What `install` and `requirements` bring in: their layers, the installer, torch's index, and `build --refresh`."""
 
+import io
 import re
 import subprocess
 import uuid
@@ -202,6 +203,19 @@ def test_an_unpinned_torch_is_the_newest_for_that_cuda(project, index):
 
 
 @pytest.mark.slow
+def test_a_process_takes_a_list_of_cuda_versions_where_torch_brings_them(project, index):
+    torch_releases(index)
+    project.env["PIP_CONSTRAINT"] = str(project.write("constraints.txt", ""))
+    project.write("requirements.txt", f"-f {index.url}/links/\ntorch==2.9.1")
+    project.suite("import importlib.metadata as m\ndef test_a(): assert m.version('torch') == '2.9.1+cu130'")
+    project.patience = 300
+    image(project, cuda=["12.8", "13.0"], requirements="requirements.txt", args={MIRROR_ARGUMENT: index.url})
+    assert project.run().statuses == {"cpu-cuda12.8/unit": "failed", "cpu-cuda13.0/unit": "passed"}
+    image(project, flavor="devel")
+    assert set(project.run().statuses.values()) == {"incomplete"}
+
+
+@pytest.mark.slow
 def test_torch_from_a_run_step_fits_the_cuda(in_docker, index):
     torch_releases(index)
     arguments = {MIRROR_ARGUMENT: index.url, "TORCH_VERSION": "2.9.1"}
@@ -254,6 +268,24 @@ def test_refresh_takes_new_releases_below_the_project_too(anywhere, index):
     assert "(present)" in anywhere.call("build").output
     assert "(built)" in anywhere.call("build", "--refresh").output
     assert seen(anywhere) == {"2.0"}
+
+
+@pytest.mark.slow
+def test_refresh_follows_a_base_whose_tag_has_moved(in_docker, tmp_path):
+    with local_registry(tmp_path) as registry, connect().client() as api:
+        old = None
+        for release in ("1", "2"):
+            steps = f"FROM {in_docker.base_image}\nENV RELEASE={release}".encode()
+            list(api.build(fileobj=io.BytesIO(steps), tag=f"{registry}:latest", rm=True))
+            list(api.push(registry, "latest", stream=True))
+            old = old or api.inspect_image(registry)["Id"]
+        api.tag(old, registry, "latest")
+        in_docker.write("Dockerfile", f"ARG BASE={registry}\nFROM $BASE AS first\nFROM first")
+        in_docker.matrix({"image": {"dockerfile": "Dockerfile", "network": "host"}}, commands="echo $RELEASE > seen")
+        assert seen(in_docker) == {"1"}
+        assert "(built)" in in_docker.call("build", "--refresh").output
+        assert seen(in_docker) == {"2"}
+    assert "is not refreshed, since it cannot be pulled" in in_docker.call("build", "--refresh").output
 
 
 @pytest.mark.slow

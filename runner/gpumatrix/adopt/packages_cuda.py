@@ -10,7 +10,7 @@ from gpumatrix.adopt.dependencies import cuda_major_in
 from gpumatrix.adopt.environments import locked_cuda
 from gpumatrix.agent.plugins.gpu_libraries import build_in
 from gpumatrix.errors import UsageError
-from gpumatrix.images.environment import wanted_by_project
+from gpumatrix.images.environment import wanted
 from gpumatrix.images.requirements import gather_requirements
 from gpumatrix.images.torch_index import default_wheels
 from gpumatrix.matrix.image import ImageSpec
@@ -34,7 +34,7 @@ def cuda_of_packages(spec: ImageSpec, root: Path) -> Found:
             return "a requirement", major
         # `cuda` chooses the wheel, and an image of the project's own may have torch already.
         if not (spec.cuda or spec.base or spec.dockerfile or spec.name):
-            wheels, _ = default_wheels(spec, [*texts, *wanted_by_project(spec)])
+            wheels, _ = default_wheels(spec, wanted(spec, root))
             return DEFAULT_TORCH, dotted(min(wheels)) if wheels else None
     return "", None
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from gpumatrix.errors import UsageError
 from gpumatrix.images.architectures import DEFAULT_CUDA
 from gpumatrix.images.image import Files, inside_scripts
 from gpumatrix.images.locks import has_static_dependencies, lock_files, metadata_files
 from gpumatrix.images.requirements import gather_requirements
 from gpumatrix.images.torch_index import torch_index
 from gpumatrix.matrix.image import ImageSpec
-from gpumatrix.text import read_toml
+from gpumatrix.text import read_text, read_toml
 
 MODULE = "inside.install_environment"
 
@@ -32,13 +34,13 @@ def environment_files(
 ) -> EnvironmentFiles:
     """`flags` are for a compiler. Only a lock that builds from source gets them, so that targets share any other."""
     requirements = gather_requirements(spec.requirements, root)
-    texts = [text.decode() for text in requirements.values() if isinstance(text, bytes)]
+    texts = _texts(requirements)
     if spec.lock and spec.lock.tool == "pixi":  # which refuses a lock that needs CUDA where it finds none
         cuda = cuda or DEFAULT_CUDA[0]
     lock = spec.lock and lock_files(spec, spec.lock, root, cuda and cuda.rpartition(".")[0])
     order = {
         "lock": lock and lock.order,
-        "torch": torch_index(spec, [*texts, *wanted_by_project(spec)]) if spec.cuda and not lock else None,
+        "torch": torch_index(spec, wanted(spec, root)) if spec.cuda and not lock else None,
         "env": {**(flags if lock.inputs.builds_sources else {}), **spec.args} if lock else {},
         # uv pays for its own download only where there is more to download.
         "uv": any(re.search(r"(?m)^(?!pytest$)\w", text) for text in texts),
@@ -62,7 +64,13 @@ def brings_python(spec: ImageSpec) -> bool:
     return spec.lock is not None and spec.lock.tool in ("pixi", "conda")
 
 
-def wanted_by_project(spec: ImageSpec) -> Iterator[str]:
+def _texts(files: Files) -> list[str]:
+    return [source.decode() for source in files.values() if isinstance(source, bytes)]
+
+
+def wanted(spec: ImageSpec, root: Path) -> Iterator[str]:
+    """The texts that say what `requirements` and `install` bring."""
+    yield from _texts(gather_requirements(spec.requirements, root))
     for install in spec.install:
         yield " ".join(install.options)
         if has_static_dependencies(install.folder):
@@ -72,4 +80,6 @@ def wanted_by_project(spec: ImageSpec) -> Iterator[str]:
             lists = [manifest["project"].get("dependencies", ()), *(extras.get(name, ()) for name in install.extras)]
             yield from (str(line) for lines in (*lists, *groups.values()) for line in lines)
         else:
-            yield from (path.read_text(errors="replace") for path in metadata_files(install.folder) if path.is_file())
+            for path in metadata_files(install.folder):
+                with suppress(UsageError):  # some are absent, and some are no lists, such as a licence
+                    yield read_text(path, "a list of dependencies")

@@ -33,6 +33,11 @@ def torch_index(spec: ImageSpec, texts: Iterable[str]) -> dict[str, Any] | None:
     return {"index": f"{indexes.rstrip('/')}/cu{build[0]}{build[1]}", "pinned": is_pinned}
 
 
+def follows_cuda(spec: ImageSpec, texts: Iterable[str]) -> bool:
+    """Whether `cuda` decides which torch is installed."""
+    return not spec.lock and bool(spec.args.get(MIRROR_ARGUMENT, _INDEXES) and default_wheels(spec, texts)[0])
+
+
 def default_wheels(spec: ImageSpec, texts: Iterable[str]) -> tuple[set[tuple[int, int]], bool]:
     """The CUDA versions of the wheels that pip would take, unless the project chooses; and whether torch is pinned."""
     commands = (Template(command).safe_substitute(spec.args) for command in spec.run)

@@ -15,8 +15,10 @@ from gpumatrix.agent.compilers import COMPILERS
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.architectures import flags_on_this_machine
 from gpumatrix.images.build_venv import make_overlay, prepare_venv, with_project
+from gpumatrix.images.environment import wanted
 from gpumatrix.images.image import Image
 from gpumatrix.images.progress import BuildProgress, Notice
+from gpumatrix.images.torch_index import follows_cuda
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Matrix, Target
 from gpumatrix.runtimes.caller import ROOT, variables_without_secrets
@@ -52,7 +54,7 @@ class ProcessRuntime(Runtime):
         if push:
             raise UsageError("the process runtime makes no image to push. Use `--runtime docker`.")
         matrix = self.matrix
-        _refuse_unapplied_axis(target, spec, matrix)
+        _refuse_unapplied_axis(target, spec, matrix, self._python)
         placed = {"mount": matrix.mount is not True, "mounts": matrix.mounts, "caches": matrix.caches}
         if keys := [f"`{key}`" for key, given in placed.items() if given]:
             self._say_once(f"the process runtime leaves out {', '.join(keys)}: tests see this machine's own files")
@@ -123,16 +125,23 @@ def _own_names() -> set[str]:
     return names
 
 
-def _refuse_unapplied_axis(target: Target, spec: ImageSpec, matrix: Matrix) -> None:
+def _refuse_unapplied_axis(target: Target, spec: ImageSpec, matrix: Matrix, python: str | None) -> None:
     """Its cell would be green under the name of a version that no test saw."""
     family = [other.image for other in matrix.targets.values() if target.family and other.family == target.family]
     only_install_reads_args = spec.install and not (spec.run or spec.dockerfile)
     for key in ("cuda", "base", "name", *(() if only_install_reads_args else ("args",))):
-        if any(getattr(other, key) != getattr(target.image, key) for other in family):
+        varies = any(getattr(other, key) != getattr(target.image, key) for other in family)
+        if varies and not (key == "cuda" and python is None and _takes_cuda_from_torch(spec, matrix.root)):
             raise InfrastructureError(
                 f"{target.name} stands for one of several values of image.{key}, which the process runtime "
                 "cannot apply. Use `--runtime docker` or `--runtime apptainer`."
             )
+
+
+def _takes_cuda_from_torch(spec: ImageSpec, root: Path) -> bool:
+    """A wheel brings its own. Whatever is compiled would get this machine's nvcc."""
+    needs_an_image = spec.flavor == "devel" or spec.run or spec.dockerfile or spec.base
+    return not needs_an_image and follows_cuda(spec, wanted(spec, root))
 
 
 def _environment(matrix: Matrix, launch: Launch, python: str) -> dict[str, str]:

@@ -43,7 +43,7 @@ class CellCuda(NamedTuple):
         digits = (self.stated or "").replace(".", "")
         return (
             "Wheels bring their own CUDA, whatever the image has.\n"
-            f"For torch, install from its cu{digits} index.\n"
+            f"For torch, use its cu{digits} index, as a pin in image.requirements does.\n"
             f"For others, pin nvidia-cuda-runtime and nvidia-cuda-nvrtc to {self.stated}."
         )
 
