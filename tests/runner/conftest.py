@@ -72,7 +72,7 @@ def in_apptainer(tmp_path, tmp_path_factory):
 
 @pytest.fixture(params=["process", "docker"])
 def anywhere(request):
-    return request.getfixturevalue({"process": "project", "docker": "in_docker"}[request.param])
+    return request.getfixturevalue("project" if request.param == "process" else f"in_{request.param}")
 
 
 @pytest.fixture(params=["forked after collection", "collecting in each worker"])
