@@ -53,6 +53,7 @@ RUN set -euf; \
     fi
 
 # The lock, the requirements and pytest. A lock gets an environment of its own, in env/.
+# The output is one stream, since the engine does not keep two in order and the last error is the one to quote.
 COPY environment /usr/local/share/gpumatrix
 RUN set -eu; \
     python=$(command -v python3 || command -v python); \
@@ -60,7 +61,7 @@ RUN set -eu; \
     cd /usr/local/share/gpumatrix; \
     export PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore PIP_BREAK_SYSTEM_PACKAGES=1; \
     export PYTHONUTF8=1 PYTHONUNBUFFERED=1 XDG_CACHE_HOME=/tmp/gpumatrix-cache UV_PYTHON_INSTALL_DIR=/opt/python; \
-    "$python" -m inside.install_environment; \
+    "$python" -m inside.install_environment 2>&1; \
     rm -rf /tmp/gpumatrix-cache
 ENV PATH=/usr/local/share/gpumatrix/env/bin:${PATH}
 

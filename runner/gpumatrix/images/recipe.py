@@ -34,7 +34,7 @@ COPY . /usr/local/src/gpumatrix
 RUN cd /usr/local/src/gpumatrix/{SOURCES} \\
     && export PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PIP_BREAK_SYSTEM_PACKAGES=1 \\
     && XDG_CACHE_HOME=/usr/local/src/gpumatrix/cache /usr/local/share/gpumatrix/installing \\
-        sh -c 'exec "$(command -v python3 || command -v python)" "$@"' python {{arguments}} \\
+        sh -c 'exec "$(command -v python3 || command -v python)" "$@"' python {{arguments}} 2>&1 \\
     && rm -rf /usr/local/src/gpumatrix
 """
 
