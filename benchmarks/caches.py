@@ -78,7 +78,7 @@ class Comparison:
         arguments = ["--cache", str(self._carried)]
         measure = timing.gpumatrix(machine / "checkout", arguments, out, _variables(machine), self._limit)
         spent = json.loads((out / "report.json").read_text(encoding="utf-8"))["cells"][0].get("time_spent")
-        if spent and spent["cores_busy"]:
+        if spent and spent["cores_busy"] is not None:
             start_up = spent["startup"] + spent["collection"]
             work = max(spent["cores_busy"] / spent["cores"], spent["gpu_busy"] or 0) * spent["tests"]
             print(f"  {label}: the limit is {start_up + work:.1f} s; {spent}", flush=True)
