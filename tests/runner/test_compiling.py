@@ -1,5 +1,6 @@
 """Suites that are bound by compiling, with miniatures of Triton and CuPy. test_real_gpu.py has the real ones."""
 
+import re
 from collections import Counter
 
 import pytest
@@ -108,7 +109,8 @@ def test_it(n):
     while time.process_time() < started + 0.05: pass
 """
     compiling.suite(TOGETHER + body)
-    run = compiling.run()
+    run = compiling.run("--durations=1")
+    assert re.search(r"Where the time went\n.*start-up .*, collection .*, tests .* GPU\s", run.output, re.S), run
     spent = run.cell["time_spent"]
     assert (spent["startup"] >= 0.5, spent["collection"] >= 0.5, spent["tests"] >= 2.8) == (True, True, True), spent
     assert spent["startup"] + spent["collection"] + spent["tests"] == pytest.approx(run.cell["seconds"], abs=0.1)

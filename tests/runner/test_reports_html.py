@@ -6,6 +6,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 from playwright.sync_api import expect
 
+from gpumatrix.events.types import TimeSpent
 from gpumatrix.reports.formats import write_reports
 from gpumatrix.verdict.model import WarningKind
 from support import verdicts
@@ -193,6 +194,20 @@ def test_the_keyboard_alone_finds_opens_and_closes_a_test(visit, night):
     expect(link).to_be_focused()
     page.wait_for_url(lambda address: "test=" not in address)
     assert choice_in(page) == {"view": "tests", "q": "download"}
+
+
+def test_page_and_summary_say_where_the_time_went_and_give_each_advice_once(visit, tmp_path):
+    def cell(target, tests, advice=None):
+        spent = TimeSpent(image=30, tests=tests, workers=1, cores=16, cores_busy=1, gpu_busy=0.04, advice=advice)
+        return verdicts.cell(target, "kernels", "passed", seconds=tests, time_spent=spent)
+
+    cells = [cell("ada", 60, "Set `workers`."), cell("hopper", 90, "Set `workers`."), cell("cpu", 5)]
+    shown = visit(verdict(cells=cells), "view=timeline").locator("section", has_text="Where the time went")
+    words = "image 30s, tests 1m30s (1.0 of 16 cores busy, GPU 4% busy)"
+    expect(shown.locator(".id")).to_have_text(["hopper/kernels", "ada/kernels", "cpu/kernels"])
+    expect(shown.locator("li").first).to_contain_text(f"{words}Set workers.")
+    summary = (tmp_path / "summary.md").read_text().partition("Where the time went")[2]
+    assert (words in summary, summary.count("Advice"), "ada" in summary) == (True, 1, False), summary
 
 
 def test_the_timeline_has_a_track_for_each_gpu(visit, night):

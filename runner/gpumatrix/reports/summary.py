@@ -23,6 +23,7 @@ from gpumatrix.reports.failures import (
     signature,
     where_they_fail,
 )
+from gpumatrix.reports.time_spent import describe_time
 from gpumatrix.reports.wording import (
     CHANGE_TITLES,
     STATUS_TONES,
@@ -144,6 +145,7 @@ def summary_sections(verdict: Verdict, limits: Limits) -> list[Section]:
         *_cells(verdict, limits),
         _warnings([kind for kind in verdict.warnings if not hidden.issuperset(kind.cells)], limits),
         _audit(verdict.audit, limits, in_full=verbosity(verdict) > 0),
+        _time(verdict, limits),
         _coverage(verdict.coverage),
         _problems([p for p in verdict.problems if not verdict.coverage or p != verdict.coverage.summary], limits),
     ]
@@ -336,6 +338,18 @@ def _audit(findings: Sequence[Finding], limits: Limits, *, in_full: bool) -> Sec
     groups.sort(key=lambda group: not group[0].blocking)
     section = _bounded("Audit", groups, item, replace(limits, tests=limits.tests // 2))
     return replace(section, items=[*section.items, *map(count, counted)])
+
+
+def _time(verdict: Verdict, limits: Limits) -> Section:
+    """Unless --durations asks, only the slowest cell for each change that would save much."""
+    asked = any(display.durations is not None for display in verdict.displays.values())
+    items: list[Item] = []
+    for cell in sorted(verdict.cells, key=lambda cell: -cell.seconds):
+        if spent := cell.time_spent:
+            advice = None if any(item.advice == spent.advice for item in items) else spent.advice
+            if asked or (advice and verbosity(verdict) >= 0):
+                items.append(Item(f"{cell.target}/{cell.group}", message=[describe_time(spent)], advice=advice))
+    return Section("Where the time went", items[: 3 * limits.items], max(0, len(items) - 3 * limits.items))
 
 
 def _coverage(coverage: Coverage | None) -> Section:
