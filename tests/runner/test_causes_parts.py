@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from gpumatrix.causes import classify, patterns
+from gpumatrix.causes import patterns, search
 from gpumatrix.matrix.model import CausePattern
 from test_causes import DNS, EXITED, NCCL, OOM, TRANSIENT, cause, traceback
 from test_causes_messages import MESSAGES, explanations
@@ -44,7 +44,7 @@ REWORDED = [
 @pytest.fixture
 def without_sentences(monkeypatch):
     bare = replace(patterns.built_in(), rules=())
-    monkeypatch.setattr(classify, "built_in", lambda: bare)
+    monkeypatch.setattr(search, "built_in", lambda: bare)
 
 
 @pytest.mark.parametrize(("error", "expected"), REWORDED)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import gc
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -12,8 +13,11 @@ from pathlib import Path
 from gpumatrix.cli.parser import load_command, parse, peek
 from gpumatrix.errors import ExitCode, GpumatrixError
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # most are modules, tests and results, which all live on
+
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
         with _no_stale_reports(arguments):

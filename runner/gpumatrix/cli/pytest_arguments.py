@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gpumatrix.checkout.pytest_settings import USUAL_PATTERNS
 from gpumatrix.errors import UsageError
-from gpumatrix.planning.command_lines import TAKES_A_VALUE, TAKES_NOTHING
+from gpumatrix.planning.command_lines import takes_a_value, takes_nothing
 from gpumatrix.planning.pytest_options import OPTIONS
 from gpumatrix.planning.selection import Narrowing
 
@@ -75,7 +75,7 @@ def read_pytest_arguments(arguments: Sequence[str]) -> PytestArguments:
             paths += typed
         else:
             rest += typed
-        after_unknown = option is not None and value is None and not TAKES_NOTHING.fullmatch(option)
+        after_unknown = option is not None and value is None and not takes_nothing(option)
     keyword, markers = (
         " and ".join(f"({e})" for e in found) if len(found) > 1 else "".join(found) for found in expressions.values()
     )
@@ -97,7 +97,7 @@ def _read(arguments: Sequence[str]) -> Iterator[_Word]:
                 yield _Word((word,), word[:2], word[2:].removeprefix("="))
             else:
                 rest += [f"-{word[2:]}", word[:2]]
-        elif rest and TAKES_A_VALUE.fullmatch(word) and not re.match(r"-\D\S*$", rest[-1]):
+        elif rest and takes_a_value(word) and not re.match(r"-\D\S*$", rest[-1]):
             yield _Word((word, rest[-1]), word, rest.pop())
         else:
             yield _Word((word,), word, None)

@@ -228,6 +228,6 @@ def _carrying(request: Request) -> Carrying | None:
 
 
 def _import_ahead() -> None:
-    """What is slow to import, and needed only once the tests are over."""
-    for module in ("gpumatrix.output.publish", "gpumatrix.output.earlier", "tabulate"):
+    """What is slow to import, and needed only once the tests are collected, or over."""
+    for module in ("gpumatrix.scheduling.running", "gpumatrix.output.publish", "gpumatrix.output.earlier", "tabulate"):
         importlib.import_module(module)

@@ -16,16 +16,18 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.images.architectures import flags_on_this_machine
-from gpumatrix.images.environment import MODULE, EnvironmentFiles, brings_python, environment_files
 from gpumatrix.images.image import Image, content_address, write_files
 from gpumatrix.images.progress import BuildProgress
-from gpumatrix.images.project import SOURCES, Layer, project_files
 from gpumatrix.images.store import exclusively, venv_store
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Matrix, Target
+
+if TYPE_CHECKING:
+    from gpumatrix.images.environment import EnvironmentFiles
 
 _VIRTUALENV = (sys.executable, "-m", "virtualenv", "--quiet", "--no-periodic-update")
 _HOME = "gpumatrix"  # within the virtual environment
@@ -42,6 +44,8 @@ def prepare_venv(target: Target, spec: ImageSpec, matrix: Matrix, python: str | 
         _check_version(python, spec.python)
     if python or not (spec.lock or spec.requirements or spec.python or spec.install):
         return Image(python or sys.executable, None, "present")
+    from gpumatrix.images.environment import brings_python, environment_files
+
     flags = flags_on_this_machine(target, spec) if spec.lock and shutil.which("nvcc") else {}
     files = environment_files(spec, matrix.root, spec.cuda, flags, container=False)
     options = [f"--python={spec.python}"] if spec.python and not brings_python(spec) else []
@@ -67,6 +71,8 @@ def with_project(base: Image, target: Target, spec: ImageSpec, matrix: Matrix, p
     """`image.install`: lasting overlays, of which the last holds only the project."""
     if not spec.install:
         return base
+    from gpumatrix.images.project import SOURCES, Layer, project_files
+
     files = project_files(spec, matrix.root, at_root=True)
     flags = flags_on_this_machine(target, spec)
     compiler = shutil.which("nvcc")
@@ -164,6 +170,8 @@ def _make_once(link: Path, marks: Marks, make: Callable[[Path], None], progress:
 
 
 def _install(folder: Path, files: EnvironmentFiles, options: Sequence[str], progress: BuildProgress) -> None:
+    from gpumatrix.images.environment import MODULE
+
     progress.say(f"making a virtual environment in {folder}")
     version = next((word.partition("=")[2] for word in options if word.startswith("--python=")), None)
     missing = f"Python {version} is not on PATH, or does not work"

@@ -13,14 +13,17 @@ from gpumatrix.planning.pytest_options import OPTIONS
 # pytest's command lines
 
 _PYTHON = re.compile(r"python[0-9.]*")
-_WITH_VALUE, _WITHOUT_VALUE = (
-    "|".join(name for name, option in OPTIONS.items() if option.takes_value is wanted) for wanted in (True, False)
-)
-# Both also know some plugins' options.
-TAKES_NOTHING = re.compile(rf"{_WITHOUT_VALUE}|-[^-].+|--(forked|no-.*|disable-.*|strict.*)", re.DOTALL)
-TAKES_A_VALUE = re.compile(
-    rf"{_WITH_VALUE}|-[vqsxl]+[ckmnoprW]|--(cov|cov-config|cov-report|cov-fail-under|timeout|reruns)"
-)
+# Short options that share a dash, and some plugins' options.
+_ALSO_WITHOUT_VALUE = re.compile(r"-[^-].+|--(forked|no-.*|disable-.*|strict.*)", re.DOTALL)
+_ALSO_WITH_VALUE = re.compile(r"-[vqsxl]+[ckmnoprW]|--(cov|cov-config|cov-report|cov-fail-under|timeout|reruns)")
+
+
+def takes_nothing(word: str) -> bool:
+    return (word in OPTIONS and OPTIONS[word].takes_value is False) or bool(_ALSO_WITHOUT_VALUE.fullmatch(word))
+
+
+def takes_a_value(word: str) -> bool:
+    return (word in OPTIONS and OPTIONS[word].takes_value is True) or bool(_ALSO_WITH_VALUE.fullmatch(word))
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,9 @@ def read_arguments(words: Sequence[str]) -> Iterator[Argument]:
             yield Argument((word,), None, word)
         elif equals and word.startswith("--"):
             yield Argument((word,), option, value)
-        elif rest and TAKES_A_VALUE.fullmatch(word) and not rest[-1].startswith("-"):
+        elif rest and takes_a_value(word) and not rest[-1].startswith("-"):
             yield Argument((word, rest[-1]), word, rest.pop())
-        elif rest and not TAKES_NOTHING.fullmatch(word) and not rest[-1].startswith("-"):
+        elif rest and not takes_nothing(word) and not rest[-1].startswith("-"):
             yield Argument((word, rest[-1]), word, rest.pop(), sure=False)
         else:
             yield Argument((word,), word, None)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpumatrix.hardware.gpus import Gpu, largest_set, matching
 from gpumatrix.matrix.gpu_spec import GpuSpec, Need
 from gpumatrix.matrix.model import Target
 
 
-@dataclass(frozen=True)
-class Fit:
+class Fit(Struct, frozen=True):  # a dataclass is slow to hash, and the queue does so for each test
     count: int  # 0 on a target without GPUs
     eligible: frozenset[str]  # UUIDs
     alone: bool = False

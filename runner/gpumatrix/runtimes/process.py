@@ -15,10 +15,8 @@ from gpumatrix.agent.compilers import COMPILERS
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.images.architectures import flags_on_this_machine
 from gpumatrix.images.build_venv import make_overlay, prepare_venv, with_project
-from gpumatrix.images.environment import wanted
 from gpumatrix.images.image import Image
 from gpumatrix.images.progress import BuildProgress, Notice
-from gpumatrix.images.torch_index import follows_cuda
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.model import Matrix, Target
 from gpumatrix.runtimes.caller import ROOT, variables_without_secrets
@@ -140,6 +138,9 @@ def _refuse_unapplied_axis(target: Target, spec: ImageSpec, matrix: Matrix, pyth
 
 def _takes_cuda_from_torch(spec: ImageSpec, root: Path) -> bool:
     """A wheel brings its own. Whatever is compiled would get this machine's nvcc."""
+    from gpumatrix.images.environment import wanted
+    from gpumatrix.images.torch_index import follows_cuda
+
     needs_an_image = spec.flavor == "devel" or spec.run or spec.dockerfile or spec.base
     return not needs_an_image and follows_cuda(spec, wanted(spec, root))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from gpumatrix.agent.protocol import AboutWorker, BrokenMessage, CollectedMessage, ExitReport, ToHost, TryResult
 from gpumatrix.events import types as events
@@ -17,9 +17,11 @@ from gpumatrix.scheduling.packing import Packing
 from gpumatrix.scheduling.ports import ContainerEnded, Job, Journal, World
 from gpumatrix.scheduling.queue import WorkQueue
 from gpumatrix.scheduling.retries import OUT_OF_MEMORY, RetryBudget, explain
-from gpumatrix.scheduling.running import RunningTests
 from gpumatrix.scheduling.sessions import check_arguments, hello, sessions_for
 from gpumatrix.scheduling.time_spent import Stopwatch
+
+if TYPE_CHECKING:
+    from gpumatrix.scheduling.running import RunningTests
 
 _MOST_SETBACKS = 3  # in a row, with no result between them
 
@@ -288,6 +290,8 @@ class CellRunner:
             worker.container.send({"op": "expire", "worker": worker.number, "reason": reason})
 
     def _plan(self) -> None:
+        from gpumatrix.scheduling.running import RunningTests
+
         job, plan = self.job, self._sessions.plan()
         finished = job.finished(plan) if job.finished else set()
         places = [place for place in plan.places_in(job.shard[0]) if place not in finished]

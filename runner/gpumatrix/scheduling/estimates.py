@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -80,7 +79,7 @@ class Estimates:
         for place, test in enumerate(self._tests if self._warm_up else ()):
             cases[test.function].append(place)
         for places in cases.values():
-            most = _SPIKE * statistics.median_low(self.seconds[place] for place in places)
+            most = _SPIKE * sorted(self.seconds[place] for place in places)[(len(places) - 1) // 2]
             for place in places:
                 if most < self.seconds[place] < self._warm_up:
                     self.seconds[place] = most

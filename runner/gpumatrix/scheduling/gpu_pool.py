@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from gpumatrix.hardware.gpus import Gpu, largest_set, take_all_or_none, waiting_for
 from gpumatrix.planning.fit import Fit

@@ -6,8 +6,9 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpumatrix.planning.collected import Test
 from gpumatrix.planning.fit import Fit
@@ -22,6 +23,7 @@ _LONG_SECONDS = 0.5  # shorter tests keep pytest's order, which spares fixtures 
 _COSTLY_SETUP_SECONDS = 0.2
 _UNKNOWN_SETUP_SECONDS = 15.0
 _BATCH_SECONDS = 0.1
+_SOLE_BATCH_SECONDS = 0.5  # a worker waits a few milliseconds for each batch, and this one holds up no other
 _LARGEST_BATCH = 512
 
 _Occupancy = Counter[Affinity | None]  # how many workers are at each
@@ -236,7 +238,8 @@ class TestOrder:
         if not singly and self._is_lone(taken[0]) and not bundle.priority.size:
             now = self._clock()
             if limit_set_at is not None:
-                speed = _BATCH_SECONDS / max(now - limit_set_at, 1e-6)
+                aim = _SOLE_BATCH_SECONDS if self._has_sole_worker() else _BATCH_SECONDS
+                speed = aim / max(now - limit_set_at, 1e-6)
                 limit = max(1, min(int(limit * min(speed, 2)), _LARGEST_BATCH))
             limit_set_at = now
             most, seconds = self._batch_bounds(lane, limit)
@@ -254,11 +257,14 @@ class TestOrder:
     def _is_lone(self, unit: Unit) -> bool:
         return len(unit.tests) == 1 and unit.tests[0] not in self._locks
 
+    def _has_sole_worker(self) -> bool:
+        return not self._sessions.side_by_side and sum(len(container.workers) for container in self._containers) == 1
+
     def _batch_bounds(self, lane: Lane, limit: int) -> tuple[int, float]:
         """The most tests and expected seconds. Both shrink towards the end, so that workers finish together."""
-        workers = sum(len(container.workers) for container in self._containers)
-        if workers == 1 and not self._sessions.side_by_side:
+        if self._has_sole_worker():
             return limit, math.inf
+        workers = sum(len(container.workers) for container in self._containers)
         return min(limit, math.ceil(self.queue.size(lane) / (2 * workers))), 2 * _BATCH_SECONDS / self._estimates.pace
 
     def _continuation(self, lane: Lane, bundle: Bundle, worker: WorkerState) -> Bundle:

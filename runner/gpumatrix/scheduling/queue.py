@@ -6,8 +6,10 @@ import heapq
 import itertools
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from gpumatrix.planning.fit import Fit
 

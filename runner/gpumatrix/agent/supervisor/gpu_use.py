@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import os
 import re
-import subprocess
 import sys
 from typing import Callable
 
@@ -89,6 +88,8 @@ class GpuWatcher:
 @functools.cache  # for the rounds of a watch
 def _driver_version(environment: frozenset[tuple[str, str]]) -> int | None:
     """Of the library that the tests load, which is newer than the machine's under forward compatibility."""
+    import subprocess
+
     command = [sys.executable, "-I", os.path.join(processes.AGENT_FOLDER, "cuda.py"), "version"]
     try:
         return int(subprocess.run(command, env=dict(environment), capture_output=True, timeout=20).stdout)

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-import traceback
 from collections.abc import Iterable
 from typing import Callable
 
 from ..channel import Channel
 from ..protocol import FromChild, HelloMessage, Stage
-from ..shell import Shell
 from .child import Child, Children
 from .host import HostConnection
 
@@ -105,7 +103,7 @@ class Preparation:
         except KeyboardInterrupt:
             pass
         except BaseException:
-            traceback.print_exc()
+            sys.excepthook(*sys.exc_info())
             sys.stderr.flush()
         finally:
             os._exit(0)
@@ -145,6 +143,8 @@ class Preparation:
         return None
 
     def _run_setup(self, channel: Channel) -> str | None:
+        from ..shell import Shell
+
         workdir = self._hello["workdir"]
         # Setup may be what makes the folder.
         shell = Shell(self._children.scratch, "setup", workdir if os.path.isdir(workdir) else ".")
