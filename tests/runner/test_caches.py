@@ -74,12 +74,13 @@ def test_a_cache_is_warm_until_the_code_changes(request, tmp_path_factory, runti
 
 def test_a_change_outside_the_source_empties_it_too(project):
     project.env["PYTHONPATH"] = str(project.root.parent / "library")
-    project.suite(COMPILES)
+    project.suite(COMPILES + "    TABLE = 'data/table.npy'")
     project.write(".gitignore", "*.so")
     project.write("tests/factors.bin", "2")
     project.commit()
     changes = {
         "tracked data": lambda: project.write("tests/factors.bin", "3"),
+        "untracked data that the code names": lambda: project.write("data/table.npy", "3"),
         "an ignored build": lambda: project.write("lib/ops.so", "built"),
         "another package": lambda: project.write("../library/ops.py", "FACTOR = 3"),
         "the caller's variable": lambda: project.env.update(FACTOR="3"),
@@ -90,7 +91,15 @@ def test_a_change_outside_the_source_empties_it_too(project):
         change()
         assert found(project)[0] == "cold", name
     project.env["SSH_TTY"] = "another"
-    assert found(project) == WARM
+    project.write("output.txt", "which no code names")
+    assert found(project, "-v", "--tb", "short", "-k", "compiles") == WARM
+
+
+def test_the_command_lines_own_options_and_variables_count(project):
+    project.suite(COMPILES)
+    project.write("conftest.py", "def pytest_addoption(parser): parser.addoption('--factor')")
+    assert [found(project, "--", "--factor", factor) for factor in "223"] == [COLD, WARM, ONLY_NATIVE_WARM]
+    assert found(project, "--env", "FACTOR=3", "--", "--factor", "3") == COLD
 
 
 def test_groups_and_entries_share_none_and_unknown_scripts_keep_none(project):
@@ -130,7 +139,8 @@ def test_a_cache_is_not_trusted_after_an_edit_or_a_kill_during_its_run(project, 
     else:
         running.kill()
     (project.root / "wait").unlink()
-    project.finish(running)
+    output = project.finish(running).output
+    assert ("inductor is not kept" in output and "helper.py changed during the run" in output) == (ending == "edited")
     wait_for(lambda: not project.processes())
     assert found(project)[0] == "cold"
 
@@ -305,6 +315,28 @@ def test_a_torch_extension_is_built_again_though_its_edited_header_looks_old(pro
     header.write_text("#define FACTOR 3")
     os.utime(header, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert found(project)[0] == "3"
+
+
+@needs("torch")
+@pytest.mark.slow
+def test_a_killed_build_of_an_extension_holds_up_nobody_and_a_failed_one_leaves_no_old_library(project):
+    project.matrix(timeout=30)
+    suite = """
+        from torch.utils import cpp_extension
+        def load(): cpp_extension.load_inline("ops", SOURCE, is_python_module=False, no_implicit_headers=True)
+        @pytest.mark.parametrize("n", range(2))
+        def test_loads(n):
+            Path(f"ready{n}").touch()
+            while TOGETHER and not os.path.exists(f"ready{1 - n}"): time.sleep(0.01)
+            if n == 0 and not TOGETHER: cpp_extension._run_ninja_build = lambda *_, **__: os.kill(os.getpid(), 9)
+            load()
+    """
+    project.suite(suite + "    SOURCE, TOGETHER = 'int f() { return 2; }', False")
+    assert project.run().outcomes == {"test_loads[0]": "crashed", "test_loads[1]": "passed"}
+    for n in "01":
+        (project.root / f"ready{n}").unlink()
+    project.suite(suite + "    SOURCE, TOGETHER = '#include <regex>\\nint f() { return two; }', True")
+    assert project.run("--workers", "2").outcomes == {"test_loads[0]": "failed", "test_loads[1]": "failed"}
 
 
 @needs("numba")

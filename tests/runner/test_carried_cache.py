@@ -3,12 +3,14 @@
 import os
 import shutil
 import time
+import zlib
 
 import pytest
 
 from gpumatrix.agent.compilers import COMPILERS
 from gpumatrix.caches import packs
 from gpumatrix.caches.carried import TOP, CarriedFolder
+from gpumatrix.caches.entries import read_unnoticed
 from support.project import wait_for
 from support.services import apptainer_env
 
@@ -119,6 +121,17 @@ def test_a_damaged_or_foreign_folder_costs_only_warmth(project, tmp_path):
     assert (refused.code, "is not a folder" in refused.output) == (2, True)
 
 
+def test_a_file_that_holds_a_secret_stays_out_of_the_folder(project, tmp_path):
+    """Inductor notes each variable with TORCH in its name, and a build notes its flags."""
+    project.env["TORCH_TOKEN"] = "open sesame"
+    project.matrix(secrets=["TORCH_TOKEN"])
+    project.suite(COMPILES + "        Path(os.environ['TORCHINDUCTOR_CACHE_DIR'], 'graph').write_text(str(os.environ))")
+    assert compiled(project, tmp_path / "kept") == ALL
+    assert "does not get the files of inductor that hold one of your secrets" in project.last.output
+    stored = b"".join(zlib.decompress(pack.read_bytes()) for pack in tmp_path.glob("kept/**/*.pack"))
+    assert (b"cubin" in stored, b"sesame" in stored, compiled(project, tmp_path / "kept")) == (True, False, [])
+
+
 class Shelf:
     """Runs that use one shelf, each on a fresh machine."""
 
@@ -130,7 +143,8 @@ class Shelf:
         shutil.rmtree(self.work, ignore_errors=True)
         self.work.mkdir()
         self.restored = self.folder.restore("arch/triton@any", self.work)
-        return {str(file.relative_to(self.work)): file.read_text() for file in self.work.glob("*/*")}
+        files = self.work.glob("*/*")
+        return {str(file.relative_to(self.work)): read_unnoticed(file, file.stat()).decode() for file in files}
 
     def save(self, files, age=0):
         for name, text in files.items():
@@ -169,6 +183,20 @@ def test_packs_are_joined_without_what_no_run_has_used_for_weeks(tmp_path):
     shelf.save({"new/code": "3"})
     shelf.folder.tidy(10**9, most_runs=0)
     assert (len(shelf.packs), shelf.restore()) == (1, {"used/code": "2", "new/code": "3"})
+
+
+def test_past_the_limit_an_old_kernel_that_is_still_used_outlasts_newer_ones(tmp_path):
+    shelf = Shelf(tmp_path)
+    for name, days in (("favourite", 9), ("older", 6), ("newer", 3)):
+        shelf.restore()
+        shelf.save({f"{name}/code": os.urandom(10_000).hex()}, age=days * DAY)
+    shelf.restore()
+    favourite = shelf.work / "favourite/code"
+    os.utime(favourite, (time.time(), favourite.stat().st_mtime))
+    shelf.save({})
+    shelf.folder.tidy(32_000)
+    assert sum(pack.stat().st_size for pack in shelf.packs) <= 32_000
+    assert sorted(shelf.restore()) == ["favourite/code", "newer/code"]
 
 
 def test_links_lead_neither_into_the_folder_nor_out_of_it(tmp_path):

@@ -233,13 +233,24 @@ def test_with_a_token_gitlab_gives_the_cache_of_a_red_pipeline_and_a_damaged_one
         "/projects/1/jobs/70/artifacts": b"no archive",
     }
     asked = []
-    with Api(lambda path, _: asked.append(path) or answers.get(path.partition("?")[0])) as api:
+    with Api(lambda path, sent: asked.append((path, sent)) or answers.get(path.partition("?")[0])) as api:
         project.env |= {"CI_API_V4_URL": api, "CI_PROJECT_ID": "1", "CI_DEFAULT_BRANCH": "main"}
         project.env["GPUMATRIX_API_TOKEN"] = "t"
         assert project.call("ci", "gitlab", "--start", "plan").code == 0
         run = project.run("--ci-plan", "plan", "--cache", ".gpumatrix/ci/cache/hopper")
     assert (run.code, "cache: hopper starts cold" in run.output) == (0, True), run
-    assert [path.split("/")[4] for path in asked[-2:]] == ["70", "artifacts"]
+    assert [(path.split("/")[4], sent["PRIVATE-TOKEN"]) for path, sent in asked[-2:]] == [
+        ("70", "t"),
+        ("artifacts", "t"),
+    ]
+
+
+def test_a_scheduled_job_starts_cold_on_a_runner_that_keeps_its_own_caches(project):
+    project.suite("def test_cold(): Path(os.environ['TRITON_CACHE_DIR'], 'kernel').touch(exist_ok=False)")
+    assert [project.run().code for _ in range(2)] == [0, 1]
+    project.env["GITHUB_EVENT_NAME"], project.env["GITHUB_OUTPUT"] = "schedule", os.devnull
+    assert (started := project.call("ci", "github", "--start", "plan")).code == 0, started
+    assert (run := project.run("--ci-plan", "plan")).code == 0, run
 
 
 @pytest.mark.parametrize("system", SCHEMAS)

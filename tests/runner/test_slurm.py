@@ -114,7 +114,11 @@ def test_the_next_jobs_have_what_any_shard_has_compiled(cluster):
         def test_kernel(name): Path(os.environ["CUPY_CACHE_DIR"], name).touch()
     """)
     assert submit(cluster).code == 0
-    cluster.suite("def test_it(): assert sorted(os.listdir(os.environ['CUPY_CACHE_DIR'])) == ['a', 'b']")
+    cluster.suite("""
+        def test_it():
+            assert sorted(os.listdir(folder := os.environ["CUPY_CACHE_DIR"])) == ["a", "b"]
+            assert not folder.startswith(os.environ["XDG_CACHE_HOME"])  # which all nodes share
+    """)
     assert (run := submit(cluster)).code == 0, run
     assert "removed cache" in cluster.call("clean", "--caches").output and not list(cluster.root.rglob("*.pack"))
 

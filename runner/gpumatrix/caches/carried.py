@@ -10,6 +10,7 @@ import os
 import re
 import shutil
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -38,6 +39,7 @@ _PACK_BYTES = 8 << 20  # before compression; packs are read and written side by 
 _THREADS = min(os.cpu_count() or 1, 16)
 _MOST_RUNS = 16  # whose packs a shelf holds before they are joined
 _KEYS_KEPT = 4  # for each cell and compiler, so that a few branches can take turns
+_FILLED = 0.8  # of its limit, after it was over that, so that the next runs need not write it all again
 _DAY = 24 * 3600
 
 
@@ -51,8 +53,9 @@ class Restored:
 
 
 class CarriedFolder:
-    def __init__(self, path: Path, say: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, say: Callable[[str], None], secrets: Iterable[str] = ()) -> None:
         self.path, self._top, self._say = path, path / TOP, say
+        self._secrets = [os.fsencode(value.strip()) for value in secrets if value.strip()]
         self._said: set[str] = set()
         with suppress(OSError):
             names = os.listdir(path)
@@ -69,13 +72,13 @@ class CarriedFolder:
         found = self._packs_on(shelf)
         restored = Restored(renewed=max(map(packs.time_of, found), default=0.0))
 
-        def unpack(entries: list[PackedEntry]) -> None:
-            packs.unpack(entries, folder)
-            for entry in entries:
+        def unpack(pack: Pack) -> None:
+            packs.unpack(pack.entries, folder)
+            for entry in pack.entries:
                 restored.times[entry.name] = {file.name: file.written_ns // 10**9 for file in entry.files}
 
         try:
-            list(_side_by_side(unpack, self._newest_entries(shelf, found, restored.used)))
+            list(_side_by_side(unpack, self._newest(shelf, found, restored.used)))
         except OSError as error:
             self._notice(f"could not be restored, so {shelf.rpartition('/')[2]} starts cold: {error.strerror}")
             remove_tree(folder)
@@ -100,8 +103,11 @@ class CarriedFolder:
             for entry in entries:
                 with suppress(OSError):  # such as another user's
                     readable.append(packs.packed(entry, folder))
-            packs.write_pack(Pack(shelf, readable), place, now)
-            return len(readable)
+            safe = [entry for entry in readable if not any(map(entry.holds, self._secrets))]
+            if len(safe) < len(readable):
+                self._notice(f"does not get the files of {compiler.folder} that hold one of your secrets")
+            packs.write_pack(Pack(shelf, safe), place, now)
+            return len(safe)
 
         try:
             place = self._make(shelf)
@@ -113,27 +119,26 @@ class CarriedFolder:
             return 0
 
     def tidy(self, limit: int, *, most_runs: int = _MOST_RUNS, keys_kept: int = _KEYS_KEPT) -> None:
-        """Joins packs, and removes those that were used longest ago. It touches no other file."""
-        found, room = self._shelves(), limit
-        keys: dict[str, int] = {}
-        for shelf in sorted(found, key=lambda shelf: found[shelf][0].name, reverse=True):
-            owner = shelf.partition("@")[0]
-            keys[owner] = keys.get(owner, 0) + 1
-            is_wanted = keys[owner] <= keys_kept and time.time() - packs.time_of(found[shelf][0]) < UNUSED_SECONDS
-            with suppress(OSError):  # a folder that is only to be read, or another run is at it
-                if is_wanted and len(set(map(packs.time_of, found[shelf]))) > most_runs:
-                    self._join(shelf, found[shelf])
-                for pack in self._packs_on(shelf):
-                    if is_wanted and (size := pack.stat().st_size) <= room:
-                        room -= size
-                    else:
-                        if is_wanted:
-                            self._notice(f"is over its limit of {format_bytes(limit)}, so its oldest packs go")
-                        pack.unlink()
-                for draft in (self._top / shelf).iterdir():
-                    if _DRAFT.fullmatch(draft.name) and time.time() - packs.time_of(draft) > _DAY:
-                        draft.unlink()
-                (self._top / shelf).rmdir()  # if it is empty
+        """Joins packs, and removes what was used longest ago. It touches no other file."""
+        found, since = self._shelves(), time.time() - UNUSED_SECONDS
+        keys: Counter[str] = Counter()
+        with suppress(OSError):  # a folder that is only to be read, or another run is at it
+            for shelf in sorted(found, key=lambda shelf: found[shelf][0].name, reverse=True):
+                keys[owner := shelf.partition("@")[0]] += 1
+                if keys[owner] > keys_kept or packs.time_of(found[shelf][0]) < since:
+                    self._replace(shelf, found[shelf], ())
+                elif len(set(map(packs.time_of, found[shelf]))) > most_runs:
+                    self._join(shelf, found[shelf], lambda entry: entry.used > since)
+            found = self._shelves()
+            size = sum(pack.stat().st_size for paths in found.values() for pack in paths)
+            if size > limit and os.access(self._top, os.W_OK):
+                self._notice(f"is over its limit of {format_bytes(limit)}, so what was used longest ago is removed")
+                self._shrink(found, limit * _FILLED)
+        for draft in self._top.glob("*/*/*.part"):  # a killed run's
+            with suppress(OSError):
+                is_old = _DRAFT.fullmatch(draft.name) and time.time() - packs.time_of(draft) > _DAY
+                if is_old and not self._leaves(str(draft.parent.relative_to(self._top))):
+                    draft.unlink()
 
     def clear(self) -> None:
         self.tidy(0, keys_kept=0)
@@ -152,17 +157,33 @@ class CarriedFolder:
         shelves = (f"{folder.parent.name}/{folder.name}" for folder in self._top.glob("*/*"))
         return {shelf: found for shelf in shelves if (found := self._packs_on(shelf))}
 
-    def _join(self, shelf: str, old: Sequence[Path]) -> None:
-        used: dict[bytes, int] = {}
-        since = time.time() - UNUSED_SECONDS
-        entries = (entry for some in self._newest_entries(shelf, old, used) for entry in some if entry.used > since)
-        place, when = self._top / shelf, packs.time_of(old[0])
-        new = set(_side_by_side(lambda some: packs.write_pack(Pack(shelf, some), place, when), _packfuls(entries)))
-        for pack in set(old) - new:
-            pack.unlink(missing_ok=True)
+    def _shrink(self, found: dict[str, list[Path]], room: float) -> None:
+        uses: list[tuple[int, str, bytes, float]] = []
+        for shelf, paths in found.items():
+            for pack in self._newest(shelf, paths, {}):
+                uses += [(entry.used, shelf, entry.name, entry.size * pack.compression) for entry in pack.entries]
+        kept: dict[str, set[bytes]] = {shelf: set() for shelf in found}
+        for _, shelf, name, size in sorted(uses, reverse=True):
+            if size <= room:
+                room -= size
+                kept[shelf].add(name)
+        for shelf, names in kept.items():
+            self._join(shelf, found[shelf], lambda entry: entry.name in names)  # noqa: B023
 
-    def _newest_entries(self, shelf: str, paths: Sequence[Path], used: dict[bytes, int]) -> Iterator[list[PackedEntry]]:
-        """Each entry once, with its last use, which also goes into `used`."""
+    def _join(self, shelf: str, old: Sequence[Path], is_wanted: Callable[[PackedEntry], bool]) -> None:
+        entries = (entry for pack in self._newest(shelf, old, {}) for entry in pack.entries if is_wanted(entry))
+        place, when = self._top / shelf, packs.time_of(old[0])
+        new = _side_by_side(lambda some: packs.write_pack(Pack(shelf, some), place, when), _packfuls(entries))
+        self._replace(shelf, old, new)
+
+    def _replace(self, shelf: str, old: Iterable[Path], new: Iterable[Path]) -> None:
+        for pack in set(old) - set(new):
+            pack.unlink(missing_ok=True)
+        with suppress(OSError):
+            (self._top / shelf).rmdir()  # if it is empty
+
+    def _newest(self, shelf: str, paths: Sequence[Path], used: dict[bytes, int]) -> Iterator[Pack]:
+        """With each entry once, and its last use, which also goes into `used`."""
         seen: set[bytes] = set()
         taken: set[bytes] = set()
         for pack in filter(None, _side_by_side(lambda path: self._read(shelf, path), paths)):
@@ -176,7 +197,8 @@ class CarriedFolder:
                     taken.update(names)
                     entry.used = used[entry.name]
                     fresh.append(entry)
-            yield fresh
+            pack.entries = fresh
+            yield pack
 
     def _read(self, shelf: str, path: Path) -> Pack | None:
         try:

@@ -16,15 +16,15 @@ import platform
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from gpumatrix.agent.compilers import COMPILERS, KEPT, Compiler
 from gpumatrix.caches import store
-from gpumatrix.caches.entries import has_entries, remove_unfinished
+from gpumatrix.caches.entries import NoKey, has_entries, remove_unfinished
 from gpumatrix.images.image import Image, content_address
 from gpumatrix.planning.selection import Choice
 from gpumatrix.runtimes.caches import CompilerFolders, cache_store, throwaway_caches
@@ -39,11 +39,10 @@ _SHARED = tuple(compiler for compiler in COMPILERS if compiler.key is None)
 _KEYED = tuple(compiler for compiler in COMPILERS if compiler.key)
 _CARRIED = "carried-"
 
-_Digest = Callable[[Compiler], str | None]
+_Digest = Callable[[Compiler], str]  # or raises NoKey
 
 
-@dataclass(frozen=True)
-class Carrying:
+class Carrying(NamedTuple):
     source: Path
     destination: Path | None  # of what the run adds
 
@@ -63,7 +62,10 @@ class _Place:
 
 
 class CellCaches:
-    def __init__(self, runtime: Runtime, carrying: Carrying | None, say: Callable[[str], None]) -> None:
+    def __init__(
+        self, runtime: Runtime, args: Sequence[str], carrying: Carrying | None, say: Callable[[str], None]
+    ) -> None:
+        self._args = args  # for pytest, from the command line
         self._runtime, self._matrix, self._say = runtime, runtime.matrix, say
         self._limit = store.size_limit()
         self._places: dict[str, _Place] = {}
@@ -74,10 +76,10 @@ class CellCaches:
         if carrying:
             from gpumatrix.caches.carried import CarriedFolder
 
-            self._carried = CarriedFolder(carrying.source, say)
-            if carrying.destination:
-                is_apart = carrying.destination != carrying.source
-                self._renewed = CarriedFolder(carrying.destination, say) if is_apart else self._carried
+            secrets = [os.environ.get(name, "") for name in self._matrix.secrets]
+            folders = {path: CarriedFolder(path, say, secrets) for path in {*carrying} if path}
+            self._carried = folders[carrying.source]
+            self._renewed = folders[carrying.destination] if carrying.destination else None
 
     def folders_for(self, choice: Choice, image: Image) -> CompilerFolders:
         """Ask as the cell starts, since the code may have changed while it waited."""
@@ -121,43 +123,54 @@ class CellCaches:
 
     def _place(self, name: str, choice: Choice, image: Image, compilers: tuple[Compiler, ...] = _SHARED) -> _Place:
         if name not in self._places:
-            take = store.take_place if self._carried or compilers is _KEYED else store.share_place
             try:
-                if self._carried and self._runtime.name == "apptainer":  # on a cluster, home is slow and shared
-                    path = self._held.enter_context(scratch_folder(Path(tempfile.gettempdir())))
-                else:
-                    path = take(self._store, _CARRIED * bool(self._carried) + name, self._held)
-                self._places[name] = self._fill(_Place(path, compilers, choice, image))
+                self._places[name] = self._fill(_Place(self._hold(name, compilers), compilers, choice, image))
             except OSError:  # a folder that cannot be written or locked
                 path = self._held.enter_context(throwaway_caches(self._matrix))
                 self._places[name] = self._fill(_Place(path, compilers, choice, image))
         return self._places[name]
 
+    def _hold(self, name: str, compilers: tuple[Compiler, ...]) -> Path:
+        if not self._carried:
+            return (store.take_place if compilers is _KEYED else store.share_place)(self._store, name, self._held)
+        # A cluster's home is slow, and a lock there may hold for one node only.
+        if self._runtime.name == "apptainer" or (self._runtime.name == "process" and "SLURM_JOB_ID" in os.environ):
+            return self._held.enter_context(scratch_folder(Path(tempfile.gettempdir())))
+        return store.take_place(self._store, _CARRIED + name, self._held)
+
     def _fill(self, place: _Place) -> _Place:
-        digest = self._digests(place)
         if self._carried:
             store.discard(place.path / KEPT, self._store)
+        digest = self._digests(place)
         for compiler in place.compilers:
-            folder, key = place.folder(compiler), place.path / f"{compiler.folder}.key"
-            if compiler.key and not self._carried:
-                if key.exists() and (known := key.read_text(errors="replace")) == digest(compiler):
-                    place.keys[compiler.folder] = known
-                elif has_entries(folder):
-                    store.discard(folder, self._store)
-                key.unlink(missing_ok=True)
-            folder.mkdir(parents=True, exist_ok=True)
+            place.folder(compiler).mkdir(parents=True, exist_ok=True)
             if self._carried:
                 self._restore(self._carried, place, compiler, digest)
+            elif compiler.key:
+                self._empty_if_stale(place, compiler, digest)
         return place
 
+    def _empty_if_stale(self, place: _Place, compiler: Compiler, digest: _Digest) -> None:
+        folder, file = place.folder(compiler), place.path / f"{compiler.folder}.key"
+        with suppress(NoKey):
+            if file.exists() and (key := digest(compiler)) == file.read_text(errors="replace"):
+                place.keys[compiler.folder] = key
+        if compiler.folder not in place.keys and has_entries(folder):
+            store.discard(folder, self._store)
+            folder.mkdir()
+        file.unlink(missing_ok=True)
+
     def _restore(self, carried: CarriedFolder, place: _Place, compiler: Compiler, digest: _Digest) -> None:
-        start, folder = self._shelf(place, compiler), place.folder(compiler)
+        start, name, folder = self._shelf(place, compiler), compiler.folder, place.folder(compiler)
         if not carried.has_shelves(start):
             return
-        if (key := digest(compiler)) is None or not carried.has_shelves(start + key):
-            self._say(f"cache: {compiler.folder} starts cold in {place.choice.label}, as its code or settings are new")
+        try:
+            if not carried.has_shelves(start + (key := digest(compiler))):
+                raise NoKey("its code, settings or variables are new")
+        except NoKey as why:
+            self._say(f"cache: {name} starts cold in {place.choice.label}, as {why}")
             return
-        place.keys[compiler.folder], place.restored[compiler.folder] = key, carried.restore(start + key, folder)
+        place.keys[name], place.restored[name] = key, carried.restore(start + key, folder)
         for inner, _, _ in os.walk(folder) if place.choice.group.user else ():
             os.chmod(inner, 0o777)
 
@@ -168,17 +181,17 @@ class CellCaches:
             name, folder = compiler.folder, place.folder(compiler)
             if not (self._renewed if self._carried else compiler.key) or not has_entries(folder):
                 continue
-            if (key := digest(compiler)) is None or key != place.keys.get(name, key):
-                if self._carried:
-                    why = "its code changed during the run, or its scripts may have fetched some"
-                    self._say(f"cache: {name} is not kept for {place.choice.label}, as {why}")
+            try:
+                if (key := digest(compiler)) != place.keys.get(name, key):
+                    raise NoKey("its code changed during the run")
+            except NoKey as why:
+                self._say(f"cache: {name} is not kept for {place.choice.label}, as {why}")
                 continue
             if compiler.key:
                 remove_unfinished(folder, compiler)
             if self._renewed:
-                count += self._renewed.save(
-                    self._shelf(place, compiler) + key, folder, compiler, place.restored.get(name)
-                )
+                shelf = self._shelf(place, compiler) + key
+                count += self._renewed.save(shelf, folder, compiler, place.restored.get(name))
             else:
                 with suppress(OSError):
                     (place.path / f"{name}.key").write_text(key)
@@ -191,7 +204,7 @@ class CellCaches:
         def keys() -> Keys:
             from gpumatrix.caches.keys import Keys
 
-            return Keys(self._matrix, self._runtime.name, place.choice.group, place.image, place.since)
+            return Keys(self._matrix, self._runtime.name, place.choice.group, place.image, self._args, place.since)
 
         return lambda compiler: keys().digest(compiler.key) if compiler.key else "any"
 

@@ -20,6 +20,10 @@ _TWIN = re.compile(r"-(atime|cache)$")  # JAX needs both
 _ELF_HEADER = struct.Struct("<4s36xQ10xHH")
 
 
+class NoKey(Exception):
+    """Says why nobody can tell what a cache's entries were made from."""
+
+
 @dataclass
 class Entry:
     name: str

@@ -6,17 +6,19 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from gpumatrix.agent.compilers import COMPILERS, Key
+from gpumatrix.caches.entries import NoKey
 from gpumatrix.checkout.code_files import CodeFiles, UnknownCode, importable_folders, list_code_files
 from gpumatrix.checkout.files import project_top
 from gpumatrix.checkout.git import top_of_checkout
 from gpumatrix.checkout.imports import joined_by_imports
 from gpumatrix.images.image import Image, content_address, identity
 from gpumatrix.matrix.model import Group, Matrix
+from gpumatrix.planning.pytest_options import OPTIONS
 from gpumatrix.runtimes.caller import variables_without_secrets
 
 _VERSION = 2
@@ -30,7 +32,7 @@ _SESSION_VARIABLE = re.compile(
     r"_|(OLD)?PWD|SHLVL|COLUMNS|LINES|DISPLAY|WINDOWID|DOCKER_CONFIG|HOME|HOSTNAME|USER|LOGNAME|MAIL|PATH|TMPDIR|PS1"
     r"|VIRTUAL_ENV|PYTHONPYCACHEPREFIX|INVOCATION_ID|JOURNAL_STREAM|ImageVersion|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK"
     r"|.*_VISIBLE_DEVICES|(TERM|TMUX|SSH_|XDG_|DBUS_|SYSTEMD_|VSCODE_|CI_|GITHUB_|ACTIONS_|RUNNER_|GITLAB_|BUILDKITE"
-    r"|SLURM|KUBERNETES_|GPUMATRIX_(SHARD|CACHE|CI_|OPTIONAL)).*"
+    r"|SLURM|KUBERNETES_|GPUMATRIX_).*"
 )
 _COMPILER_VARIABLE = re.compile(r"CC|CXX|CPATH|.*(FLAGS|INCLUDE|CUDA|NVCC|NVRTC|CUPY|TORCH|FLASHINFER|TILELANG|DG_).*")
 _TOOLS = ("cc", "c++", "g++", "nvcc")
@@ -42,13 +44,18 @@ _INSTALLERS = re.compile(r"(pip[\d.]*|uv|conda|mamba|micromamba)$")
 class Keys:
     """Of one cell, as things are at one moment."""
 
-    def __init__(self, matrix: Matrix, runtime: str, group: Group, image: Image, since: float) -> None:
-        self._matrix, self._runtime, self._group, self._image, self._since = matrix, runtime, group, image, since
+    def __init__(
+        self, matrix: Matrix, runtime: str, group: Group, image: Image, args: Sequence[str], since: float
+    ) -> None:
+        self._matrix, self._runtime, self._group, self._image = matrix, runtime, group, image
+        self._args, self._since = args, since
 
-    def digest(self, key: Key) -> str | None:
-        """None if the code is unknown, or has changed since the cell started."""
-        if not _brings_no_code(self._group) or (code := self._code) is None:
-            return None
+    def digest(self, key: Key) -> str:
+        """Raises NoKey if the code is unknown, or has changed since the cell started."""
+        if not _brings_no_code(self._group):
+            raise NoKey("its `setup` or `commands` may fetch code")
+        if (code := self._code) is None:
+            raise NoKey("its code cannot be listed")
         python = [name for name in code.own if name.endswith(".py")] if key.python is not None else []
         texts = {name: code.read(name).decode("latin-1") for name in python}
         matches = re.compile(key.python or "").search
@@ -56,11 +63,12 @@ class Keys:
         is_wide = key.runs_python and bool(counted)
         if is_wide:
             counted = joined_by_imports(counted, texts)
+            counted |= code.data_named_in(texts[name] for name in counted)
         counted |= {name for name in code.own if not name.endswith(".py" if is_wide else _NOT_NATIVE)}
         counted |= {name for name in code.others if key.runs_python or not name.endswith(_NOT_NATIVE)}
         files = sorted((name, code.digest(name)) for name in counted)
-        if code.last_change([*counted, *python]) > self._since:
-            return None
+        if changed := code.changed_since([*counted, *python], self._since):
+            raise NoKey(f"{changed} changed during the run")
         settings = ascii(self._settings(key)).replace(ascii(str(self._checkout))[1:-1], "")
         return content_address([_VERSION, settings, files], {})
 
@@ -91,6 +99,7 @@ class Keys:
         group, image = self._group, self._image
         entries = [(entry.env, entry.args, entry.workdir) for entry in group.entries]
         settings = [image.env, group.env, entries, group.setup, group.commands, group.user, group.sanitizer]
+        settings += _seen_by_tests(self._args) if key.runs_python else []
         if self._runtime != "process":
             # Not the refresh: the agent sees what that has changed.
             return [*settings, identity(image, self._runtime).partition("+")[0]]
@@ -103,6 +112,17 @@ class Keys:
         )
         tools = [(os.path.realpath(path), os.path.getsize(path)) for path in filter(None, map(shutil.which, _TOOLS))]
         return [*settings, variables, tools]
+
+
+def _seen_by_tests(args: Sequence[str]) -> list[str]:
+    """A project's own option, such as --dtype, may decide what a kernel holds. Most of pytest's cannot."""
+    seen, counts = [], True
+    for word in args:
+        if word.startswith("-"):
+            name = word.partition("=")[0] if word.startswith("--") else word[:2]
+            counts = name not in OPTIONS or name in ("-p", "-o", "--override-ini", "-c", "--config-file")
+        seen += [word] * counts
+    return seen
 
 
 def _brings_no_code(group: Group) -> bool:

@@ -42,13 +42,17 @@ class PackedEntry(msgspec.Struct, array_like=True):
 
     @property
     def size(self) -> int:
-        return sum(len(file.data) for file in self.files)
+        return sum(len(file.name) + len(file.data) for file in self.files)
+
+    def holds(self, text: bytes) -> bool:
+        return any(text in file.data or text in file.name for file in self.files)
 
 
-class Pack(msgspec.Struct):
+class Pack(msgspec.Struct, omit_defaults=True):
     shelf: str  # so that it is no use under another key
     entries: list[PackedEntry]
     used: dict[bytes, _Time] = {}  # for the entries of older packs
+    compression: float = 1.0  # known once it is read
 
 
 def time_of(pack: Path) -> float:
@@ -79,6 +83,7 @@ def read_pack(path: Path, shelf: str) -> Pack:
         raise Damaged from error
     if pack.shelf != shelf or not all(_stays_inside(file.name) for entry in pack.entries for file in entry.files):
         raise Damaged
+    pack.compression = min(len(data) / (1 + sum(entry.size for entry in pack.entries)), 2.0)
     return pack
 
 

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import stat
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,13 +19,14 @@ from urllib.parse import unquote, urlparse
 from gpumatrix.checkout.git import tracked_files
 from gpumatrix.events.log import FILE_NAME
 
-# Tests write files too, so of those that git does not track only these count.
-_HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc")
-_SOURCE = (*_HEADERS, ".py", ".pyx", ".so", ".c", ".cc", ".cpp", ".cxx", ".cu", ".ptx", ".cubin")
+# Tests write files too, so of those that git does not track only these count, and those that code names.
+_HEADERS = (".h", ".hh", ".hpp", ".hxx", ".cuh", ".inl", ".inc", ".ipp", ".tpp", ".tcc", ".def")
+_SOURCE = (*_HEADERS, ".py", ".pyx", ".so", ".a", ".c", ".cc", ".cpp", ".cxx", ".cu", ".ptx", ".cubin")
 _CODE = (*_SOURCE, ".toml", ".ini", ".cfg", ".yaml", ".yml", ".json", ".jinja")
 _LEFT_OUT = (".md", ".rst", ".pyc")
 _NEVER_CODE = ("__pycache__", "node_modules", ".dist-info", ".egg-info")
 _OUR_MANIFEST = "_gpumatrix_project.json"  # holds the checkout's path
+_NAMED_FILE = re.compile(r"""["'/]([\w-][\w.-]*\.\w+)(?=["'])""")
 _MOST_FILES = 500_000
 _SEARCH_PATH = """
 import json, os, sys
@@ -43,6 +45,7 @@ class CodeFiles:
 
     own: dict[str, str]  # the checkout's
     others: dict[str, str]  # those elsewhere, less the files that are as their package installed them
+    loose: dict[str, str]  # the rest of the checkout's: data that git does not track, and what tests have written
 
     def read(self, name: str) -> bytes:
         with suppress(OSError):
@@ -51,29 +54,40 @@ class CodeFiles:
         return b""
 
     def digest(self, name: str) -> str:
-        return _digest(self.own.get(name) or self.others[name])
+        return _digest(self._path(name))
 
-    def last_change(self, names: Iterable[str]) -> float:
-        times = [0.0]
-        for name in names:
+    def data_named_in(self, texts: Iterable[str]) -> set[str]:
+        named = {name for text in texts for name in _NAMED_FILE.findall(text)} if self.loose else set()
+        return {name for name in self.loose if name.rpartition("/")[2] in named}
+
+    def changed_since(self, names: Iterable[str], when: float) -> str | None:
+        """The path of one that has."""
+        for path in map(self._path, names):
             with suppress(OSError):
-                times.append(os.stat(self.own.get(name) or self.others[name]).st_ctime)
-        return max(times)
+                if os.stat(path).st_ctime > when:
+                    return path
+        return None
+
+    def _path(self, name: str) -> str:
+        return self.own.get(name) or self.others.get(name) or self.loose[name]
 
 
 def list_code_files(checkout: Path, elsewhere: Sequence[Path]) -> CodeFiles:
     visited: set[str] = set()
-    names = {name for name in tracked_files(checkout) if not name.endswith(_LEFT_OUT)} | {*_code_in(checkout, visited)}
+    found = {name for name in _files_in(checkout, visited) if not name.endswith((*_LEFT_OUT, ".log"))}
+    names = {name for name in tracked_files(checkout) if not name.endswith(_LEFT_OUT)}
+    names |= {name for name in found if name.endswith(_CODE)}
     others: dict[str, str] = {}
     for number, top in enumerate(elsewhere):
         if top.is_file():
             others[f"/{number}"] = str(top)
             continue
         installed = _installed_in(top)
-        for name in _code_in(top, visited):
-            if name != _OUR_MANIFEST and not _is_as_installed(f"{top}/{name}", installed.get(name)):
+        for name in (name for name in _files_in(top, visited) if name.endswith(_CODE) and name != _OUR_MANIFEST):
+            if not _is_as_installed(f"{top}/{name}", installed.get(name)):
                 others[f"/{number}/{name}"] = f"{top}/{name}"
-    return CodeFiles({name: f"{checkout}/{name}" for name in names}, others)
+    own, loose = ({name: f"{checkout}/{name}" for name in each} for each in (names, found - names))
+    return CodeFiles(own, others, loose)
 
 
 def importable_folders(python: str) -> list[Path]:
@@ -127,7 +141,7 @@ def _read_digest(path: str, *signs_of_change: int) -> str:
     return base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
 
 
-def _code_in(top: Path, visited: set[str]) -> Iterator[str]:
+def _files_in(top: Path, visited: set[str]) -> Iterator[str]:
     count, start = 0, os.path.join(top, "")
     for folder, folders, files in os.walk(start, followlinks=True):
         if (count := count + len(files) + 1) > _MOST_FILES:
@@ -140,7 +154,7 @@ def _code_in(top: Path, visited: set[str]) -> Iterator[str]:
         visited.add(real)
         folders[:] = sorted(name for name in folders if not name.startswith(".") and not name.endswith(_NEVER_CODE))
         inside = os.path.join(folder, "")[len(start) :]
-        yield from (inside + name for name in files if name.endswith(_CODE) and name[0] != ".")
+        yield from (inside + name for name in files if name[0] != ".")
 
 
 def _holds_reports(files: Sequence[str]) -> bool:

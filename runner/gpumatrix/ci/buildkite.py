@@ -78,9 +78,10 @@ def read_event() -> CiEvent:
     env = os.environ
     nightly = env.get("BUILDKITE_SOURCE") == "schedule"
     branch = env.get("BUILDKITE_PULL_REQUEST_BASE_BRANCH")
-    if env.get("BUILDKITE_PULL_REQUEST", "false") == "false" or not branch:
+    is_request = env.get("BUILDKITE_PULL_REQUEST", "false") != "false"
+    if not (is_request and branch):
         is_default = env.get("BUILDKITE_BRANCH", "") == env.get("BUILDKITE_PIPELINE_DEFAULT_BRANCH")
-        return CiEvent(nightly=nightly, on_default_branch=is_default)
+        return CiEvent(nightly=nightly, on_default_branch=is_default and not is_request)
     # An agent fetches only the commit that it builds.
     git(Path.cwd(), "fetch", "--quiet", "origin", f"+refs/heads/{branch}:refs/remotes/origin/{branch}")
     ours = env.get("BUILDKITE_REPO", "")

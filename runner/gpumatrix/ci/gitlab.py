@@ -104,11 +104,11 @@ def last_report() -> bytes | None:
     api, branch = _default_branch()
     if not (token := os.environ.get(TOKEN)):
         # A job's own token may not list pipelines, and this gives only the last that passed.
-        return _download_as_job(f"{api}/jobs/artifacts/{branch}/raw/{REPORT}/report.json?job={quote(_REPORT_JOB)}")
+        return _download(f"{api}/jobs/artifacts/{branch}/raw/{REPORT}/report.json?job={quote(_REPORT_JOB)}")
     for job in _ended_jobs(token):
         if job.get("name") == _REPORT_JOB:
             with contextlib.suppress(NoReport):
-                return download(f"{api}/jobs/{job['id']}/artifacts/{REPORT}/report.json", "PRIVATE-TOKEN", token)
+                return _download(f"{api}/jobs/{job['id']}/artifacts/{REPORT}/report.json")
     return None
 
 
@@ -126,7 +126,7 @@ def cache_sources(targets: Sequence[str]) -> dict[str, list[str]]:
 
 
 def fetch_cache(source: str, folder: str) -> None:
-    data = _download_as_job(f"{_default_branch()[0]}/jobs/{source}")
+    data = _download(f"{_default_branch()[0]}/jobs/{source}")
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             names = [name for name in archive.namelist() if name.startswith(f"{folder}/") and ".." not in name]
@@ -147,7 +147,10 @@ def _default_branch() -> tuple[str, str]:
     return f"{env['CI_API_V4_URL']}/projects/{project}", quote(env["CI_DEFAULT_BRANCH"], safe="")
 
 
-def _download_as_job(url: str) -> bytes:
+def _download(url: str) -> bytes:
+    """GitLab's free tier may refuse artifacts to a job's own token."""
+    if token := os.environ.get(TOKEN):
+        return download(url, "PRIVATE-TOKEN", token)
     return download(url, "JOB-TOKEN", os.environ.get("CI_JOB_TOKEN", ""))
 
 

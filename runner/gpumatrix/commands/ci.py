@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpumatrix.cli import flags
@@ -76,4 +79,6 @@ def pipeline_request(options: argparse.Namespace) -> Iterator[tuple[Request, Pip
             from gpumatrix.ci.caches import carried_in_job
 
             request = stack.enter_context(carried_in_job(plan.cache, request))
+        elif plan.refresh:  # scheduled, so a folder that cannot exist takes the place of the runner's caches
+            request = replace(request, cache=Path(os.devnull, "none"), renews_cache=False)
         yield stack.enter_context(follow_plan(plan, options.ci_plan, request, matrix, newest)), plan

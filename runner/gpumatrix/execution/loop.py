@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from queue import Empty
 
-from gpumatrix.caches.cells import Carrying
+from gpumatrix.caches.cells import Carrying, CellCaches
 from gpumatrix.causes.classify import Causes
 from gpumatrix.events.secrets import masker_for
 from gpumatrix.events.types import ImageEvent
@@ -38,8 +38,9 @@ def run_jobs(
     max_failures: int | None = None,
     cache: Carrying | None = None,
 ) -> None:
+    caches = CellCaches(runtime, jobs[0].narrowing.args if jobs else (), cache, progress.say)
     with (
-        LocalMachine(runtime, [job.choice for job in jobs], progress, cache) as machine,
+        LocalMachine(runtime, [job.choice for job in jobs], progress, caches) as machine,
         contextlib.ExitStack() as stack,
     ):
         scheduler = Scheduler(jobs, World(machine, journal, causes, time.monotonic), max_failures)

@@ -13,7 +13,7 @@ from queue import SimpleQueue
 
 from gpumatrix.agent.processes import available_ram_mib, cgroup_files, read_proc
 from gpumatrix.agent.protocol import FromHost, MessageReader, ToHost, encode
-from gpumatrix.caches.cells import Carrying, CellCaches
+from gpumatrix.caches.cells import CellCaches
 from gpumatrix.errors import GpumatrixError
 from gpumatrix.execution.images import prepare_images
 from gpumatrix.hardware.gpus import Gpu, Usage
@@ -50,13 +50,13 @@ class _Link:
 
 
 class LocalMachine:
-    def __init__(self, runtime: Runtime, choices: Sequence[Choice], progress: Progress, cache: Carrying | None) -> None:
+    def __init__(self, runtime: Runtime, choices: Sequence[Choice], progress: Progress, caches: CellCaches) -> None:
         self._runtime, self._progress = runtime, progress
         self._choices = {choice.key: choice for choice in choices}
         self._links: dict[int, _Link] = {}
         self._threads: list[threading.Thread] = []
         self._leases = Leases()
-        self._caches = CellCaches(runtime, cache, progress.say)
+        self._caches = caches
         self._monitor = Monitor()
         self._watched: frozenset[str] = frozenset()
         self._closing = threading.Event()

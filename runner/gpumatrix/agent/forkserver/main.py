@@ -17,6 +17,7 @@ from .. import processes
 from ..channel import Channel, open_channel, temporary_folder
 from ..node_ids import in_both
 from ..plugins import gpu_libraries
+from ..plugins.extension_builds import guard_extension_builds
 from ..plugins.known_packages import HEAVY, origin_of
 from ..protocol import CHECKPOINT_SECONDS, ImportStep, PreloadedMessage, PytestSpec, Role, Spec
 from ..reaper import fork_under_reaper
@@ -41,6 +42,7 @@ def main(folder: str) -> None:
     if reason := _prepare(spec):
         channel.send({"op": "cannot_start", "reason": reason})
         return
+    guard_extension_builds()
     if spec["side_by_side"]:
         from ..plugins.kernel_turns import take_turns
 
