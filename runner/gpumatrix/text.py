@@ -12,6 +12,8 @@ from typing import Any
 
 from gpumatrix.errors import UsageError
 
+_ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\([A-Z0-9])")
+
 
 def read_text(path: Path, what: str) -> str:
     """`what` tells the user why the file was read."""
@@ -51,3 +53,8 @@ def decode(data: bytes, path: Path) -> str:
         encoding = error.encoding.upper()
         raise UsageError(f"{path}:{line}: the file is not valid {encoding} text; save it as UTF-8.") from None
     return re.sub(r"\r\n?", "\n", text)
+
+
+def without_escapes(text: str) -> str:
+    """A program's output, less its colours, links and cursor movements."""
+    return _ESCAPE_SEQUENCE.sub("", text)

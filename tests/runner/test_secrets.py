@@ -111,6 +111,12 @@ def test_a_secret_is_masked_however_it_is_escaped(secret):
     assert {masker.text(f"[{escape(secret)}]") for escape in ESCAPES} == {"[***]"}
 
 
+def test_a_secret_is_masked_though_parts_of_it_are_coloured():
+    masker = Masker(["token-12345-end"])
+    assert masker.text("is token-\x1b[1;36m12345\x1b[0m-end.") == "is ***."
+    assert masker.text("\x1b[31mtoken-12345-end\x1b[0m") == "\x1b[31m***\x1b[0m"
+
+
 @settings(deadline=None, max_examples=40)
 @given(secrets, st.sampled_from([base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes]))
 def test_a_secret_is_masked_at_any_place_in_base64(secret, encode):

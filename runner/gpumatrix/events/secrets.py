@@ -15,6 +15,7 @@ import msgspec
 from gpumatrix.events.json_files import Count, Seconds, Time
 from gpumatrix.events.types import UNMASKED
 from gpumatrix.matrix.model import Matrix
+from gpumatrix.text import without_escapes
 
 T = TypeVar("T")
 MASK = "***"
@@ -47,6 +48,14 @@ class Masker:
         return [part for spelling in self._spellings for part in _cut_patterns(spelling)]
 
     def text(self, text: str) -> str:
+        text = self._masked(text)
+        if self._whole and "\x1b" in text:  # a highlighter colours parts of a word, and the reports join them again
+            bare = without_escapes(text)
+            if (masked := self._masked(bare)) != bare:
+                return masked
+        return text
+
+    def _masked(self, text: str) -> str:
         for pattern in self._whole:
             text = pattern.replace(text, MASK)
         for pattern in self._cut_off if self._whole and "..." in text else ():

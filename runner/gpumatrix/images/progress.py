@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import IO
 
 from gpumatrix.errors import InfrastructureError
+from gpumatrix.text import without_escapes
 
 _KEPT_LINES = 30
-_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _ERROR = re.compile(r"\b(error|fatal|E):|: (command )?not found$", re.IGNORECASE)
 _NOTICE = "gpumatrix: "  # as inside/tools.py marks one
 _STEP = re.compile(r"Step \d+/\d+ : |#\d+ \[|(\[\d+/\d+\] )?STEP \d+/\d+: ")  # of Docker, BuildKit and Podman
@@ -76,7 +76,7 @@ class BuildProgress:
         """Take output that may be cut anywhere."""
         *lines, self._unfinished = re.split(r"[\r\n]", self._unfinished + text)
         for line in lines:
-            line = _BUILDKIT_PREFIX.sub("", _COLOUR.sub("", line)).rstrip()
+            line = _BUILDKIT_PREFIX.sub("", without_escapes(line)).rstrip()
             self._in_recap |= bool(_BUILDKIT_RECAP.match(line))
             if self._in_recap:
                 self._log(line)

@@ -6,10 +6,11 @@ import os
 import re
 from pathlib import Path
 
+from gpumatrix.text import without_escapes
+
 # Controls but tab and newline, line separators, bidirectional overrides, lone surrogates and non-characters.
 _UNPRINTABLE = r"\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff\ufffe\uffff"
 _UNPRINTABLE_CHARACTER = re.compile(f"[{_UNPRINTABLE}]")
-_ESCAPE_SEQUENCE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\([A-Z0-9])")
 _RETURN = re.compile(r"\r+\n?")
 _GITHUB_COMMAND = re.compile(r"^([^\S\n]*:)(?=:)", re.MULTILINE)
 _INLINE_COMMAND = re.compile(r"(##(?:vso|teamcity)?)(?=\[)", re.IGNORECASE)
@@ -29,7 +30,7 @@ def readable(text: str) -> str:
     """Like `visible`, for a program's output: its colours are dropped and its carriage returns end lines."""
     if text.replace("\n", "").isprintable():
         return text
-    return visible(_RETURN.sub("\n", _ESCAPE_SEQUENCE.sub("", text)))
+    return visible(_RETURN.sub("\n", without_escapes(text)))
 
 
 def plain(text: str) -> str:
