@@ -74,3 +74,12 @@ def test_lf_runs_the_failures_and_else_everything(project):
     assert (fixed.code, fixed.outcomes) == (0, {"test_b": "passed"})
     assert project.run("--failed").outcomes == {"test_c": "passed"}
     assert len(project.run("--lf").outcomes) == 3
+
+
+def test_lf_after_a_rename_and_a_flag_added_to_the_repro_command(project):
+    project.suite("def test_a(): pass\ndef test_b(): assert 0")
+    repro = project.run("-vl", "--tb", "short", "-W", "error").results["test_b"]["repro"]
+    assert project.paste(f"{repro} --baseline out/report.json").outcomes == {"test_b": "failed"}
+    project.suite("def test_a(): pass\ndef test_c(): assert 0")
+    assert project.run("--lf").outcomes == {"test_a": "passed", "test_c": "failed"}
+    assert project.run("--lf").outcomes == {"test_c": "failed"}

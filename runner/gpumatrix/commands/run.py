@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import os
 import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from gpumatrix.cli import flags
@@ -52,10 +53,23 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def main(options: argparse.Namespace) -> ExitCode:
     with pipeline_request(options) as (request, _):
         if not request.watch:
-            return run(request).exit_code
+            return _run_once(request).exit_code
         from gpumatrix.watch.rounds import watch
 
         return watch(request, run)
+
+
+def _run_once(request: Request) -> Verdict:
+    from gpumatrix.reports.stream import say
+    from gpumatrix.verdict.model import CellStatus
+
+    verdict = run(request)
+    # Only collecting shows that the failed tests have been renamed, deleted or filtered out.
+    is_empty = all(cell.status in (CellStatus.DESELECTED, CellStatus.UNAVAILABLE) for cell in verdict.cells)
+    if request.last_failed and verdict.only_failed and is_empty and not verdict.interrupted:
+        say("\n--lf: the selection has none of the failed tests, so all of it runs")
+        return run(replace(request, last_failed=False))
+    return verdict
 
 
 def run(request: Request, standby: Standby | None = None) -> Verdict:

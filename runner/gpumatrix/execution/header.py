@@ -67,7 +67,7 @@ def run_header(
         gpus=[describe_gpu(gpu) for gpu in inventory.gpus],
         cells=listings(matrix, choices),
         waivers=[events.WaiverListing(w.test, w.reason, w.until, w.targets, w.groups) for w in matrix.waivers],
-        repro=(shlex.join(_same_environment(request, matrix)), shlex.join(narrowing.args)),
+        repro=_repro_words(_same_environment(request, matrix), narrowing.args),
         scope=_scope(request, narrowing),
         setting=_setting(request, matrix),
         checkout=source.checkout,
@@ -131,6 +131,14 @@ def _setting(request: Request, matrix: Matrix) -> events.RunSetting:
         request.variables.words,
         hashlib.sha256(ascii(inherited).encode()).hexdigest()[:16] if inherited else "",
     )
+
+
+def _repro_words(flags: list[str], for_pytest: Sequence[str]) -> tuple[str, str]:
+    """What stands before `--`, and what after. Where none is needed, a reader can add a flag at the end."""
+    options = {argument.option for argument in read_arguments(for_pytest)}
+    if all(option and option != "--strict" and (option in OPTIONS or option[:2] in OPTIONS) for option in options):
+        return shlex.join([*flags, *for_pytest]), ""
+    return shlex.join(flags), shlex.join(for_pytest)
 
 
 def _same_environment(request: Request, matrix: Matrix) -> list[str]:

@@ -80,6 +80,7 @@ def judge(runs: Sequence[Run], criteria: Criteria) -> Verdict:
         repeat=runs[-1].header.repeat if runs else 1,
         waivers=_waiver_uses(waivers, cells, today),
         warnings=gather_warnings(cells),
+        only_failed=any(run.scope.failed for run in runs),
     )
     return compare(verdict, criteria.baseline) if criteria.baseline else verdict
 

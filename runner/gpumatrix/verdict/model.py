@@ -304,6 +304,7 @@ class Verdict:
     comparison: Comparison | None = None
     coverage: Coverage | None = None
     warnings: tuple[WarningKind, ...] = ()
+    only_failed: bool = False  # --failed or --lf left out the rest of the selection
 
     @property
     def displays(self) -> dict[tuple[str, str], Display]:
