@@ -2,10 +2,12 @@
 
 import os
 import signal
+import subprocess
 
 import pytest
 import yaml
 
+from gpumatrix.runtimes.standby import _may_outdate
 from support.containers import write_wheel
 from support.project import wait_for
 from support.terminal import Watch
@@ -151,26 +153,73 @@ def test_a_library_is_imported_again_when_the_suite_would_get_another(project):
         assert watch.after_saving("own/jax.py", "PLATFORM, VERSION = 'cpu', 2").outcomes == {"test_it": "passed"}
 
 
+def test_a_kept_library_does_not_outlast_its_import_or_its_settings(project):
+    with_library(project).write_text(LIBRARY + "SETTING = open('jax.cfg').read()")
+    project.write("vendor/site-packages/jax/extra.py", "")
+    project.write("jax.cfg", "first")
+    project.write("helper.py", "import jax.extra")
+    project.suite("import jax, helper\ndef test_it(): assert jax.extra")
+    with Watch(project) as watch:
+        watch.round()
+        imports = once_loaded(watch)
+        assert "SyntaxError" in watch.after_saving("helper.py", "def (").output
+        assert watch.after_saving("helper.py", "from jax import extra").outcomes == {"test_it": "passed"}
+        assert len(project.lines("imports.log")) == imports
+        assert "no attribute 'extra'" in watch.after_saving("helper.py", "").results["test_it"]["message"]
+
+        once_loaded(watch)
+        late = "import os\ndef test_it(): os.environ['PLATFORM'] = 'late'; import jax; assert jax.PLATFORM == 'late'"
+        assert watch.after_saving("tests/test_suite.py", late).outcomes == {"test_it": "passed"}
+
+        watch.after_saving("tests/test_suite.py", "import jax\ndef test_it(): assert jax.SETTING == 'first'")
+        once_loaded(watch)
+        assert watch.after_saving("jax.cfg", "second").outcomes == {"test_it": "failed"}
+
+        broken = watch.after_saving("conftest.py", "raise ValueError")
+        assert broken.output.count("watch: ") == 2 and broken.statuses == {"cpu/unit": "failed"}
+
+
+@pytest.mark.parametrize(
+    ("setup", "runs_again"),
+    [
+        ("export A=$HOME/a && mkdir -p a\n# a comment", False),
+        ("pip install -q 'a>=1' \\\n -r tests/needs.txt; python -m pip install -e . https://example.org/a.whl", False),
+        ("pip install .", True),
+        ("uv pip install plugins/mine", True),
+        ("export A=$(python -m tools.version)", True),
+        ("export A=1\nmake", True),
+    ],
+)
+def test_which_setups_may_depend_on_the_projects_code(setup, runs_again):
+    assert _may_outdate(setup, "src/kernels.py") == runs_again
+
+
 def test_mistakes_are_shown_and_setup_runs_again_only_where_it_may_matter(project):
     project.write("kernels.py", "")
     project.write("kernel.cu", "1")
-    project.matrix(setup=["cat kernel.cu >>built.log; echo >>built.log"])
+    project.write("build.py", "import kernels\nprint(open('kernel.cu').read(), file=open('built.log', 'a'))")
+    project.matrix(setup=["python build.py"])
     project.suite("import kernels\ndef test_it(): pass")
     matrix = (project.root / "matrix.yaml").read_text()
     with Watch(project) as watch:
         watch.round()
-        assert "SyntaxError" in watch.after_saving("kernels.py", "def (").output
-        assert watch.after_saving("kernels.py", "x = 1").outcomes == {"test_it": "passed"}
+        assert "SyntaxError" in watch.after_saving("tests/test_suite.py", "def (").output
+        assert watch.after_saving("tests/test_suite.py", "import kernels\ndef test_it(): pass").outcomes == {
+            "test_it": "passed"
+        }
         assert project.lines("built.log") == ["1"]
 
         watch.after_saving("kernel.cu", "2")
-        assert project.lines("built.log") == ["1", "2"]
+        watch.after_saving("kernels.py", "x = 1")
+        watch.enter()
+        watch.round()
+        assert project.lines("built.log") == ["1", "2", "2", "2"]
 
         broken = watch.after_saving("matrix.yaml", matrix + "grups: {}\n")
         assert 'Did you mean "groups"' in broken.output
         assert not (broken.out / "report.json").exists()
         assert watch.after_saving("matrix.yaml", matrix.replace("unit", "other")).statuses == {"cpu/other": "passed"}
-        assert project.lines("built.log") == ["1", "2", "2"]
+        assert project.lines("built.log") == ["1", "2", "2", "2", "2"]
 
         project.suite("def test_it(): Path('running.log').touch(); time.sleep(999)")
         wait_for((project.root / "running.log").exists)
@@ -243,8 +292,12 @@ def test_several_workers_and_tests_that_rewrite_code(project):
 @pytest.mark.slow
 def test_a_kept_server_hides_no_trouble_at_exit_and_no_object(project):
     with_library(project)
+    # As gcov writes its counts.
+    source = '#include <stdio.h>\n__attribute__((destructor)) void f() { fputs("x\\n", fopen("ends.log", "a")); }'
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", project.root / "../counted.so"], input=source.encode())
     project.suite("""
         import gc, jax
+        ctypes.CDLL("../counted.so")
         left_open = open("unflushed.log", "w")
         def test_it():
             jax.held = held = []
@@ -260,6 +313,7 @@ def test_a_kept_server_hides_no_trouble_at_exit_and_no_object(project):
         watch.enter()
         assert watch.round().statuses == {"cpu/unit": "passed"}
         assert project.lines("unflushed.log") == ["written"]
+        assert len(project.lines("ends.log")) == 3
         project.write("crash.log", "")
         watch.enter()
         assert "SIGABRT" in watch.round().cell["reason"]

@@ -170,7 +170,7 @@ class RestMessage(TypedDict):  # the round is over; answered by `resting`, or el
 
 class RestingMessage(TypedDict):  # it holds nothing of a GPU, and says no more until the next round
     op: Literal["resting"]
-    survives: list[str] | None  # the files whose edits its setup does not depend on; None if it had no setup
+    setup: str  # the commands that it has run, and will not run again
 
 
 class HelloMessage(TypedDict):  # the first; answered by `proven` and `ready`, in either order, or by `unusable`
@@ -558,11 +558,6 @@ class StaleMessage(TypedDict):  # the collector's fork server imported what the 
     reason: str
 
 
-class ProjectModulesMessage(TypedDict):  # what the collector imported from the checkout
-    op: Literal["project_modules"]
-    files: list[str]
-
-
 class CollectingMessage(TypedDict):
     op: Literal["collecting"]
     file: str | None  # None after the last
@@ -612,7 +607,7 @@ class ResumedMessage(TypedDict):
 ToConsole = Union[LiveMessage, ForgetOutputMessage, StoppedMessage, ResumedMessage]
 FromStep = Union[SetupCommandMessage, StepDoneMessage]
 FromForkServer = Union[CannotStartMessage, PreloadedMessage]
-FromCollector = Union[StaleMessage, ProjectModulesMessage, ImportingMessage, CollectingMessage, CollectedMessage]
+FromCollector = Union[StaleMessage, ImportingMessage, CollectingMessage, CollectedMessage]
 FromPytest = Union[FromCollector, FromWorker, CoveredMessage, FailingMessage, SessionFailedMessage, StateMessage]
 FromChild = Union[PidMessage, ExitMessage, FromStep, FromForkServer, FromPytest, ToConsole]
 

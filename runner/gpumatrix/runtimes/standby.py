@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import re
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
@@ -17,6 +19,12 @@ from gpumatrix.runtimes.interface import Launch, Runtime
 
 _MOST_KEPT = 8
 _GRACE_SECONDS = 10.0
+# Commands of a setup that neither run nor copy the project's code. Any other may.
+_LEAVES_CODE_ALONE = re.compile(
+    r"(export|unset|set|ulimit|mkdir|apt|apt-get)( [^`(]*)?|#.*|"
+    r"|(python3? -m |uv )?pip3? (un)?install( +(-[erc] \S+|--editable \S+|\S+://\S+|[^\s`(./$][^\s`(/$]*))*"
+)
+_TEST_FILE = re.compile(r"(test_.*|.*_test|conftest)\.py")
 
 
 @dataclass(frozen=True)
@@ -24,7 +32,7 @@ class _Resting:
     launch: Launch
     mounted: list[int]
     container: RunningContainer
-    survives: Collection[str] | None  # the files whose edits its setup is known not to depend on; None for all
+    setup: str
 
 
 class Standby:
@@ -46,7 +54,11 @@ class Standby:
     def note_saved(self, files: Collection[str]) -> None:
         """Their names are relative to the matrix."""
         self._edited.update(name for name in files if name.endswith(".py"))
-        _stop(self._remove(lambda each: each.survives is not None and not {*files} <= {*each.survives}))
+        _stop(self._remove(lambda each: any(_may_outdate(each.setup, name) for name in files)))
+
+    def redo_setups(self) -> None:
+        """For a change that the watch cannot see."""
+        _stop(self._remove(lambda each: _may_use_code(each.setup)))
 
     def start(self, runtime: Runtime, launch: Launch) -> RunningContainer:
         alike, mounted = replace(launch, image=replace(launch.image, origin="present")), _mounted(runtime, launch)
@@ -57,7 +69,7 @@ class Standby:
             self._monitor.sample(gpu.uuid)
         container = fit.container if fit else runtime.start(launch)
         container.write(encode(StayMessage(op="stay", edited=sorted(self._edited))))
-        return _Borrowed(container, lambda survives: self._keep(_Resting(alike, mounted, container, survives)))
+        return _Borrowed(container, lambda setup: self._keep(_Resting(alike, mounted, container, setup)))
 
     def close(self) -> None:
         _stop(self._remove(lambda _: True))
@@ -75,6 +87,19 @@ class Standby:
             found = list(filter(matches, self._resting))
             self._resting = [each for each in self._resting if each not in found]
         return found
+
+
+def _may_outdate(setup: str, saved: str) -> bool:
+    """Whether a container may hold something that was made from this file as it was before."""
+    name = os.path.basename(saved)
+    if not name.endswith(".py") or name in setup:  # a library may have read it on import, as numba does its settings
+        return True
+    return _may_use_code(setup) and not _TEST_FILE.fullmatch(name)
+
+
+def _may_use_code(setup: str) -> bool:
+    commands = re.split(r"[\n;&|]", setup.replace("\\\n", " "))
+    return not all(_LEAVES_CODE_ALONE.fullmatch(command.strip()) for command in commands)
 
 
 def _stop(resting: Iterable[_Resting]) -> None:
@@ -117,7 +142,7 @@ class _KeepingRuntime(Runtime):
 class _Borrowed(RunningContainer):
     """Stopping it asks the agent to rest. One that cannot ends instead."""
 
-    def __init__(self, container: RunningContainer, keep: Callable[[Collection[str] | None], None]) -> None:
+    def __init__(self, container: RunningContainer, keep: Callable[[str], None]) -> None:
         super().__init__()
         self.host_pid, self._container, self._keep = container.host_pid, container, keep
         self._writing, self._is_over = threading.Lock(), threading.Event()
@@ -150,5 +175,5 @@ class _Borrowed(RunningContainer):
         has_answered = self._is_over.wait(grace)
         if not has_answered or self._answer is None:
             return self._container.stop(grace if has_answered else 0)
-        self._keep(self._answer["survives"])
+        self._keep(self._answer["setup"])
         return ContainerExit(0)

@@ -14,7 +14,6 @@ from gpumatrix.errors import ExitCode, GpumatrixError, UsageError
 from gpumatrix.events.types import RED
 from gpumatrix.matrix.load import find_matrix
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.output.runs import runs_in
 from gpumatrix.output.stale import no_stale_verdict
 from gpumatrix.reports.stream import say, say_on_stderr
 from gpumatrix.request import Request
@@ -45,6 +44,8 @@ def watch(request: Request, run: RunOnce) -> ExitCode:
                 saved, key = _wait(saves, stop)
                 if key is Key.QUIT:
                     return rounds.code
+                if key is Key.AGAIN:
+                    standby.redo_setups()
                 rounds.has_failures &= key is not Key.ALL
                 why = "as asked"
             if saved:
@@ -95,8 +96,9 @@ class _Rounds:
             self.code = error.exit_code if isinstance(error, GpumatrixError) else ExitCode.INCOMPLETE
             self.has_failures &= not has_matrix
             return False
+        if verdict.exit_code is ExitCode.FAILED and not verdict.results:  # as with a broken conftest
+            self.code = verdict.exit_code
+            return False
         is_red = any(result.outcome in RED for result in verdict.results)
         self.code, self.has_failures = verdict.exit_code, is_red or (verdict.interrupted and request.last_failed)
-        if self.has_failures or not request.last_failed:
-            return False
-        return any(run.scope.failed for run in runs_in(self.out))  # or else none was within the selection
+        return request.last_failed and not self.has_failures and verdict.only_failed

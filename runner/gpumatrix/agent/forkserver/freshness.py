@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import builtins
+import functools
+import gc
 import importlib
+import json
 import os
 import sys
 import time
 import types
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any, Callable, NoReturn
 
 import pytest
 
 from ..channel import Channel
-from ..plugins.known_packages import HEAVY, installed_in, origin_of
+from ..plugins.known_packages import HEAVY, installed_in, origin_of, package_of
 from ..protocol import ROUND_VARIABLES, WORKER_VARIABLES, PytestSpec
-from . import quick_exit
 
 _CLOCK_SLACK = 20 * 10**6  # nanoseconds; file times are coarser than the clock
 _Step = tuple[str, dict[str, str]]  # a library, and the variables that it was imported with
@@ -25,12 +28,13 @@ _Step = tuple[str, dict[str, str]]  # a library, and the variables that it was i
 class Imported:
     """What a server has loaded, and with which variables."""
 
-    def __init__(self, since: int) -> None:
+    def __init__(self, folder: str, since: int) -> None:
+        self.importers_file = os.path.join(folder, "importers.json")  # each collector leaves it for the next
         self.steps: dict[str, _Step] = {}  # by module
         self.own_variables: dict[str, str] = {}  # those that the libraries set
         self._stamps: dict[str, object] = {}
         self._packages = installed_in(sys.path[1:])
-        quick_exit.before_imports()
+        gc.get_objects, gc.get_referrers = _thawing(gc.get_objects), _thawing(gc.get_referrers)
         self.settle(since)
 
     def add_step(self, name: str, variables: dict[str, str]) -> None:
@@ -45,7 +49,7 @@ class Imported:
         for file in set(_module_files()) - self._stamps.keys():
             stamp = _stamp(file)
             self._stamps[file] = "unknown" if stamp and since - _CLOCK_SLACK <= stamp[0] <= now else stamp
-        quick_exit.spare_what_is_imported()
+        gc.freeze()  # or else searching the libraries for garbage at each fork's exit would be most of a round
 
     def what_changed(self) -> str | None:
         if installed_in(sys.path[1:]) != self._packages:
@@ -54,11 +58,12 @@ class Imported:
 
 
 class FreshnessPlugin:
-    """In a collector. A conftest may now set another variable, or another path, before it imports a library."""
+    """In a collector. The suite may now import a library with another variable or path, or later, or not at all."""
 
     def __init__(self, channel: Channel, spec: PytestSpec, imported: Imported) -> None:
         self._channel, self._root, self._imported = channel, spec["root"], imported
         self._unchecked = dict(imported.steps) if spec["kept"] else {}
+        self._importers: dict[str, set[str]] = {}  # for each of the project's files, the modules that it led to
         if spec["kept"] and (change := imported.what_changed()):
             self._give_up(change)
         importlib.invalidate_caches()
@@ -81,7 +86,12 @@ class FreshnessPlugin:
 
     def _check(self, name: str, within: Iterable[str]) -> None:
         library = str(name).partition(".")[0]
-        for module in (library, name, *(f"{name}.{part}" for part in within)) if library in HEAVY else ():
+        if library not in HEAVY:
+            return
+        modules = (library, name, *(f"{name}.{part}" for part in within))
+        for file in _files_being_imported(self._root):
+            self._importers.setdefault(file, set()).update(modules)
+        for module in modules:
             if step := self._unchecked.get(module):
                 self._unchecked = {
                     other: its
@@ -100,21 +110,46 @@ class FreshnessPlugin:
             if origin != getattr(loaded, "__file__", origin):
                 self._give_up(f"{library} is now found elsewhere")
 
+    def _check_dropped_imports(self) -> None:
+        """A round may collect fewer files than the last, so only an edited file can be said to have dropped one."""
+        record = Path(self._imported.importers_file)
+        before = json.loads(record.read_bytes()) if record.exists() else {}
+        for file, (stamp, modules) in list(before.items()):
+            if str(_stamp(file)) != stamp:
+                del before[file]
+                if dropped := self._unchecked.keys() & modules:
+                    self._give_up(f"{os.path.relpath(file, self._root)} no longer imports {min(dropped)}")
+        now = {file: (str(_stamp(file)), list(modules)) for file, modules in self._importers.items()}
+        record.with_suffix(".new").write_text(json.dumps({**before, **now}))
+        record.with_suffix(".new").replace(record)
+
     def _give_up(self, reason: str) -> NoReturn:
         self._channel.send({"op": "stale", "reason": reason})
         os._exit(0)
 
     @pytest.hookimpl(hookwrapper=True)
-    def pytest_collection(self) -> Generator[None, Any, None]:
+    def pytest_collection(self, session: pytest.Session) -> Generator[None, Any, None]:
         yield
+        if not session.testsfailed:  # a file with a syntax error has dropped nothing yet
+            self._check_dropped_imports()
         self._unchecked = {}
         if builtins.__import__ == self._checked_import:
             builtins.__import__ = self._import
         if importlib.import_module == self._checked_import_module:
             importlib.import_module = self._import_module
-        inside = self._root + os.sep
-        files = [file.removeprefix(inside) for file in _module_files() if file.startswith(inside)]
-        self._channel.send({"op": "project_modules", "files": files})
+
+
+def _files_being_imported(root: str) -> list[str]:
+    """The project's. None count while a heavy library is at work."""
+    frame: types.FrameType | None = sys._getframe(1)
+    files = []
+    while frame is not None:
+        if package_of(frame) in HEAVY:
+            return []
+        if frame.f_code.co_name == "<module>" and frame.f_code.co_filename.startswith(root + os.sep):
+            files.append(frame.f_code.co_filename)
+        frame = frame.f_back
+    return files
 
 
 def _module_files() -> Iterator[str]:
@@ -132,3 +167,14 @@ def _stamp(file: str) -> tuple[int, int, int] | None:
     except OSError:
         return None
     return status.st_mtime_ns, status.st_size, status.st_ino
+
+
+def _thawing(search: Callable[..., Any]) -> Callable[..., Any]:
+    """A test that looks for leaks must see the frozen objects too."""
+
+    @functools.wraps(search)
+    def thawed(*arguments: Any, **keywords: Any) -> Any:
+        gc.unfreeze()
+        return [found for found in search(*arguments, **keywords) if found is not arguments]
+
+    return thawed

@@ -53,7 +53,7 @@ def main(folder: str) -> None:
 
         importlib.import_module("..worker.main", __package__)
         import_own_plugins()
-        _serve(channel, spec, Imported(started))
+        _serve(channel, spec, Imported(folder, started))
     else:
         _serve(channel, spec, None)
 

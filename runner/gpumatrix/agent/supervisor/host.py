@@ -30,8 +30,8 @@ class HostConnection:
     def send_heartbeat(self, heartbeat: HeartbeatMessage) -> None:
         self._outbox.append(encode(heartbeat))
 
-    def send_resting(self, survives: list[str] | None) -> None:
-        self._outbox.append(encode(RestingMessage(op="resting", survives=survives)))
+    def send_resting(self, setup: str) -> None:
+        self._outbox.append(encode(RestingMessage(op="resting", setup=setup)))
         self.flush()
 
     def flush(self) -> None:

@@ -100,7 +100,7 @@ class Supervisor:
             session.free_ports()
         if not standby.clear(self._from_host, patiently=not self._was_cut_short):
             return False
-        self._host.send_resting(preparation.independent_of_setup(standby.project_modules))
+        self._host.send_resting(preparation.setup)
         chown.hand_back()
         select.select([self._from_host], [], [])
         return True

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
 from typing import Callable
 
 from ..channel import Channel
@@ -25,6 +24,7 @@ class Preparation:
     def __init__(self, host: HostConnection, children: Children, hello: HelloMessage) -> None:
         self._host, self._children, self._hello = host, children, hello
         self.environment = {**os.environ, **hello["env"]}
+        self.setup = "\n".join(hello["setup"])
         self._first_hello, self._had_driver = hello, bool(hello["gpus"]) and _may_open_driver()
         self._begin()
 
@@ -38,11 +38,6 @@ class Preparation:
     def may_be_kept(self) -> bool:
         """A sanitizer's turn would keep other containers waiting."""
         return self._has_succeeded and not self._hello["sanitizer"]
-
-    def independent_of_setup(self, modules: Iterable[str]) -> list[str] | None:
-        """Setup may read any file. One that the tests import from the checkout, and setup does not name, is spared."""
-        text = "\n".join(self._first_hello["setup"])
-        return sorted(file for file in modules if os.path.basename(file) not in text) if text else None
 
     def _begin(self) -> None:
         host, hello = self._host, self._hello

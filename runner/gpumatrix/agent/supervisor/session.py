@@ -212,8 +212,6 @@ class SupervisedPytest(SupervisedSession):
             self._keep_spares(self._spec["expected_workers"] - 1)
         elif message["op"] == "stale":
             self._start_afresh(collector, message["reason"])
-        elif message["op"] == "project_modules" and self._standby:
-            self._standby.project_modules.update(message["files"])
         elif message["op"] == "collected":
             self._collected(collector, message)
         elif message["op"] == "exit":

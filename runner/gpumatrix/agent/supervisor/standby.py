@@ -23,7 +23,6 @@ class Standby:
         self._children = children
         self._servers: dict[object, ForkServers] = {}  # the least recently used first
         self.edited: list[str] = []  # during this watch
-        self.project_modules: set[str] = set()  # the files that pytest imported from the checkout itself
 
     def servers_for(self, spec: PytestSpec, environment: dict[str, str], on_death: OnDeath) -> ForkServers:
         """Those of an earlier round, if they were started in the same way."""
