@@ -83,3 +83,9 @@ def test_lf_after_a_rename_and_a_flag_added_to_the_repro_command(project):
     project.suite("def test_a(): pass\ndef test_c(): assert 0")
     assert project.run("--lf").outcomes == {"test_a": "passed", "test_c": "failed"}
     assert project.run("--lf").outcomes == {"test_c": "failed"}
+
+
+def test_a_value_that_pytest_refuses_is_bad_usage(project):
+    project.suite("def test_a(): pass")
+    refused = project.run("--tb=brief")
+    assert refused.code == 2 and "--tb: invalid choice: 'brief'" in refused.output, refused

@@ -231,8 +231,9 @@ def check_arguments(job: Job, complaint: str) -> None:
     for line in complaint.splitlines():
         unknown = {*line.partition("unrecognized arguments:")[2].split()} & {*narrowing.args}
         wrong = any(f"Wrong expression passed to '{flag}'" in line for flag, given in narrowing.expressions if given)
-        if unknown or wrong:
-            raise UsageError(f"pytest refuses what follows `--` in {job.choice.label}: {line.rpartition('error: ')[2]}")
+        options = line.partition("error: argument ")[2].partition(":")[0].split("/")
+        if unknown or wrong or any(word.partition("=")[0] in options for word in narrowing.args if word):
+            raise UsageError(f"pytest refuses your arguments in {job.choice.label}: {line.rpartition('error: ')[2]}")
 
 
 def _display(entries: Iterable[protocol.DisplayOptions]) -> Display:
