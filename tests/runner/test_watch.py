@@ -179,6 +179,33 @@ def test_a_kept_library_does_not_outlast_its_import_or_its_settings(project):
         assert broken.output.count("watch: ") == 2 and broken.statuses == {"cpu/unit": "failed"}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("plugin", ["plugin.py", "src/plugin.py"])
+def test_project_code_that_a_library_imports(project, plugin):
+    with_library(project).write_text(LIBRARY + "try: from plugin import VERSION\nexcept ImportError: pass")
+    project.write("pytest.ini", "[pytest]\npythonpath = src")
+    project.write(plugin, "VERSION = 2")
+    project.suite("import jax\ndef test_it(): assert jax.VERSION == 2")
+    with Watch(project) as watch:
+        for _ in range(3):
+            assert watch.round().outcomes == {"test_it": "passed"}
+            watch.enter()
+        watch.round()
+        assert "3 == 2" in watch.after_saving(plugin, "VERSION = 3").results["test_it"]["message"]
+
+
+@pytest.mark.slow
+def test_coverage_is_each_rounds_own_and_keeps_the_libraries(project):
+    with_library(project, args="-p pytest_cov --cov=kernels")
+    project.write("kernels.py", "def f():\n    return 1")
+    project.suite("import jax, kernels\ndef test_it(): kernels.f()")
+    with Watch(project) as watch:
+        assert watch.round().report["coverage"]["percent"] == 100
+        imports = once_loaded(watch)
+        less = watch.after_saving("tests/test_suite.py", "import jax, kernels\ndef test_it(): pass")
+        assert (less.report["coverage"]["percent"], len(project.lines("imports.log"))) == (50, imports)
+
+
 @pytest.mark.parametrize(
     ("setup", "runs_again"),
     [

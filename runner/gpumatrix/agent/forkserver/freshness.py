@@ -22,6 +22,7 @@ from ..plugins.known_packages import HEAVY, installed_in, origin_of, package_of
 from ..protocol import ROUND_VARIABLES, WORKER_VARIABLES, PytestSpec
 
 _CLOCK_SLACK = 20 * 10**6  # nanoseconds; file times are coarser than the clock
+_NOT_FOR_LIBRARIES = {*WORKER_VARIABLES, *ROUND_VARIABLES, "COVERAGE_FILE"}
 _Step = tuple[str, dict[str, str]]  # a library, and the variables that it was imported with
 
 
@@ -29,7 +30,8 @@ class Imported:
     """What a server has loaded, and with which variables."""
 
     def __init__(self, folder: str, since: int) -> None:
-        self.importers_file = os.path.join(folder, "importers.json")  # each collector leaves it for the next
+        self.notes = Path(folder, "imports.json")  # what each collector leaves for the next
+        self.notes.write_text(json.dumps({"importers": {}, "plugins": {}}))
         self.steps: dict[str, _Step] = {}  # by module
         self.own_variables: dict[str, str] = {}  # those that the libraries set
         self._stamps: dict[str, object] = {}
@@ -51,6 +53,9 @@ class Imported:
             self._stamps[file] = "unknown" if stamp and since - _CLOCK_SLACK <= stamp[0] <= now else stamp
         gc.freeze()  # or else searching the libraries for garbage at each fork's exit would be most of a round
 
+    def has_loaded(self, file: str) -> bool:
+        return file in self._stamps
+
     def what_changed(self) -> str | None:
         if installed_in(sys.path[1:]) != self._packages:
             return "the installed packages have changed"
@@ -63,9 +68,13 @@ class FreshnessPlugin:
     def __init__(self, channel: Channel, spec: PytestSpec, imported: Imported) -> None:
         self._channel, self._root, self._imported = channel, spec["root"], imported
         self._unchecked = dict(imported.steps) if spec["kept"] else {}
-        self._importers: dict[str, set[str]] = {}  # for each of the project's files, the modules that it led to
+        self._importers: dict[str, tuple[str, set[str]]] = {}  # each file's stamp, and the modules that it led to
+        self._notes = json.loads(imported.notes.read_bytes())
         if spec["kept"] and (change := imported.what_changed()):
             self._give_up(change)
+        for file, name in self._notes["plugins"].items():
+            if name in self._unchecked and not imported.has_loaded(file):
+                self._give_up(f"{name} imports {os.path.relpath(file, self._root)}")
         importlib.invalidate_caches()
         # No finder is asked for a module that is loaded already.
         self._import, self._import_module = builtins.__import__, importlib.import_module
@@ -75,22 +84,35 @@ class FreshnessPlugin:
         self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
     ) -> types.ModuleType:
         __tracebackhide__ = True
-        if not level:
-            self._check(name, fromlist or ())
-        return self._import(name, globals, locals, fromlist, level)
+        before = None if level else self._check(name, fromlist or ())
+        try:
+            return self._import(name, globals, locals, fromlist, level)
+        finally:
+            self._note_project_code(name, before)
 
     def _checked_import_module(self, name: str, package: str | None = None) -> types.ModuleType:
         __tracebackhide__ = True
-        self._check(name, ())
-        return self._import_module(name, package)
+        before = self._check(name, ())
+        try:
+            return self._import_module(name, package)
+        finally:
+            self._note_project_code(name, before)
 
-    def _check(self, name: str, within: Iterable[str]) -> None:
+    def _note_project_code(self, name: str, before: set[str] | None) -> None:
+        """A library may import some, by a path that only pytest sets and so the server lacks."""
+        for file in () if before is None else set(_module_files()) - before:
+            if file.startswith(self._root + os.sep) and "-packages/" not in file:
+                self._notes["plugins"][file] = name
+
+    def _check(self, name: str, within: Iterable[str]) -> set[str] | None:
+        """Returns the files that are loaded, if the suite is about to load a library itself."""
         library = str(name).partition(".")[0]
         if library not in HEAVY:
-            return
+            return None
         modules = (library, name, *(f"{name}.{part}" for part in within))
-        for file in _files_being_imported(self._root):
-            self._importers.setdefault(file, set()).update(modules)
+        importers = _files_being_imported(self._root)
+        for file in importers:
+            self._importers.setdefault(file, (str(_stamp(file)), set()))[1].update(modules)
         for module in modules:
             if step := self._unchecked.get(module):
                 self._unchecked = {
@@ -99,10 +121,11 @@ class FreshnessPlugin:
                     if its is not step or library not in (step[0], other.partition(".")[0])
                 }
                 self._compare(library, step[1])
+        return set(_module_files()) if importers and name not in sys.modules else None
 
     def _compare(self, library: str, then: dict[str, str]) -> None:
         now, own = dict(os.environ), self._imported.own_variables
-        for name in sorted({name for name, _ in now.items() ^ then.items()} - {*WORKER_VARIABLES, *ROUND_VARIABLES}):
+        for name in sorted({name for name, _ in now.items() ^ then.items()} - _NOT_FOR_LIBRARIES):
             if name not in own or now.get(name) != own[name]:
                 self._give_up(f"{name} has changed")
         if loaded := sys.modules.pop(library, None):
@@ -112,16 +135,13 @@ class FreshnessPlugin:
 
     def _check_dropped_imports(self) -> None:
         """A round may collect fewer files than the last, so only an edited file can be said to have dropped one."""
-        record = Path(self._imported.importers_file)
-        before = json.loads(record.read_bytes()) if record.exists() else {}
+        before = self._notes["importers"]
         for file, (stamp, modules) in list(before.items()):
             if str(_stamp(file)) != stamp:
                 del before[file]
                 if dropped := self._unchecked.keys() & modules:
                     self._give_up(f"{os.path.relpath(file, self._root)} no longer imports {min(dropped)}")
-        now = {file: (str(_stamp(file)), list(modules)) for file, modules in self._importers.items()}
-        record.with_suffix(".new").write_text(json.dumps({**before, **now}))
-        record.with_suffix(".new").replace(record)
+        before.update({file: (stamp, list(modules)) for file, (stamp, modules) in self._importers.items()})
 
     def _give_up(self, reason: str) -> NoReturn:
         self._channel.send({"op": "stale", "reason": reason})
@@ -132,6 +152,9 @@ class FreshnessPlugin:
         yield
         if not session.testsfailed:  # a file with a syntax error has dropped nothing yet
             self._check_dropped_imports()
+        draft = self._imported.notes.with_suffix(".new")
+        draft.write_text(json.dumps(self._notes))
+        draft.replace(self._imported.notes)
         self._unchecked = {}
         if builtins.__import__ == self._checked_import:
             builtins.__import__ = self._import
@@ -146,8 +169,9 @@ def _files_being_imported(root: str) -> list[str]:
     while frame is not None:
         if package_of(frame) in HEAVY:
             return []
-        if frame.f_code.co_name == "<module>" and frame.f_code.co_filename.startswith(root + os.sep):
-            files.append(frame.f_code.co_filename)
+        file = str(frame.f_globals.get("__file__"))  # cached bytecode may name the checkout's place in another runtime
+        if frame.f_code.co_name == "<module>" and file.startswith(root + os.sep):
+            files.append(file)
         frame = frame.f_back
     return files
 

@@ -71,5 +71,5 @@ def _remove_doubtful_bytecode(sources: Iterable[str], prefix: str | None) -> Non
         cache = prefix + folder if prefix else os.path.join(folder, "__pycache__")
         for compiled in glob.glob(glob.escape(os.path.join(cache, name.removesuffix(".py"))) + ".*.pyc"):
             with contextlib.suppress(OSError):
-                if os.stat(compiled).st_mtime < os.stat(source).st_mtime + 1:
+                if os.stat(compiled).st_mtime < os.stat(source).st_ctime + 1:
                     os.remove(compiled)
