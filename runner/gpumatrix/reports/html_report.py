@@ -186,11 +186,7 @@ class Columns:
             "ms": [int(result.duration * 1000 + 0.5) for result in results],
             "peak": [result.peak_memory_mib or 0 for result in results],
             "gpuSet": [self._gpu_sets[result.gpus] for result in results],
-            # With NUL for the test's id, most of a cell's commands are the same.
-            "repro": [
-                self._commands[r.repro.replace(r.test, "\0") if r.repro.isprintable() else pasteable(r.repro)]
-                for r in results
-            ],
+            "repro": self._command_numbers(results),
             "start": [int((last.started - self._origin) * 1000) if last else None for last in lasts],
             "worker": [last.worker if last else 0 for last in lasts],
             "ram": [last.peak_ram_mib or 0 if last else 0 for last in lasts],
@@ -198,6 +194,20 @@ class Columns:
             "past": [letters for letters, _ in pasts],
             "pastWords": [words for _, words in pasts],
         }
+
+    def _command_numbers(self, results: Sequence[Result]) -> list[int]:
+        """With NUL for the test's id, a command is mostly the same as the one before."""
+        numbers: list[int] = []
+        pieces: list[str] = []
+        for result in results:
+            if numbers and result.test.join(pieces) == result.repro and result.test.isprintable():
+                numbers.append(numbers[-1])
+            else:
+                repro = result.repro
+                command = repro.replace(result.test, "\0") if repro.isprintable() else pasteable(repro)
+                numbers.append(self._commands[command])
+                pieces = command.split("\0")
+        return numbers
 
     def more(self, results: Sequence[Result], first: int) -> dict[int, dict[str, object]]:
         """What only few results have, by their numbers."""

@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-import re
-import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 
-from gpumatrix.events.secrets import MASK
-from gpumatrix.events.types import NOT_RUN, RED, Attempt, CellListing, Outcome, PlannedTest
+from gpumatrix.events.types import NOT_RUN, RED, Attempt, CellListing, Outcome
 from gpumatrix.matrix.model import Waiver
 from gpumatrix.verdict.advice import advice_command
 from gpumatrix.verdict.cuda import CellCuda, cuda_of
 from gpumatrix.verdict.merge import MergedCell, MergedTest
 from gpumatrix.verdict.model import CellStatus, CellVerdict, GpuInfo, Result
+from gpumatrix.verdict.repro import Repros
 from gpumatrix.verdict.runs import CellProblem, RunPart
 from gpumatrix.verdict.waivers import covering
 
-_ADDRESS = re.compile(r"\[.*0x[0-9a-f]{6,}")
 _UNFIT = Outcome.UNFIT  # looking up a member takes long, for what is done once for each test
 _UNCHECKED = (
     "compute-sanitizer checked no kernel: its tests launched none, or none that a filter in sanitizer_args matches"
@@ -53,7 +49,8 @@ def judge_cell(
 ) -> JudgedCell:
     target, group, parts = listing.target, listing.group, merged.parts
     why_missing = merged.problems[0].reason if merged.problems else "no result came for it"
-    results = [_result(test, target, group, why_missing) for test in merged.tests]
+    repro_of = Repros(target, group).of
+    results = [_result(test, target, group, repro_of(test.planned, test.part), why_missing) for test in merged.tests]
     for result in results if waivers else ():
         if result.outcome in RED and (waiver := covering(waivers, today, result.test, target, group)):
             result.outcome, result.waiver = Outcome.WAIVED, waiver.reason
@@ -182,11 +179,8 @@ def decide(attempts: Sequence[Attempt], *, repeated: bool = False) -> tuple[Outc
     return (Outcome.FLAKY if cleared and not repeated else failure.outcome), failure
 
 
-def _result(merged: MergedTest, target: str, group: str, why_missing: str) -> Result:
+def _result(merged: MergedTest, target: str, group: str, repro: str, why_missing: str) -> Result:
     test, part, attempts = merged.planned, merged.part, merged.attempts
-    start, end = _repro_around_test(target, group, test.entry, part.run.runtime, *part.run.header.repro)
-    # A command depends on those before it.
-    repro = start + end if part.listing.commands else f"{start} {_test_flags(test, part)}{end}"
     if len(attempts) == 1 and not attempts[0].crowded:
         deciding = last = attempts[0]
         outcome, peak = last.outcome, last.peak_memory_mib
@@ -199,7 +193,7 @@ def _result(merged: MergedTest, target: str, group: str, why_missing: str) -> Re
             )
         deciding, last = found, attempts[-1] if outcome is Outcome.FLAKY else found
         peak = max(attempt.peak_memory_mib or 0 for attempt in attempts)
-    return Result(
+    result = Result(
         target,
         group,
         test.entry,
@@ -212,29 +206,10 @@ def _result(merged: MergedTest, target: str, group: str, why_missing: str) -> Re
         peak or None,
         repro,
         () if outcome is _UNFIT else tuple(attempts),
-        advice_command=deciding.cause and advice_command(deciding.cause, repro, part),
     )
-
-
-def _test_flags(test: PlannedTest, part: RunPart) -> str:
-    # An id with an address or a masked secret in it will not be seen again.
-    is_lost = bool(test.case) and (MASK in test.id or ("0x" in test.id and _ADDRESS.search(test.id) is not None))
-    name = test.function if is_lost else test.id
-    case = f" --case {shlex.quote(test.case)}" if test.case and (is_lost or test.function in part.by_value) else ""
-    return f"--test{'=' if name[:1] == '-' else ' '}{shlex.quote(name)}{case}"
-
-
-@functools.cache
-def _repro_around_test(
-    target: str, group: str, entry: str | None, runtime: str | None, flags: str, for_pytest: str
-) -> tuple[str, str]:
-    words = (
-        entry is not None and f"--entry={shlex.quote(entry)}",
-        runtime and f"--runtime {runtime}",
-        flags,
-        for_pytest and f"-- {for_pytest}",
-    )
-    return f"gpumatrix run --target {target} --group {group}", "".join(f" {word}" for word in words if word)
+    if deciding.cause:
+        result.advice_command = advice_command(deciding.cause, repro, part)
+    return result
 
 
 # Tests that ran, but not on what the cell stands for
@@ -270,6 +245,6 @@ def _unusable(merged: MergedCell) -> Iterator[CellProblem]:
 
 def _unchecked(merged: MergedCell) -> Iterator[CellProblem]:
     """One shard may well lack the kernels that a filter names, so only a whole cell is judged."""
-    ran = (attempt for test in merged.tests for attempt in test.attempts if attempt.outcome not in NOT_RUN)
-    if merged.whole and not merged.problems and {attempt.unchecked for attempt in ran} == {True}:
+    flags = (each.unchecked for test in merged.tests for each in test.attempts if each.outcome not in NOT_RUN)
+    if merged.whole and not merged.problems and next(flags, False) and all(flags):
         yield CellProblem("incomplete", _UNCHECKED)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, timezone
+from itertools import chain
 
 from msgspec.structs import asdict, replace
 
@@ -70,7 +71,7 @@ def judge(runs: Sequence[Run], criteria: Criteria) -> Verdict:
         targets=tuple(dict.fromkeys(judged.cell.target for judged in cells)),
         groups=tuple(sorted(rows, key=rows.__getitem__)),
         cells=tuple(judged.cell for judged in cells),
-        results=tuple(result for judged in cells for result in judged.results),
+        results=tuple(chain.from_iterable(judged.results for judged in cells)),
         audit=tuple(findings),
         problems=tuple(dict.fromkeys(problems)),
         advice={cause: advice.text for run in runs for cause, advice in run.advice.items()},
@@ -107,7 +108,7 @@ def _waivers(runs: Sequence[Run], criteria: Criteria) -> tuple[Sequence[Waiver],
 
 
 def _waiver_uses(waivers: Sequence[Waiver], cells: Sequence[JudgedCell], today: date) -> tuple[WaiverUse, ...]:
-    waived = (result for judged in cells for result in judged.results if result.waiver is not None)
+    waived = (result for judged in cells if waivers for result in judged.results if result.waiver is not None)
     counts = Counter(covering(waivers, today, r.test, r.target, r.group) for r in waived)
     return tuple(
         WaiverUse(w.test, w.reason, w.until, w.targets, w.groups, counts[w], is_expired(w, today)) for w in waivers

@@ -181,7 +181,10 @@ class Result(Struct, gc=False):
 
     @property
     def inherited_peak(self) -> bool:
-        return all(each.inherited_peak for each in self.attempts if each.peak_memory_mib == self.peak_memory_mib)
+        for attempt in self.attempts:  # `all` would take five times as long
+            if not attempt.inherited_peak and attempt.peak_memory_mib == self.peak_memory_mib:
+                return False
+        return True
 
 
 @dataclass(frozen=True)

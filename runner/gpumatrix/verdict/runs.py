@@ -21,7 +21,7 @@ class CellProblem:
     by_cluster: bool = False
 
 
-@dataclass
+@dataclass(eq=False)
 class RunPart:
     """What one run did in one cell."""
 
