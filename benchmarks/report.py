@@ -74,7 +74,7 @@ def write_night(folder: Path, tests: int, night: int) -> list[Path]:
 
 
 def measure(folder: Path, code: int, *arguments: object) -> tuple[float, float, float]:
-    """Seconds, seconds of CPU, and peak MiB."""
+    """Seconds, seconds of CPU, and the peak MiB of its largest process."""
     started = time.perf_counter()
     process = subprocess.Popen([sys.executable, *map(str, arguments)], cwd=folder, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -122,6 +122,7 @@ def main(tests: int) -> None:
         rounds = [[measure(folder, *command) for command in commands.values()] for _ in range(ROUNDS)]
         for label, runs in zip(commands, zip(*rounds, strict=True), strict=True):
             show(label, runs)
+        print(f"report over yardstick: {median(report[0] / yardstick[0] for yardstick, report, _ in rounds):.2f}")
         for out in ("one", "two"):
             with (folder / out / "report.json").open() as file:
                 assert sum('"repro":' in line for line in file) == tests * len(TARGETS)

@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import resource
 from dataclasses import replace
@@ -11,7 +12,7 @@ from markdown_it import MarkdownIt
 
 from gpumatrix.events.types import Outcome
 from gpumatrix.reports.files import REPORT_FILES
-from gpumatrix.reports.formats import write_junit, write_reports
+from gpumatrix.reports.formats import starting_reports, write_junit, write_reports
 from gpumatrix.reports.markdown import render_markdown
 from gpumatrix.reports.terminal import render_summary
 from gpumatrix.verdict.model import CellStatus, Finding, FindingKind, RunStatus
@@ -114,6 +115,24 @@ def test_a_failed_write_leaves_the_earlier_files_whole(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_a_large_verdict_gets_the_same_reports_from_two_processes(tmp_path):
+    judged = verdict([*passes(10_000), result("red", "failed")])
+    write_reports(judged, tmp_path / "one")
+    with starting_reports(judged, tmp_path / "two", skip=["report.md"]) as finish:
+        assert multiprocessing.active_children()
+        finish(judged)
+    one, two = ({path.name: path.read_bytes() for path in (tmp_path / name).iterdir()} for name in ("one", "two"))
+    del one["report.md"]
+    assert one == two
+
+
+def test_what_the_second_process_cannot_write_is_an_error(tmp_path):
+    judged = verdict(passes(10_000))
+    (tmp_path / "junit.xml").mkdir()
+    with starting_reports(judged, tmp_path, skip=[]) as finish, pytest.raises(IsADirectoryError):
+        finish(judged)
 
 
 def test_junit_can_go_to_a_pipe(tmp_path):

@@ -31,6 +31,7 @@ NOT_JSON = (json.JSONDecodeError, UnicodeError, RecursionError)
 WRONG_SHAPE = msgspec.ValidationError
 FILE_NAME = "report.json"
 VERSION = 1  # of history.json too
+READ_BUFFER = 1 << 16  # a larger one makes a long line slower, since each piece of it then gets fresh pages
 _SIZE_LIMIT = 1 << 30
 _FIRST_LINE = re.compile(rb'\{"version": \d+,\n')
 _LIST_START = re.compile(rb' "(\w+)": \[(?:\],?|\]\})?\n')
@@ -125,7 +126,7 @@ def _by_line(path: Path, lists: Lists) -> Records:
     head: list[bytes] = []
     key, shape, line = None, None, b""
     try:
-        with path.open("rb", 1 << 20) as file:
+        with path.open("rb", READ_BUFFER) as file:
             for line in file:
                 if key and line.startswith(b"  {"):
                     if shape is not None:

@@ -17,7 +17,7 @@ import msgspec
 
 from gpumatrix.errors import InfrastructureError, UsageError
 from gpumatrix.events import types
-from gpumatrix.events.json_files import NOT_JSON, WRONG_SHAPE, Count, Time, check_version, decode
+from gpumatrix.events.json_files import NOT_JSON, READ_BUFFER, WRONG_SHAPE, Count, Time, check_version, decode
 from gpumatrix.events.secrets import Masker
 from gpumatrix.events.types import Attempt, CasesEvent, CellEvent, Event, PlanEvent, PlannedTest
 
@@ -104,7 +104,7 @@ def read_events(path: Path, plans: dict[bytes, PlanEvent] | None = None) -> Iter
     Every shard logs its cell's whole plan. Logs that are read with the same `plans` share one copy of each.
     """
     plans = {} if plans is None else plans
-    with path.open("rb", 1 << 20) as file:
+    with path.open("rb", READ_BUFFER) as file:
         for line in file:
             try:
                 event = decode(line, Attempt) if line.startswith(_ATTEMPT_START) else _other_event(line, plans)

@@ -103,6 +103,6 @@ def _covered_seconds(spans: Iterable[tuple[float, float]]) -> float:
 def _cost_of(result: Result, cards: dict[str, int], day: int) -> Cost:
     last = result.attempts[-1]
     gpu, card = last.peak_memory_mib or 0, cards.get(last.gpus[0], 0) if last.gpus else 0
-    failure = int(result.outcome in RED)
+    failure = 1 if result.outcome in RED else 0
     seconds = int(result.duration * 10_000) / 10_000  # `round` takes several times as long
     return Cost(seconds, day, last.peak_ram_mib or 0, gpu, card if 2 * gpu > card else 0, last.setup_seconds, failure)

@@ -21,7 +21,7 @@ from gpumatrix.planning.selection import CellKey
 from gpumatrix.reports.ci_summary import publish_to_ci
 from gpumatrix.reports.escaping import plain
 from gpumatrix.reports.files import MARKDOWN, REPORT_FILES
-from gpumatrix.reports.formats import write_junit, write_reports
+from gpumatrix.reports.formats import starting_reports, write_junit
 from gpumatrix.reports.stream import SafeStream, wants_colour
 from gpumatrix.reports.terminal import render_summary
 from gpumatrix.verdict.judge import Criteria, judge
@@ -50,8 +50,11 @@ def judge_and_publish(
     If a merge follows, coverage is left to it: reading every source file takes long, and this job holds a GPU.
     """
     verdict = _judge_with_coverage(read_runs(), criteria, out, matrix, locate, defer=merge_follows)
-    verdict = with_history(verdict, history)
-    _publish(verdict, out, junit or {}, matrix.root if matrix else None)
+    # A test, or a plugin, may have written one of that name since the folder was claimed.
+    foreign = [name for name in REPORT_FILES if is_foreign(out / name)]
+    with starting_reports(verdict, out, skip=foreign) as write_reports:
+        verdict = with_history(verdict, history)
+        _publish(verdict, out, write_reports, foreign, junit or {}, matrix.root if matrix else None)
     return verdict
 
 
@@ -113,16 +116,21 @@ def _parts_with_coverage(verdict: Verdict, runs: Sequence[Run]) -> list[RunPart]
     return found
 
 
-def _publish(verdict: Verdict, out: Path, junit: JunitFiles, root: Path | None) -> None:
+def _publish(
+    verdict: Verdict,
+    out: Path,
+    write_reports: Callable[[Verdict], None],
+    foreign: Sequence[str],
+    junit: JunitFiles,
+    root: Path | None,
+) -> None:
     stream = SafeStream(sys.stdout)
     asked = {display.colour for display in verdict.displays.values()} - {"auto"}
     colour = asked == {"yes"} if asked else wants_colour(sys.stdout, os.environ)
     summary = render_summary(verdict, width=stream.size()[0], colour=colour, out=out)
     path = out
     try:
-        # A test, or a plugin, may have written one of that name since the folder was claimed.
-        foreign = [name for name in REPORT_FILES if is_foreign(out / name)]
-        write_reports(verdict, out, skip=foreign)
+        write_reports(verdict)
         for path, keys in junit.items():
             write_junit(_only(verdict, keys), path)
         refuse_foreign(out / name for name in foreign)

@@ -17,7 +17,7 @@ from gpumatrix.verdict.model import ChangeKind, Result, Verdict
 T = TypeVar("T")
 
 _NUMBER = re.compile(r"0x[0-9a-fA-F]+|GPU-[0-9a-f-]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
-_FRAME = re.compile(r"^\S+\.py:\d+(?=:)", re.MULTILINE)
+_FRAME = re.compile(r"^\S+\.py:\d+(?=:)")
 _MESSAGE_LINES = 4
 _MESSAGE_LENGTH = 400
 _LONGEST_LINE = 1000
@@ -70,8 +70,9 @@ def signature(result: Result) -> Hashable:
     # Unrelated assertions read alike once their numbers are masked, so their place tells them apart.
     if cause is None and (not headline or headline.startswith(("assert", "AssertionError"))):
         attempt = shown_attempt(result)
-        frames = _FRAME.findall(attempt.traceback[-1000:]) if attempt and attempt.traceback else []
-        place = frames[-1] if frames else result.test.partition("[")[0]
+        lines = attempt.traceback[-1000:].split("\n") if attempt and attempt.traceback else []
+        frame = next(filter(None, map(_FRAME.match, reversed(lines))), None)
+        place = frame[0] if frame else result.test.partition("[")[0]
     return result.outcome, cause, _NUMBER.sub("0", headline), place
 
 

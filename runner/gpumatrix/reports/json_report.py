@@ -20,6 +20,7 @@ from gpumatrix.verdict import model
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _BATCH = 100  # records that are encoded at a time
+_NEXT_RECORD = ",\n  "
 _encoder = msgspec.json.Encoder()
 
 
@@ -166,17 +167,18 @@ def json_pieces(verdict: model.Verdict) -> Iterator[str]:
             yield f',\n "{key}": ['
             separator, remaining = "\n  ", iter(records)
             while batch := list(islice(remaining, _BATCH)):
-                yield separator + _lines(batch).replace("\n", ",\n  ")
-                separator = ",\n  "
+                yield separator
+                yield _lines(batch)
+                separator = _NEXT_RECORD
             yield "]"
     yield "}\n"
 
 
 def _lines(values: Sequence[object]) -> str:
     try:
-        return _encoder.encode_lines(values)[:-1].decode()
+        return _NEXT_RECORD.encode().join(map(_encoder.encode, values)).decode()
     except UnicodeEncodeError:
-        text = "\n".join(json.dumps(value, ensure_ascii=False) for value in msgspec.to_builtins(values))
+        text = _NEXT_RECORD.join(json.dumps(value, ensure_ascii=False) for value in msgspec.to_builtins(values))
         # Strict parsers refuse a lone surrogate even as a JSON escape, so it becomes six ordinary characters.
         return _SURROGATE.sub(lambda found: f"\\\\u{ord(found[0]):x}", text)
 

@@ -29,7 +29,6 @@ _TAGS: dict[Outcome, str | None] = {
 }
 _SCHEMA_ORDER = ("failure", "rerunFailure", "flakyFailure", "error", "rerunError", "flakyError", "system-out")
 _NODE_ID = re.compile(r"([^\s:\[]+?)(?:\.py)?((?:::\w+)*)::(.+)", re.DOTALL)
-_MARKUP = re.compile("[&<>\"']")
 _BATCH = 1000  # cases that are written at a time
 _LONGEST_MESSAGE = 1000
 _LONGEST_QUOTE = 20_000
@@ -159,13 +158,14 @@ def _cell_cases(cell: CellVerdict) -> list[_PseudoCase]:
 
 def _cases(suite: str, results: Sequence[Result], advice: Mapping[str, str], quote: _Quotes) -> Iterator[str]:
     passed = Outcome.PASSED
+    are_plain = _is_plain("".join([result.test for result in results]))  # far quicker than one by one
     for result in results:
         children = "" if result.outcome is passed and result.change is None else _children(result, advice, quote)
         if result.attempts and result.attempts[-1].properties:
             children = _properties(result.attempts[-1].properties) + children
         function, bracket, case = result.test.partition("[")
         class_name, name = _names(suite, result.entry, function)
-        yield _case(class_name, f"{name}{bracket}{_attribute(case)}", result.duration, children)
+        yield _case(class_name, f"{name}{bracket}{case if are_plain else _attribute(case)}", result.duration, children)
 
 
 @functools.lru_cache(1024)
@@ -241,9 +241,11 @@ def _message(text: str) -> str:
 
 
 def _attribute(text: str) -> str:
-    if text.isprintable() and not _MARKUP.search(text):
-        return text
-    return escape(visible(text)).replace("\n", "&#10;").replace("\t", "&#9;")
+    return text if _is_plain(text) else escape(visible(text)).replace("\n", "&#10;").replace("\t", "&#9;")
+
+
+def _is_plain(text: str) -> bool:
+    return text.isprintable() and not any(map(text.__contains__, "&<>\"'"))
 
 
 def _text(text: str) -> str:

@@ -64,11 +64,11 @@ def _never_ran(cells: Sequence[JudgedCell]) -> Iterator[Finding]:
                 not_run[result.test].append((result, test))
     if not not_run:
         return
-    has_skipped_file = any("::" not in name for name in not_run)
-    for name in [r.test for judged in cells for r in judged.results if r.outcome not in _SKIPPED_OR_UNFIT]:
-        not_run.pop(name, None)
-        if has_skipped_file:  # it was skipped in one cell, and its tests ran in another
-            not_run.pop(name.partition("::")[0], None)
+    ran = [r.test for judged in cells for r in judged.results if r.outcome not in _SKIPPED_OR_UNFIT]
+    if any("::" not in name for name in not_run):  # a file may be skipped in one cell, and its tests run in another
+        ran += {name.partition("::")[0] for name in ran}
+    for name in not_run.keys() & ran:
+        del not_run[name]
     unknown = [judged.cell for judged in cells if not judged.cell.whole]
     for name, seen in not_run.items():
         places = {(result.target, result.group) for result, _ in seen}
