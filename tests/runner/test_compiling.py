@@ -116,3 +116,16 @@ def test_it(n):
     assert spent["startup"] + spent["collection"] + spent["tests"] == pytest.approx(run.cell["seconds"], abs=0.1)
     assert (spent["workers"], spent["compiling"] > 0.3, 0 < spent["cores_busy"] < 1) == (1, True, True), spent
     assert 0.1 < spent["gpu_busy"] <= 0.25
+
+
+def test_a_warm_cache_that_renews_its_index_is_not_compiling(compiling):
+    compiling.matrix()
+    compiling.suite("""
+        def test_it():
+            folder = Path(os.environ["CUDA_CACHE_PATH"])
+            for _ in range(50):
+                (folder / "draft").touch()
+                (folder / "draft").replace(folder / "index")
+                time.sleep(0.05)
+    """)
+    assert compiling.run().cell["time_spent"]["compiling"] < 0.6

@@ -134,6 +134,20 @@ def test_cores_that_stay_idle_while_it_compiles_get_further_workers(tmp_path):
     assert 22 <= most_at_once(run) <= 27  # 16 cores are full at 26.7
 
 
+@pytest.mark.parametrize(("warm_up", "is_added"), [(0, True), (20, False)])
+def test_no_worker_is_added_that_would_still_be_warming_up_at_the_end(tmp_path, warm_up, is_added):
+    alike = {"core_share": 0.3, "warm_up": warm_up}
+    suite = cases("t", 160, 5, **alike) + cases("t", 190, 1, compiles=4, **alike)[160:]
+    assert (len({attempt.worker for attempt in simulate(tmp_path, suite, known=False).tries}) > 16) == is_added
+
+
+def test_without_history_the_parameters_that_prove_slow_go_first(tmp_path):
+    blocks = {**dict.fromkeys("abcdefghijk", 2), "encoder": 20}
+    suite = [Case(f"t.py::t[{n}-{block}]", blocks[block]) for n in range(1000, 1008) for block in blocks]
+    run = simulate(tmp_path, suite, known=False, cores=4)
+    assert run.now - IMPORT_SECONDS < 1.05 * sum(case.seconds for case in suite) / 4
+
+
 def test_a_suite_that_keeps_the_gpu_busy_gets_no_further_workers(tmp_path):
     assert most_at_once(simulate(tmp_path, cases("t", 100, 20, gpu_share=1), known=False)) == 6
     assert most_at_once(simulate(tmp_path, cases("t", 100, 20, gpu_share=0.01), known=False)) == 16

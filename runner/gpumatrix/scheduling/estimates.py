@@ -44,6 +44,7 @@ class Estimates:
         self._warm_up = _WARM_UP_SECONDS if job.choice.gpus and side_by_side else 0.0
         self._drop_warm_ups()
         self._timed: deque[tuple[float, float]] = deque(maxlen=_TIMED_TESTS)  # actual and expected seconds
+        self._firsts = deque([0.0], maxlen=_TIMED_TESTS)  # the seconds of each worker's first test
         self._count = 0
         self.longest_warm_up = 0.0
         self._pace: float | None = 1.0
@@ -72,6 +73,12 @@ class Estimates:
     def is_too_early(self) -> bool:
         """Whether it is too early to say how long the tests take."""
         return not self._has_history and len(self._timed) < _ENOUGH_TIMED
+
+    def outlasts_a_warm_up(self, seconds: float) -> bool:
+        """Whether work that is expected to take this long would still be there for a new worker."""
+        if len(self._timed) < _ENOUGH_TIMED:
+            return True
+        return seconds > statistics.median(self._firsts) - statistics.median(actual for actual, _ in self._timed)
 
     def _drop_warm_ups(self) -> None:
         """Each worker's first tests also load CUDA and its kernels, and so look far slower than their siblings."""
@@ -116,6 +123,8 @@ class Estimates:
 
     def learn(self, place: int, seconds: float, memory: MemoryUse | None, *, nth_in_worker: int) -> None:
         test = self._tests[place]
+        if nth_in_worker == 1:
+            self._firsts.append(seconds)
         if nth_in_worker <= _WARM_UP_TESTS and seconds < self._warm_up:
             self.longest_warm_up = max(self.longest_warm_up, seconds)
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from gpumatrix.planning.shards import units
 from gpumatrix.scheduling.container import ContainerState, TestBatch, WorkerState, WorkerStatus, workers_in
 from gpumatrix.scheduling.estimates import Estimates, MemoryUse, greatest
 from gpumatrix.scheduling.packing import Packing
+from gpumatrix.scheduling.parameters import ParameterTimes
 from gpumatrix.scheduling.queue import Affinity, Bundle, Lane, Priority, Unit, WorkQueue
 from gpumatrix.scheduling.sessions import Sessions
 
@@ -25,6 +26,7 @@ _UNKNOWN_SETUP_SECONDS = 15.0
 _BATCH_SECONDS = 0.1
 _SOLE_BATCH_SECONDS = 0.5  # a worker waits a few milliseconds for each batch, and this one holds up no other
 _LARGEST_BATCH = 512
+_LAST_CASES = 256  # of a function; the order of those before them cannot leave a worker on its own at the end
 
 _Occupancy = Counter[Affinity | None]  # how many workers are at each
 
@@ -50,6 +52,7 @@ class TestOrder:
         self._totals: dict[tuple[int, int], _UnitTotal] = {}
         # Alike for tests that belong together. Even a retry or a repeat of one must not run beside another.
         self._locks: dict[int, int] = {}
+        self._parameters = ParameterTimes()
         self.queue = WorkQueue(self._key, self._seconds)
 
     # Filling the queue
@@ -98,6 +101,17 @@ class TestOrder:
             return -total * (total >= _LONG_SECONDS), -own * (own >= _LONG_SECONDS)
 
         return sorted(work, key=rank)
+
+    def learn(self, place: int, seconds: float) -> None:
+        """Without history, a function's long cases come to go first as their siblings show which those are."""
+        test = self._tests[place]
+        if self._sessions.keeps_order or self._sessions.job.repeat > 1 or not self._estimates.is_new(place):
+            return
+        self._parameters.learn(test, seconds)
+        for bundle in self.queue.bundles_of(test.function) if seconds >= _LONG_SECONDS else ():
+            if len(bundle.units) <= _LAST_CASES and all(self._estimates.is_new(u.tests[0]) for u in bundle.units):
+                rank = self._parameters.ranking(test.function)
+                bundle.units = deque(sorted(bundle.units, key=lambda unit: -rank(self._tests[unit.tests[0]])))
 
     def _key(self, unit: Unit) -> tuple[Priority, Affinity]:
         if self._sessions.keeps_order:

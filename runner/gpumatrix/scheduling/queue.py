@@ -105,6 +105,9 @@ class WorkQueue:
     def by_priority(self, lane: Lane) -> list[tuple[Priority, OrderedDict[Affinity, Bundle]]]:
         return sorted(self._lanes.get(lane, {}).items(), key=lambda pair: pair[0], reverse=True)
 
+    def bundles_of(self, affinity: Affinity) -> list[Bundle]:
+        return [each[affinity] for lane in self._lanes.values() for each in lane.values() if affinity in each]
+
     def take(self, lane: Lane, bundle: Bundle) -> Unit:
         unit = bundle.units.popleft()
         self._count(lane, bundle.affinity, unit, -1)

@@ -125,6 +125,8 @@ class RunningTests:
             memory = MemoryUse(max(worker.memory.peak_mib, least_mib), result.get("peak_ram_mib", 0))
         seconds = max(0.0, result.get("duration", 0.0) - result.get("setup", 0.0))
         self._estimates.learn(test.place, seconds, memory, nth_in_worker=worker.results)
+        if worker.results > 1:  # a first test also pays for the worker's imports
+            self._order.learn(test.place, seconds)
         return cause
 
     def vacate(self, container: ContainerState, blame: TryResult | None = None, *, is_certain: bool = False) -> None:

@@ -68,7 +68,8 @@ class WorkerCount:
             # Tests that compute on the host, as a compiler does before its first kernel, scale with the cores.
             is_host_bound = load.recent is not None and load.recent.cores_busy > len(workers) / 2
             wanted = max(wanted, most if is_host_bound else 2 * len(workers))
-        if load.is_compiling:  # history, which may be of warm caches, then says little
+        # History may be of warm caches, and then says little.
+        if load.is_compiling and self._estimates.outlasts_a_warm_up(mine / max(1, len(workers))):
             wanted = most = self._enough_for_the_cores(container)
         if load.recent and (load.recent.gpu_busy or 0) > _SATURATED:  # more would only queue for it
             most = min(most, max(len(workers), FIRST_RUN_WORKERS))

@@ -78,6 +78,7 @@ class Case:
     fault: str | None = None  # one of _FAULTS; or "container", which ends that
     together: str | None = None
     compiles: float = 0.0  # further seconds, of which history knows nothing
+    warm_up: float = 0.0  # further seconds, as a worker's first test
     core_share: float = 1.0  # how busy it keeps one core
     gpu_share: float = 0.0
 
@@ -314,6 +315,8 @@ class Simulation:
         worker.gpu_share = case.gpu_share
         seconds = setup + (case.seconds + case.compiles if fits else 0.01)
         who = container.number, number
+        if case.warm_up and all(attempt.worker != who for attempt in self.tries):
+            seconds += case.warm_up
         self.tries.append(Try(case, group, gpus, who, self.now, self.now + seconds, not fits, bool(setup)))
         fault = None if not fits or (group, case.id) in self._faulted else case.fault
         if fault in _ONLY_ONCE:

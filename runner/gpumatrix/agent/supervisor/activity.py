@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 
 from .. import processes
 from ..protocol import HeartbeatMessage
@@ -13,22 +14,30 @@ _CPU_TIMES = slice(11, 15)  # in `status_of`: a process's own, and those of the 
 
 class Activity:
     def __init__(self) -> None:
-        self._changed_at: dict[str, int] = {}
+        self._caches: list[_Cache] = []
 
     def watch(self, cache_folders: Iterable[str]) -> None:
-        self._changed_at = {folder: _changed_at(folder) for folder in cache_folders}
+        self._caches = [_Cache(folder) for folder in cache_folders]
 
     def heartbeat(self) -> HeartbeatMessage:
-        before = self._changed_at
-        self.watch(before)
         everyone = [os.getpid(), *processes.descendants(os.getpid())]
         ticks = sum(int(time) for pid in everyone for time in processes.status_of(pid)[_CPU_TIMES])
         seconds = ticks / os.sysconf("SC_CLK_TCK")
-        return {"op": "heartbeat", "cpu_seconds": seconds, "compiled": self._changed_at != before}
+        grown = [cache for cache in self._caches if cache.has_grown()]
+        return {"op": "heartbeat", "cpu_seconds": seconds, "compiled": bool(grown)}
 
 
-def _changed_at(folder: str) -> int:
-    try:
-        return os.stat(folder).st_mtime_ns
-    except OSError:
-        return 0
+class _Cache:
+    """A folder also changes where a hit renews an index or takes a lock, so its names are counted."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._changed_at, self._most_names = folder, 0, 0
+        self.has_grown()
+
+    def has_grown(self) -> bool:
+        before = self._most_names
+        with suppress(OSError):
+            changed_at = os.stat(self._folder).st_mtime_ns
+            if changed_at != self._changed_at:
+                self._changed_at, self._most_names = changed_at, max(before, len(os.listdir(self._folder)))
+        return self._most_names > before
