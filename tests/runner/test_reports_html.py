@@ -202,13 +202,12 @@ def test_page_and_summary_say_where_the_time_went_and_give_each_advice_once(visi
         return verdicts.cell(target, "kernels", "passed", seconds=tests, time_spent=spent)
 
     cells = [cell("ada", 60, "Set `workers`."), cell("hopper", 90, "Set `workers`."), cell("cpu", 5)]
-    shown = visit(verdict(passes(1, target="cpu"), cells), "view=timeline").locator(
-        "section", has_text="Where the time went"
-    )
+    page = visit(verdict(passes(1, target="cpu"), cells), "view=timeline")
+    shown = page.locator("section", has_text="Where the time went")
     words = "image 30s, tests 1m30s (1.0 of 16 cores busy, GPU 4% busy)"
     expect(shown.locator(".id")).to_have_text(["hopper/kernels", "ada/kernels", "cpu/kernels"])
     expect(shown.locator("li").first).to_contain_text(f"{words}Set workers.")
-    summary = (tmp_path / "summary.md").read_text().partition("Where the time went")[2]
+    summary = (tmp_path / "report.md").read_text().partition("Where the time went")[2]
     assert (words in summary, summary.count("Advice"), "ada" in summary) == (True, 1, False), summary
 
 

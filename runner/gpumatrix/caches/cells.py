@@ -24,7 +24,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gpumatrix.agent.compilers import COMPILERS, KEPT, Compiler
 from gpumatrix.caches import store
-from gpumatrix.caches.entries import NoKey, has_entries, remove_unfinished
+from gpumatrix.caches.entries import NoKey, has_changed, has_entries, remove_unfinished
 from gpumatrix.images.image import Image, content_address
 from gpumatrix.planning.selection import Choice
 from gpumatrix.runtimes.caches import CompilerFolders, cache_store, throwaway_caches
@@ -54,6 +54,7 @@ class _Place:
     choice: Choice
     image: Image
     since: float = field(default_factory=time.time)
+    filled: float = 0.0  # when it was ready for the tests
     keys: dict[str, str] = field(default_factory=dict)  # of the caches that started warm, by compiler
     restored: dict[str, Restored] = field(default_factory=dict)
 
@@ -148,6 +149,7 @@ class CellCaches:
                 self._restore(self._carried, place, compiler, digest)
             elif compiler.key:
                 self._empty_if_stale(place, compiler, digest)
+        place.filled = time.time()
         return place
 
     def _empty_if_stale(self, place: _Place, compiler: Compiler, digest: _Digest) -> None:
@@ -181,13 +183,15 @@ class CellCaches:
             name, folder = compiler.folder, place.folder(compiler)
             if not (self._renewed if self._carried else compiler.key) or not has_entries(folder):
                 continue
+            # What nothing was added to keeps its key, whatever has become of the code.
+            is_as_found = compiler.key and name in place.keys and not has_changed(folder, compiler, place.filled)
             try:
-                if (key := digest(compiler)) != place.keys.get(name, key):
+                if (key := place.keys[name] if is_as_found else digest(compiler)) != place.keys.get(name, key):
                     raise NoKey("its code changed during the run")
             except NoKey as why:
                 self._say(f"cache: {name} is not kept for {place.choice.label}, as {why}")
                 continue
-            if compiler.key:
+            if compiler.key and not is_as_found:
                 remove_unfinished(folder, compiler)
             if self._renewed:
                 shelf = self._shelf(place, compiler) + key

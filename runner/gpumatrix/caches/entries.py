@@ -74,6 +74,10 @@ def has_entries(top: Path) -> bool:
     return any(not _LEFT_OUT.search(name) for _, _, files in os.walk(top) for name in files)
 
 
+def has_changed(top: Path, compiler: Compiler, since: float) -> bool:
+    return any(status.st_ctime > since for entry in entries_in(top, compiler) for status in entry.files.values())
+
+
 def remove_unfinished(top: Path, compiler: Compiler) -> None:
     """What a killed builder has left: a lock that torch would wait on for ever, or half of a library."""
     for entry in entries_in(top, compiler):

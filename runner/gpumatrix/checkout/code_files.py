@@ -10,7 +10,7 @@ import os
 import re
 import stat
 import subprocess
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,7 +73,7 @@ class CodeFiles:
 
 
 def list_code_files(checkout: Path, elsewhere: Sequence[Path]) -> CodeFiles:
-    visited: set[str] = set()
+    visited: set[tuple[int, int]] = set()
     found = {name for name in _files_in(checkout, visited) if not name.endswith((*_LEFT_OUT, ".log"))}
     names = {name for name in tracked_files(checkout) if not name.endswith(_LEFT_OUT)}
     names |= {name for name in found if name.endswith(_CODE)}
@@ -82,10 +82,14 @@ def list_code_files(checkout: Path, elsewhere: Sequence[Path]) -> CodeFiles:
         if top.is_file():
             others[f"/{number}"] = str(top)
             continue
-        installed = _installed_in(top)
-        for name in (name for name in _files_in(top, visited) if name.endswith(_CODE) and name != _OUR_MANIFEST):
-            if not _is_as_installed(f"{top}/{name}", installed.get(name)):
-                others[f"/{number}/{name}"] = f"{top}/{name}"
+        installed, start = _installed_in(top), f"{top}/"
+        for name in _files_in(top, visited):
+            if (
+                name.endswith(_CODE)
+                and name != _OUR_MANIFEST
+                and not _is_as_installed(start + name, installed.get(name))
+            ):
+                others[f"/{number}/{name}"] = start + name
     own, loose = ({name: f"{checkout}/{name}" for name in each} for each in (names, found - names))
     return CodeFiles(own, others, loose)
 
@@ -118,9 +122,10 @@ def _installed_in(folder: Path) -> dict[str, tuple[str, float]]:
 
 
 def _is_as_installed(path: str, record: tuple[str, float] | None) -> bool:
-    with suppress(OSError):
+    try:
         return record is not None and (os.stat(path).st_mtime <= record[1] or _digest(path) == record[0])
-    return False
+    except OSError:
+        return False
 
 
 def _digest(path: str) -> str:
@@ -141,21 +146,30 @@ def _read_digest(path: str, *signs_of_change: int) -> str:
     return base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
 
 
-def _files_in(top: Path, visited: set[str]) -> Iterator[str]:
-    count, start = 0, os.path.join(top, "")
-    for folder, folders, files in os.walk(start, followlinks=True):
-        if (count := count + len(files) + 1) > _MOST_FILES:
-            raise UnknownCode
-        real = os.path.realpath(folder)
-        is_foreign = "pyvenv.cfg" in files or "conda-meta" in folders or _holds_reports(files)
-        if real in visited or (is_foreign and folder != start):
-            folders.clear()
+def _files_in(top: Path, visited: set[tuple[int, int]]) -> Iterator[str]:
+    """It follows links. An environment with torch has some 70,000 files, and a run waits for this."""
+    count, pending = 0, [""]
+    while pending:
+        inside = pending.pop()
+        try:
+            status = os.stat(f"{top}/{inside}")
+            with os.scandir(f"{top}/{inside}") as listed:
+                is_folder = {item.name: _is_folder(item) for item in listed if item.name[0] != "."}
+        except OSError:
             continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith(".") and not name.endswith(_NEVER_CODE))
-        inside = os.path.join(folder, "")[len(start) :]
-        yield from (inside + name for name in files if name[0] != ".")
+        if (count := count + len(is_folder)) > _MOST_FILES:
+            raise UnknownCode
+        is_foreign = "pyvenv.cfg" in is_folder or "conda-meta" in is_folder or _holds_reports(is_folder)
+        if (identity := (status.st_dev, status.st_ino)) not in visited and not (is_foreign and inside):
+            visited.add(identity)
+            folders = (name for name, kind in is_folder.items() if kind and not name.endswith(_NEVER_CODE))
+            pending += [f"{inside}{name}/" for name in sorted(folders, reverse=True)]
+            yield from [inside + name for name, kind in is_folder.items() if not kind]
 
 
-def _holds_reports(files: Sequence[str]) -> bool:
+def _is_folder(item: os.DirEntry[str]) -> bool:
+    return os.path.isdir(item) if item.is_symlink() else item.is_dir()
+
+
+def _holds_reports(files: Collection[str]) -> bool:
     return FILE_NAME in files and not any(name.endswith(".py") for name in files)

@@ -78,7 +78,7 @@ class Estimates:
         """Whether work that is expected to take this long would still be there for a new worker."""
         if len(self._timed) < _ENOUGH_TIMED:
             return True
-        return seconds > statistics.median(self._firsts) - statistics.median(actual for actual, _ in self._timed)
+        return seconds > _median(self._firsts) - _median(actual for actual, _ in self._timed)
 
     def _drop_warm_ups(self) -> None:
         """Each worker's first tests also load CUDA and its kernels, and so look far slower than their siblings."""
@@ -86,7 +86,7 @@ class Estimates:
         for place, test in enumerate(self._tests if self._warm_up else ()):
             cases[test.function].append(place)
         for places in cases.values():
-            most = _SPIKE * sorted(self.seconds[place] for place in places)[(len(places) - 1) // 2]
+            most = _SPIKE * _median(self.seconds[place] for place in places)
             for place in places:
                 if most < self.seconds[place] < self._warm_up:
                     self.seconds[place] = most
@@ -142,6 +142,12 @@ class Estimates:
     def learn_setup(self, place: int, seconds: float) -> None:
         fixture = self._tests[place].fixture
         self.setups[fixture] = max(seconds, self.setups.get(fixture, 0.0))
+
+
+def _median(values: Iterable[float]) -> float:
+    """`statistics` is slow to import."""
+    ordered = sorted(values)
+    return ordered[(len(ordered) - 1) // 2]
 
 
 def _memory_of(cost: Cost) -> MemoryUse:

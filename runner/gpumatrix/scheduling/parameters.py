@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from statistics import fmean
 
 from gpumatrix.planning.collected import Test
 
@@ -24,9 +23,9 @@ class ParameterTimes:
 
     def ranking(self, function: str) -> Callable[[Test], float]:
         """Greater for longer cases. A value that has not run yet may be the worst, so it counts as that."""
-        means = {part: fmean(times) for part, times in self._logarithms[function].items()}
+        means = {part: sum(times) / len(times) for part, times in self._logarithms[function].items()}
         worst = max(means.values(), default=0.0)
-        return lambda test: fmean(means.get(part, worst) for part in _parts(test))
+        return lambda test: sum(means.get(part, worst) for part in _parts(test)) / len(_parts(test))
 
 
 def _parts(test: Test) -> list[str]:
