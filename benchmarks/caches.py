@@ -96,9 +96,9 @@ class Comparison:
         return dict(sorted(measures.items(), key=lambda pair: pair[1][0].seconds)), warmed or used
 
     def measure(self, cold_peers: list[int], warm_peers: list[int]) -> None:
-        machine = self.new_machine()
-        ours = {"gpumatrix, cold": [self.ours(machine, "cold")]}
-        ours["gpumatrix, carried"] = [self.ours(self.new_machine(edited=True), "carried")]
+        ours = {"gpumatrix, cold": [self.ours(self.new_machine(), "cold")]}
+        machine = self.new_machine(edited=True)
+        ours["gpumatrix, carried"] = [self.ours(machine, "carried")]
         peers, warmed = self.sweep(cold_peers, None)
         timing.show(f"{self._name}: beside cold peers", peers | ours)
         if warm_peers:
