@@ -165,7 +165,8 @@ def test_mistakes_in_requirements(tmp_path, line, complaint):
     ],
 )
 def test_an_own_dockerfile_depends_on_what_it_copies(tmp_path, instructions, copied):
-    for name in ("a.txt", "b.txt", "src/m.py", "src/x.log", "src/keep.log", "tests/test_a.py", ".gpumatrix/state"):
+    ours = ".gpumatrix/state", "src/gpumatrix-cache-1/kernels.pack"
+    for name in ("a.txt", "b.txt", "src/m.py", "src/x.log", "src/keep.log", "tests/test_a.py", *ours):
         write(tmp_path / name, name)
     (tmp_path / "link").symlink_to("b.txt")
     write(tmp_path / ".dockerignore", "\ufeff**/*.log\r\n# comment\r\n!src/keep.log\r\n/Dockerfile\r\n.dockerignore")

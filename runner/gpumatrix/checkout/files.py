@@ -27,7 +27,7 @@ _LITTER = re.compile(
     r"|(~|\.pyc|\.log)$"
 )
 _TOOL_FOLDER_MARKS = ("/pyvenv.cfg", "/conda-meta/history", "/CACHEDIR.TAG")
-_NOT_IN_A_PACKAGE = (".git", ".gpumatrix", ".nox", ".tox", ".*_cache", "__pycache__", "*.egg-info")
+_NOT_IN_A_PACKAGE = (".git", ".gpumatrix", "gpumatrix-cache-*", ".nox", ".tox", ".*_cache", "__pycache__", "*.egg-info")
 _COMPILED = (".so", ".o", ".pyc")
 
 

@@ -16,6 +16,7 @@ from typing import NamedTuple
 from gpumatrix.errors import UsageError, did_you_mean
 from gpumatrix.text import read_text
 
+_OUR_FOLDERS = re.compile(r"\.gpumatrix|gpumatrix-cache-\d+")  # every run changes them
 _HEREDOC = re.compile(r"(?:^|\s)\d*<<-?([\"']?)([A-Za-z_]\w*)\1")
 _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-[^}$]*)?\})")
 _REMOTE = re.compile(r"[a-z]+://|git@|<<")
@@ -195,7 +196,7 @@ def context_files(context: Path, dockerfile: Path, sources: Sequence[str]) -> di
             matching = [pattern for pattern in patterns if _leads_to(parts, pattern)]
             if not path.is_dir():
                 matching = [p for p in matching if len(p) <= len(parts) or "**" in "".join(p)]
-            if not matching or path.name == ".gpumatrix" or name == ".dockerignore":
+            if not matching or _OUR_FOLDERS.fullmatch(path.name) or name == ".dockerignore":
                 continue
             kept = not ignored.matches(name)  # type: ignore[arg-type]
             if kept and name not in found and path.is_symlink():
