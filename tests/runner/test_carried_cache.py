@@ -121,6 +121,16 @@ def test_a_damaged_or_foreign_folder_costs_only_warmth(project, tmp_path):
     assert (refused.code, "is not a folder" in refused.output) == (2, True)
 
 
+def test_a_signalled_run_goes_straight_to_its_report(project, tmp_path):
+    project.suite(COMPILES)
+    project.write("wait", "")
+    running = project.start("run", f"--cache={tmp_path}/kept", "--out=out")
+    wait_for(lambda: len(project.lines("compiled")) == 3)
+    running.terminate()
+    project.finish(running)
+    assert ((project.root / "out/report.json").exists(), (tmp_path / "kept").exists()) == (True, False)
+
+
 def test_a_file_that_holds_a_secret_stays_out_of_the_folder(project, tmp_path):
     """Inductor notes each variable with TORCH in its name, and a build notes its flags."""
     project.env["TORCH_TOKEN"] = "open sesame"

@@ -99,11 +99,16 @@ class CellCaches:
                 self._say(f"cache: restored {count:,} entries for {choice.label} in {time.monotonic() - started:.1f} s")
         return CompilerFolders(shared.path / KEPT, keyed.path / KEPT, is_carried=bool(self._carried))
 
-    def close(self) -> None:
+    def close(self, *, in_haste: bool) -> None:
+        """A run that has been signalled may have only seconds left to write its reports."""
+        if in_haste:
+            self._renewed = None
         with self._guard, self._held:
             started = time.monotonic()
             if count := sum(map(self._keep, self._places.values())):
                 self._say(f"cache: saved {count:,} new entries in {time.monotonic() - started:.1f} s")
+        if in_haste:
+            return
         for thread in self._removals:
             thread.join()
         with suppress(OSError):

@@ -39,10 +39,9 @@ def run_jobs(
     cache: Carrying | None = None,
 ) -> None:
     caches = CellCaches(runtime, jobs[0].narrowing.args if jobs else (), cache, progress.say)
-    with (
-        LocalMachine(runtime, [job.choice for job in jobs], progress, caches) as machine,
-        contextlib.ExitStack() as stack,
-    ):
+    with contextlib.ExitStack() as stack:
+        stack.callback(lambda: caches.close(in_haste=stop.is_set()))
+        machine = stack.enter_context(LocalMachine(runtime, [job.choice for job in jobs], progress, caches))
         scheduler = Scheduler(jobs, World(machine, journal, causes, time.monotonic), max_failures)
         console = stack.enter_context(Console(machine, progress, masker_for(runtime.matrix), scheduler.label_of, stop))
         if any("--pdb" in job.narrowing.args for job in jobs):

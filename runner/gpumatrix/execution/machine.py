@@ -79,7 +79,6 @@ class LocalMachine:
             thread.join(60)
         self._leases.close()
         self._monitor.close()
-        self._caches.close()
 
     def start(self, container: int, cell: CellKey, gpus: Sequence[Gpu]) -> None:
         link = self._links[container] = _Link()
