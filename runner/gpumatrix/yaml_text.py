@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 import yaml
 
 
@@ -14,7 +16,7 @@ class ReadableDumper(yaml.SafeDumper):
 
     def text(self, text: str) -> yaml.Node:
         # Other parsers take more than PyYAML does for a number or a boolean, such as 1e3 and y.
-        is_ambiguous = text.lower() in ("y", "n") or (text[:1].isdigit() and text.replace(".", "").isalnum())
+        is_ambiguous = bool(re.fullmatch(r"[yn]|\d[\d.a-fox]*", text, re.IGNORECASE))
         return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else '"' * is_ambiguous or None)
 
 
