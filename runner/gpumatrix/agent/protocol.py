@@ -613,7 +613,7 @@ FromChild = Union[PidMessage, ExitMessage, FromStep, FromForkServer, FromPytest,
 
 # Framing
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode  # bound now, since tests patch json
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode  # bound now, since tests patch json
 M = TypeVar("M")
 
 

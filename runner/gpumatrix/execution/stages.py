@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 
 # None if no cell runs here. An error is passed on, since it belongs in the report.
 RuntimeOrProblem = Runtime | InfrastructureError | None
-_IDLE_AFTER = 0.05  # seconds; by then the first agent is starting
+_IDLE_AFTER = 0.12  # seconds; by then the first agent is starting pytest, and awaits no answer
 
 
 @dataclass(frozen=True)

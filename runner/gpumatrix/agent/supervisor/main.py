@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import select
 import shutil
@@ -9,17 +10,20 @@ import signal
 import sys
 import tempfile
 import time
+from typing import TYPE_CHECKING
 
 from .. import chown, processes
 from ..protocol import FromHost, MessageReader
 from .activity import Activity
 from .child import CHECK_EVERY, Children
 from .console import Console
-from .gpu_use import GpuWatcher
 from .host import HostConnection
 from .preparation import Preparation
 from .session import SupervisedCommands, SupervisedPytest, SupervisedSession
 from .standby import Standby
+
+if TYPE_CHECKING:
+    from .gpu_use import GpuWatcher
 
 _HEARTBEAT_EVERY = 0.5
 _STALL_SECONDS = 2.0
@@ -77,6 +81,8 @@ class Supervisor:
         elif message["op"] == "open_pytest" or message["op"] == "open_commands":
             environment, self._console.size = self._preparation.environment, message["terminal"]
             if message["has_gpu"]:
+                from .gpu_use import GpuWatcher
+
                 self._gpu_watcher = GpuWatcher({**environment, **message["env"]}, host.send)
                 host.before_sending = self._gpu_watcher.take_from
             if message["op"] == "open_pytest":
@@ -131,3 +137,4 @@ def main() -> None:
         processes.end_descendants()
         shutil.rmtree(scratch, ignore_errors=True)
         chown.hand_back()
+        gc.freeze()  # the host is waiting, and Python would search for garbage as it exits
