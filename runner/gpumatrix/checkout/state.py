@@ -14,8 +14,9 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from gpumatrix.checkout.files import Listing, list_checkout
 from gpumatrix.events.types import Checkout, SourceFile
@@ -34,8 +35,7 @@ _AFTER_LAST_BEAT = 2 * 10**9  # nanoseconds; a killed command's tests outlive it
 _ACTIVITY_KEPT = 3600 * 10**9
 
 
-@dataclass(frozen=True)
-class CheckoutState:
+class CheckoutState(Struct, frozen=True):
     commit: str | None
     digest: str  # of the code alone
     checkout: Checkout
@@ -142,8 +142,7 @@ def _digest(root: Path, files: Iterable[str], commit: str) -> str:
     return digest.hexdigest()[:16]
 
 
-@dataclass(frozen=True)
-class _Activity:
+class _Activity(Struct, frozen=True):
     """The time for which one command ran."""
 
     file: Path

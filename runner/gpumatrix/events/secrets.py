@@ -7,7 +7,6 @@ import functools
 import os
 import re
 from collections.abc import Iterable, Iterator
-from html.entities import codepoint2name
 from typing import Literal, TypeVar, cast, get_args, get_origin
 
 import msgspec
@@ -136,6 +135,8 @@ def _character(character: str) -> str:
     """Encoders differ in which characters they escape, so each character may be in any of its forms."""
     if character.isascii() and character.isalnum():
         return character
+    from html.entities import codepoint2name
+
     code, encoded = ord(character), os.fsencode(character)
     units = character.encode("utf-16-be", "surrogatepass").hex(" ", 2).split()
     escapes = [

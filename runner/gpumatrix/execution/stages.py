@@ -8,9 +8,11 @@ import importlib
 import os
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from gpumatrix.caches.cells import Carrying
 from gpumatrix.caches.store import check_cache_settings
@@ -52,8 +54,7 @@ RuntimeOrProblem = Runtime | InfrastructureError | None
 _IDLE_AFTER = 0.12  # seconds; by then the first agent is starting pytest, and awaits no answer
 
 
-@dataclass(frozen=True)
-class RunInputs:
+class RunInputs(Struct, frozen=True):
     request: Request
     matrix: Matrix
     out: Path
@@ -63,8 +64,7 @@ class RunInputs:
     progress: Progress
 
 
-@dataclass(frozen=True)
-class EarlierRun:
+class EarlierRun(Struct, frozen=True):
     """What this run takes from the one in its folder."""
 
     request: Request  # under --failed, narrowed to the failures
@@ -76,8 +76,7 @@ class EarlierRun:
         return [test for tests in self.failures.values() for test in tests]
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(Struct, frozen=True):
     choices: Sequence[Choice]  # every cell of the matrix
     selected: Sequence[Choice]  # those that run here
     jobs: Sequence[Job]
@@ -85,8 +84,7 @@ class Work:
     project_files: Sequence[str]  # before any test has written one
 
 
-@dataclass(frozen=True)
-class PytestFiles:
+class PytestFiles(Struct, frozen=True):
     """Where the files go that pytest was told to write. The host writes them, from all the workers' results."""
 
     matrix: Matrix

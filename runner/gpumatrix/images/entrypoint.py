@@ -9,8 +9,9 @@ import posixpath
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
+
+from msgspec import Struct
 
 USER_LABEL = "gpumatrix.user"  # that of the base, since our own layers change to root
 LONGEST_SCRIPT = 1 << 16
@@ -34,8 +35,7 @@ ENTRYPOINT_FIX = "The image's ENTRYPOINT failed. Mend it, or set `image.entrypoi
 _FAILED = f"{{}} did not start its command. If it needs root, set `user: root`.\n{ENTRYPOINT_FIX}"
 
 
-@dataclass(frozen=True)
-class Activation:
+class Activation(Struct, frozen=True):
     """A program that sets up an environment, and then runs its further arguments."""
 
     words: tuple[str, ...] = ()  # empty where the image has none

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpumatrix.agent.protocol import CaseDetails, CollectedMessage, TryResult
 from gpumatrix.matrix.gpu_spec import Need, gpu_count, read_need
 
 
-@dataclass(frozen=True, slots=True)
-class Test:
+class Test(Struct, frozen=True):
     entry: int
     id: str
     function: str
@@ -103,4 +105,4 @@ def _need(details: CaseDetails) -> Need | None:
         return None
     need = read_need(details.get("needs", {}))
     count = gpu_count(details.get("num_gpus", 1), "num_gpus")
-    return replace(need, count=count) if count > need.count else need
+    return dataclasses.replace(need, count=count) if count > need.count else need

@@ -6,7 +6,8 @@ import posixpath
 import re
 import shlex
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpumatrix.planning.pytest_options import OPTIONS
 
@@ -26,8 +27,7 @@ def takes_a_value(word: str) -> bool:
     return (word in OPTIONS and OPTIONS[word].takes_value is True) or bool(_ALSO_WITH_VALUE.fullmatch(word))
 
 
-@dataclass(frozen=True)
-class Argument:
+class Argument(Struct, frozen=True):
     """An option with its value, or a path."""
 
     words: tuple[str, ...]
@@ -78,8 +78,7 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_][A-Za-z0-9_]*=")
 _KEYWORDS = frozenset({"if", "then", "elif", "else", "fi", "for", "while", "until", "do", "done", "case", "{", "!"})
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(Struct, frozen=True):
     """One simple command."""
 
     text: str  # as written

@@ -6,7 +6,8 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpumatrix.matrix.model import Split
 from gpumatrix.planning.collected import Test
@@ -58,8 +59,7 @@ def history_mismatch(tests: Sequence[Test], given: Sequence[Mapping[str, float]]
     )
 
 
-@dataclass(frozen=True)
-class ShardEstimates:
+class ShardEstimates(Struct, frozen=True):
     """How long a cell's shards take on the clock."""
 
     plan: Plan

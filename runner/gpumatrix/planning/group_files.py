@@ -6,8 +6,9 @@ import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
+
+from msgspec import Struct
 
 from gpumatrix.checkout.pytest_settings import PytestSettings
 from gpumatrix.matrix.model import Entry, Group, Matrix
@@ -91,8 +92,7 @@ def _matches_any_depth(path: str, glob: str) -> bool:
     return fnmatchcase(path, glob) or fnmatchcase(path, glob.replace("**/", ""))
 
 
-@dataclass(frozen=True)
-class GivenPaths:
+class GivenPaths(Struct, frozen=True):
     """What one program is given. Paths may be globs, are relative to the matrix, and need not exist."""
 
     paths: tuple[str, ...]

@@ -6,7 +6,8 @@ import hashlib
 import heapq
 import math
 from collections.abc import Hashable, Iterable, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpumatrix.agent.node_ids import match
 from gpumatrix.matrix.model import Split
@@ -16,8 +17,7 @@ from gpumatrix.planning.collected import Test
 _LEAST_SECONDS = 0.001
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Struct, frozen=True):
     """All of a cell's tests. Elsewhere a test is known by its `place`, which is its index here."""
 
     tests: Sequence[Test]

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import getpass
 import os
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gpumatrix.matrix.model import Matrix
 
 ROOT = ("root", "0")  # as a group's `user` may name it
 
 
-@dataclass(frozen=True)
-class Caller:
+class Caller(Struct, frozen=True):
     uid: int
     gid: int
     name: str

@@ -11,8 +11,9 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct
 
 from gpumatrix.agent.processes import PARENT, SESSION, START_TIME, everyone, read_proc, shows_life
 from gpumatrix.errors import InfrastructureError
@@ -43,8 +44,7 @@ def activated(*command: str) -> list[str]:
     return ["/bin/sh", "-c", '[ ! -x "$0" ] || exec "$0" "$@"; exec "$@"', _ACTIVATE, *command]
 
 
-@dataclass(frozen=True)
-class ContainerExit:
+class ContainerExit(Struct, frozen=True):
     exit_code: int | None  # None if it vanished
     out_of_memory: bool = False
     detail: str = ""  # the end of the agent's stderr, or what the engine said

@@ -5,8 +5,9 @@ from __future__ import annotations
 import os
 import posixpath
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+
+from msgspec import Struct
 
 from gpumatrix.checkout.files import paths_in_groups, project_top
 from gpumatrix.errors import InfrastructureError
@@ -20,8 +21,7 @@ PROJECT_VARIABLE = "GPUMATRIX_PROJECT"  # read by images/inside/live_project.py
 _SYSTEM_FOLDERS = ("/bin", "/dev", "/etc", "/lib", "/proc", "/sbin", "/sys", "/usr")
 
 
-@dataclass(frozen=True)
-class ContainerFolders:
+class ContainerFolders(Struct, frozen=True):
     workdir: str  # empty for the image's own
     mounts: tuple[Mount, ...]
     env: Mapping[str, str]  # the variables that point at them

@@ -6,7 +6,7 @@ import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import msgspec
 
@@ -27,8 +27,7 @@ _ResultsByName = Mapping[SessionKey, Mapping[str, Result]]
 _Difference = tuple[str, str | None, str | None, bool]  # an EnvironmentChange without its cells
 
 
-@dataclass(frozen=True)
-class Baseline:
+class Baseline(msgspec.Struct, frozen=True):
     stamp: model.RunStamp
     run_ids: frozenset[str]
     environments: Mapping[CellKey, model.CellEnvironment]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import msgspec
 
@@ -26,8 +25,7 @@ class MergedTest(msgspec.Struct, gc=False):
     gone: bool = False  # the GPUs that it needs do not have this case
 
 
-@dataclass(frozen=True)
-class MergedCell:
+class MergedCell(msgspec.Struct, frozen=True):
     parts: Sequence[RunPart]
     collected: list[str]  # the ids of all its tests, those of other jobs' shards too
     tests: list[MergedTest]

@@ -142,8 +142,7 @@ class EnvironmentChange(Struct):
     cells: tuple[tuple[str, str], ...]  # target and group
 
 
-@dataclass(frozen=True)
-class Comparison:
+class Comparison(Struct, frozen=True):
     baseline: RunStamp
     counts: Mapping[ChangeKind, int]  # no zeros
     environment_changes: Sequence[EnvironmentChange]

@@ -6,14 +6,15 @@ import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from gpumatrix.events import types as events
 from gpumatrix.events.types import EVERYTHING, Attempt, CellListing, PlannedTest, Scope
 
 CellKey = tuple[str, str]  # target, group
 
 
-@dataclass(frozen=True)
-class CellProblem:
+class CellProblem(Struct, frozen=True):
     status: str  # failed or incomplete
     reason: str
     detail: str = ""
