@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from gpumatrix.agent.supervisor.child import Child
+from gpumatrix.agent.supervisor.console import Console
 
 PIDS = """
     def note(name):
@@ -170,7 +171,7 @@ def test_isolated_tests_of_one_xdist_group_never_overlap(project):
 
 
 def test_a_spare_that_is_given_up_before_its_birth_is_heard_of_ends(tmp_path):
-    spare = Child(str(tmp_path / "spare"), on_message=None)
+    spare = Child(str(tmp_path / "spare"), on_message=None, observer=Console(host=None))
     fork_server = """if True:
         import os, sys
         from gpumatrix.agent import channel, reaper
