@@ -45,7 +45,8 @@ _WRITES_HEADERS = r"""(?s)\A(?=.*["'](-I|--include-path|--pre-include))(?=.*\.wr
 COMPILERS = (
     Compiler("triton", "TRITON_CACHE_DIR"),
     Compiler("bytecode", "GPUMATRIX_BYTECODE_DIR"),  # see plugins/bytecode.py
-    Compiler("cuda", "CUDA_CACHE_PATH"),
+    # As one entry, all of it would be carried again whenever its index changes.
+    Compiler("cuda", "CUDA_CACHE_PATH", is_flat=True),
     Compiler("deep-gemm", "DG_JIT_CACHE_DIR", Key()),
     Compiler("warp", "WARP_CACHE_PATH"),
     Compiler("tilelang", "TILELANG_CACHE_DIR", Key()),  # misses its own library, where that is the project
