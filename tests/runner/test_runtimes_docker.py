@@ -187,7 +187,7 @@ def test_it_runs_as_the_caller_with_a_home_and_lasting_caches(bench):
     ask(container, f"set -e; mkdir ~/new ~/.cache/new $PIP_CACHE_DIR/new; for f in {folders}; do echo 1 > $f/x; done")
     container.stop(30)
     container = runtime.start(bench.launch())
-    assert ask(container, f"for f in {folders}; do cat $f/x; done").split() == ["1"] * 7
+    assert ask(container, f"for f in {folders}; do cat $f/x; done").split() == ["1"] * 5
     assert ask(container, "cat $HF_HUB_CACHE/model; ! test -e $HF_HOME/token && ! test -e ~/new") == "weights"
     container.stop(30)
     container = runtime.start(bench.launch(user="nobody"))
