@@ -52,7 +52,7 @@ def found(project, *arguments):
     return project.lines("found")
 
 
-@pytest.mark.parametrize("runtime", ["process", "docker", "apptainer"])
+@pytest.mark.parametrize("runtime", ["process", "docker", pytest.param("apptainer", marks=pytest.mark.slow)])
 def test_a_cache_is_warm_until_the_code_changes(request, tmp_path_factory, runtime):
     project = request.getfixturevalue("project" if runtime == "process" else "in_docker")
     if runtime == "apptainer":
