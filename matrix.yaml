@@ -38,4 +38,5 @@ ci: {install: .}
 # A waiver excuses a known failure or audit finding, and says why.
 waivers:
   - {test: tests/runner, reason: "the runner's own tests, which `./nox -s selftest` runs"}
+  - {test: benchmarks, reason: "a suite that `./nox -s bench` times"}
   - {test: examples, reason: "each example has a matrix of its own"}

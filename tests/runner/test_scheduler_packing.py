@@ -162,6 +162,7 @@ def test_a_suite_that_keeps_the_gpu_busy_gets_no_further_workers(tmp_path):
         (cases("t", 64, 0.1, compiles=20), {"in_ci": True}, "`--cache DIR`"),
         (cases("t", 64, 0.1, compiles=20), {}, None),
         ([*cases("t", 30, 1), Case("t.py::long", 100)], {}, "One test took most"),
+        ([*cases("t", 30, 1), Case("t.py::long", 100, gpu_share=1)], {}, None),
         (cases("t", 100, 8, gpu_share=1), {"workers": 1, "in_ci": True}, "`shards: 2`"),
     ],
 )

@@ -374,7 +374,7 @@ class TimeSpent(Struct):
     """Where a cell's time went, in seconds, and how busy the machine was while its tests ran."""
 
     image: Seconds = 0.0  # until it was built or found
-    waiting: Seconds = 0.0  # for a free GPU
+    waiting: Seconds = 0.0  # for a free GPU, or on a CPU target for other cells to end
     startup: Seconds = 0.0  # the container, the proof of hardware and `setup`
     collection: Seconds = 0.0
     tests: Seconds = 0.0  # to the end of the last container

@@ -327,8 +327,11 @@ def _audit(findings: Sequence[Finding], limits: Limits, *, in_full: bool) -> Sec
         return finding.kind, finding.detail, finding.blocking
 
     def count(alike: Sequence[Finding]) -> Item:
-        example = alike[0].test or f"{alike[0].target}/{alike[0].group}"
-        text = f"{_MEANINGS[alike[0].kind]} ({one_line(example, 100)}, ...)"
+        first = min(alike, key=lambda finding: finding.expected)
+        example = first.test or f"{first.target}/{first.group}"
+        text = f"{_MEANINGS[first.kind]} ({one_line(example, 100)}, ...)"
+        if expected := sum(finding.expected for finding in alike):
+            text += f"; {expected:,} waived, or left to other targets"
         return Item(f"{alike[0].kind.value} ({len(alike):,})", Tone.WARNING, message=[text])
 
     kinds = grouped((finding for finding in findings if not finding.blocking), lambda finding: finding.kind)

@@ -11,7 +11,7 @@ _NOTABLE_SECONDS = 0.05
 def describe_time(spent: TimeSpent) -> str:
     stages = {
         "image": spent.image,
-        "waiting for a GPU": spent.waiting,
+        "waiting for its turn": spent.waiting,
         "start-up": spent.startup,
         "collection": spent.collection,
     }

@@ -62,7 +62,9 @@ class Stopwatch:
         """Rough seconds, which only serve to rank the changes."""
         job, group = self._job, self._job.choice.group
         if job.in_ci:  # elsewhere the next run finds both in place
-            yield spent.image, "With `image.registry`, the image is built once and then pulled."
+            image = group.images[job.choice.target.name]
+            if not (image.registry or image.name):
+                yield spent.image, "In containers, `image.registry` has the image built once and then pulled."
             if not job.carries_caches:
                 compiling = 0.7 * spent.tests * (spent.compiling or 0)
                 yield compiling, "Most of it was compiling. `--cache DIR` carries the kernels to the next machine."
@@ -76,7 +78,7 @@ class Stopwatch:
         busy = max(spent.cores_busy / spent.cores, spent.gpu_busy or 0)
         if busy < _BUSY and group.workers != "auto" and not group.sanitizer:
             yield divisible * (1 - busy), "`workers: auto` would run more tests at a time."
-        elif divisible < self._longest_test:
-            yield self._longest_test / 2, "One test took most of it. Split that, and `--durations 5` names it."
+        elif busy < _BUSY and divisible < self._longest_test:
+            yield self._longest_test / 2, "One test took most of it, so split that. `--durations 5` names it."
         elif spent.tests > _LONG_SECONDS and job.in_ci:
             yield spent.tests / 2, f"`shards: {2 * job.shard[1]}` would share it among more machines."

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
+import inspect
 import sys
+from contextlib import AbstractContextManager
 from importlib.machinery import ModuleSpec
 from typing import Any, Callable
 
@@ -41,3 +44,25 @@ def after_import(name: str, change: Callable[[Any], None]) -> None:
     _FINDER.changes[name] = change
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+
+
+def around_calls(
+    module_name: str, name: str, around: Callable[[dict[str, Any]], AbstractContextManager[object]]
+) -> None:
+    """`around` is given each call's arguments by name. A release that lacks the function is left as it is."""
+
+    def change(module: Any) -> None:
+        original = getattr(module, name, None)
+        if not inspect.isfunction(original):
+            return
+        names = list(inspect.signature(original).parameters)
+
+        @functools.wraps(original)
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            with around(dict(zip(names, args), **kwargs)):
+                return original(*args, **kwargs)
+
+        setattr(module, name, wrapped)
+
+    after_import(module_name, change)

@@ -8,34 +8,21 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import functools
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
 from ..compilers import KEPT
 from ..unpatched import os
-from .after_import import after_import
+from .after_import import around_calls
 
 
 def guard_extension_builds() -> None:
-    after_import("torch.utils.cpp_extension", _build_in_turn)
+    around_calls("torch.utils.cpp_extension", "_jit_compile", _turn_if_kept)
 
 
-def _build_in_turn(module: Any) -> None:
-    original = getattr(module, "_jit_compile", None)
-    if not inspect.isfunction(original):
-        return
-    names = list(inspect.signature(original).parameters)
-
-    @functools.wraps(original)
-    def in_turn(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        folder = str(dict(zip(names, args), **kwargs).get("build_directory"))
-        with _turn(folder) if f"/{KEPT}/" in folder else contextlib.nullcontext():
-            return original(*args, **kwargs)
-
-    module._jit_compile = in_turn
+def _turn_if_kept(given: dict[str, Any]) -> contextlib.AbstractContextManager[None]:
+    folder = str(given.get("build_directory"))
+    return _turn(folder) if f"/{KEPT}/" in folder else contextlib.nullcontext()
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from typing import Any, Callable
 
 from ..unpatched import os
-from .after_import import after_import
+from .after_import import after_import, around_calls
 
 _Describe = Callable[[dict[str, Any]], object]  # from a call's arguments by name, to what tells one kernel from another
 _UNKNOWN_RELEASE = (AttributeError, KeyError, TypeError)
@@ -36,7 +36,7 @@ class _Turns:
 def take_turns(folder: str) -> None:
     _Turns.folder = folder
     for module, function, describe in _COMPILERS:
-        after_import(module, functools.partial(_compile_in_turn, function, describe))
+        around_calls(module, function, functools.partial(_turn_to_compile, describe))
     after_import("triton.runtime.autotuner", _tune_in_turn)
 
 
@@ -61,19 +61,8 @@ def _turn(describe: Callable[[], object]) -> Iterator[int | None]:
         yield descriptor
 
 
-def _compile_in_turn(name: str, describe: _Describe, module: Any) -> None:
-    original = getattr(module, name, None)
-    if not inspect.isfunction(original):
-        return
-    names = list(inspect.signature(original).parameters)
-
-    @functools.wraps(original)
-    def in_turn(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        with _turn(lambda: describe(dict(zip(names, args), **kwargs))):
-            return original(*args, **kwargs)
-
-    setattr(module, name, in_turn)
+def _turn_to_compile(describe: _Describe, given: dict[str, Any]) -> contextlib.AbstractContextManager[object]:
+    return _turn(lambda: describe(given))
 
 
 def _tune_in_turn(module: Any) -> None:

@@ -4,7 +4,7 @@ const NEARLY_FULL = 0.8;
 const MOST_RANKED = 100;
 const STAGES = [
   ["image", "image", "odd"],
-  ["waiting", "waiting for a GPU", "quiet"],
+  ["waiting", "waiting for its turn", "quiet"],
   ["startup", "start-up", "warn"],
   ["collection", "collection", "good"],
   ["tests", "tests", "accent"],
