@@ -143,6 +143,8 @@ def test_the_audit_takes_a_line_for_each_kind_unless_it_decides_the_run():
         verdict(passes(1), audit=tuple(findings))
     )
     assert "reason 7" in summary(verdict(passes(1), audit=(*findings[:7], replace(findings[7], blocking=True))))
+    partly = (*(replace(finding, expected=True) for finding in findings[:899]), findings[899])
+    assert "(t.py::test_899, ...); 899 waived" in summary(verdict(passes(1), audit=partly))
 
 
 def test_repeats_are_counted_without_crowded_attempts():

@@ -215,9 +215,9 @@ def run_on_terminal(
 
     with (
         subprocess.Popen(command, env=env, cwd=cwd) as process,
+        # The command gets Ctrl-C too, and decides what it means. An exception within `wait` could lose its exit code.
+        handled_by(lambda *_: None, signal.SIGINT),
         handled_by(pass_on, *ending_signals(), *ending),
     ):
-        while process.returncode is None:
-            with suppress(KeyboardInterrupt):  # the command got it too, and decides what it means
-                process.wait()
+        process.wait()
     return _exit_code(-received[0] if received else process.returncode)
