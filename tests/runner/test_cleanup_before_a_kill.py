@@ -12,7 +12,7 @@ LOCKING = """
     def lock(name):
         open(name, "x").close()
         try: yield
-        finally: time.sleep(0.1); os.remove(name)
+        finally: time.sleep(0.4); os.remove(name)
     def hold(name):
         with lock(name): time.sleep(600)
 """

@@ -6,11 +6,13 @@ import os
 import sys
 from typing import Callable
 
+from .. import processes
 from ..channel import Channel
 from ..protocol import FromChild, HelloMessage, Stage
 from .child import Child, Children
 from .host import HostConnection
 
+_UNWIND_SECONDS = 2.0
 _PROOF_TIME = 180.0  # a driver that is not persistent takes many seconds for each GPU
 _STAGES = {
     "proof": "the GPU check",
@@ -95,8 +97,8 @@ class Preparation:
             os.environ.update(self.environment)
             failure = step(channel)
             channel.send({"op": "step_done", "failure": failure, "environment": self.environment})
-        except KeyboardInterrupt:
-            pass
+        except KeyboardInterrupt:  # once this ends they get another, which would break into their `finally` blocks
+            processes.wait_until_gone(processes.descendants(os.getpid()), _UNWIND_SECONDS)
         except BaseException:
             sys.excepthook(*sys.exc_info())
             sys.stderr.flush()
