@@ -70,9 +70,21 @@ def in_apptainer(tmp_path, tmp_path_factory):
     return project
 
 
+def project_in(runtime, request):
+    return request.getfixturevalue("project" if runtime == "process" else f"in_{runtime}")
+
+
 @pytest.fixture(params=["process", "docker"])
 def anywhere(request):
-    return request.getfixturevalue("project" if request.param == "process" else f"in_{request.param}")
+    return project_in(request.param, request)
+
+
+@pytest.fixture(params=["process", "docker", pytest.param("apptainer", marks=pytest.mark.slow)])
+def in_each_runtime(request):
+    """Its matrix names the runtime."""
+    project = project_in(request.param, request)
+    project.matrix({"runtime": request.param})
+    return project
 
 
 @pytest.fixture(params=["forked after collection", "collecting in each worker"])

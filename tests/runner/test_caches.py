@@ -13,7 +13,6 @@ import pytest
 from gpumatrix.agent.compilers import COMPILERS
 from gpumatrix.checkout.imports import joined_by_imports
 from support.project import wait_for
-from support.services import apptainer_env
 
 # A compiler that never looks at the code again, in a suite that may register a custom op.
 COMPILES = """
@@ -52,12 +51,8 @@ def found(project, *arguments):
     return project.lines("found")
 
 
-@pytest.mark.parametrize("runtime", ["process", "docker", pytest.param("apptainer", marks=pytest.mark.slow)])
-def test_a_cache_is_warm_until_the_code_changes(request, tmp_path_factory, runtime):
-    project = request.getfixturevalue("project" if runtime == "process" else "in_docker")
-    if runtime == "apptainer":
-        project.env |= apptainer_env(project.env["PATH"], tmp_path_factory)
-    project.matrix({"runtime": runtime})
+def test_a_cache_is_warm_until_the_code_changes(in_each_runtime):
+    project = in_each_runtime
     project.suite(COMPILES)
     project.write("lib/helper.py", "FACTOR = 2")
     assert found(project) == COLD

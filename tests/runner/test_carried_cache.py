@@ -12,7 +12,6 @@ from gpumatrix.caches import packs
 from gpumatrix.caches.carried import TOP, CarriedFolder
 from gpumatrix.caches.entries import read_unnoticed
 from support.project import wait_for
-from support.services import apptainer_env
 
 # Each stores a kernel as its namesake does. Triton lists a kernel's files by their full paths.
 COMPILES = """
@@ -51,12 +50,8 @@ def compiled(project, folder, *arguments):
     return sorted(set(project.lines("compiled")))
 
 
-@pytest.mark.parametrize("runtime", ["process", "docker", pytest.param("apptainer", marks=pytest.mark.slow)])
-def test_a_fresh_checkout_compiles_only_what_an_edit_may_have_changed(request, tmp_path, tmp_path_factory, runtime):
-    first = request.getfixturevalue("project" if runtime == "process" else "in_docker")
-    if runtime == "apptainer":
-        first.env |= apptainer_env(first.env["PATH"], tmp_path_factory)
-    first.matrix({"runtime": runtime})
+def test_a_fresh_checkout_compiles_only_what_an_edit_may_have_changed(in_each_runtime, tmp_path):
+    first = in_each_runtime
     first.suite(COMPILES)
     first.write("lib/kernels.py", "FACTOR = 2")
     first.write("lib/ops.py", "from lib import backward\ndef define(): torch.library.custom_op")
