@@ -56,10 +56,9 @@ class Keys:
             raise NoKey("its `setup` or `commands` may fetch code")
         if (code := self._code) is None:
             raise NoKey("its code cannot be listed")
-        python = [name for name in code.own if name.endswith(".py")] if key.python is not None else []
-        texts = {name: code.read(name).decode("latin-1") for name in python}
+        texts = self._python if key.python is not None else {}
         matches = re.compile(key.python or "").search
-        counted = {name for name in python if matches(texts[name])}
+        counted = {name for name, text in texts.items() if matches(text)}
         is_wide = key.runs_python and bool(counted)
         if is_wide:
             counted = joined_by_imports(counted, texts)
@@ -67,7 +66,7 @@ class Keys:
         counted |= {name for name in code.own if not name.endswith(".py" if is_wide else _NOT_NATIVE)}
         counted |= {name for name in code.others if key.runs_python or not name.endswith(_NOT_NATIVE)}
         files = sorted((name, code.digest(name)) for name in counted)
-        if changed := code.changed_since([*counted, *python], self._since):
+        if changed := code.changed_since([*counted, *texts], self._since):
             raise NoKey(f"{changed} changed during the run")
         settings = ascii(self._settings(key)).replace(ascii(str(self._checkout))[1:-1], "")
         return content_address([_VERSION, settings, files], {})
@@ -83,6 +82,13 @@ class Keys:
             return list_code_files(self._checkout, self._code_elsewhere())
         except UnknownCode:
             return None
+
+    @cached_property
+    def _python(self) -> dict[str, str]:
+        """The checkout's sources, which several compilers' keys search."""
+        code = self._code
+        assert code is not None
+        return {name: code.read(name).decode("latin-1") for name in code.own if name.endswith(".py")}
 
     def _code_elsewhere(self) -> list[Path]:
         """What the image does not cover."""

@@ -13,6 +13,7 @@ from typing import Annotated
 
 import msgspec
 
+from gpumatrix.agent.processes import write_all
 from gpumatrix.caches.entries import Entry, read_unnoticed
 
 NAME = re.compile(r"(\d{13})-([0-9a-f]{32})\.pack")
@@ -112,9 +113,7 @@ def unpack(entries: Iterable[PackedEntry], top: Path) -> None:
             made.add(folder)
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o777 if file.is_executable else 0o666)
         try:
-            data = memoryview(file.data.replace(_HERE, _in_json(top)) if _TRITON_GROUP in file.name else file.data)
-            while data:
-                data = data[os.write(descriptor, data) :]
+            write_all(descriptor, file.data.replace(_HERE, _in_json(top)) if _TRITON_GROUP in file.name else file.data)
             os.utime(descriptor, ns=(file.written_ns, file.written_ns))
         finally:
             os.close(descriptor)
