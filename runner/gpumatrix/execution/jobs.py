@@ -62,7 +62,6 @@ def jobs_for(
             carries_caches=request.cache is not None,
             stops_early=request.max_failures is not None,
             terminal=terminal,
-            debugging=debugging,
             is_waived=lambda test: covering(matrix.waivers, day, test, *choice.key) is not None,
         )
 

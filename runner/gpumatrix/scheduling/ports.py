@@ -48,8 +48,12 @@ class Job:
     carries_caches: bool = False
     stops_early: bool = False  # under --maxfail
     terminal: UserTerminal | None = None
-    debugging: bool = False  # under --pdb or --trace: one test at a time in the whole run, and no time limits
     is_waived: Callable[[str], bool] = lambda _: False  # by a test's id
+
+    @property
+    def debugging(self) -> bool:
+        """Under --pdb or --trace: one test at a time in the whole run, and no time limits."""
+        return self.narrowing.debugs
 
 
 class ImageReady(NamedTuple):
