@@ -17,6 +17,7 @@ _libc = ctypes.CDLL(None)
 # A process of the agent's answers it with its stacks and a KeyboardInterrupt. Nobody else wants this signal.
 INTERRUPT = getattr(signal, "SIGRTMAX", signal.SIGUSR2 + 3) - 3
 TIME_TO_UNWIND = 5.0
+TIME_AFTER_CTRL_C = 2.0  # for a process that is not the agent's
 
 # Libraries start these for themselves, and they end with their parent.
 _HELPERS = (
@@ -143,7 +144,7 @@ def reap() -> None:
 
 def end(pids: list[int]) -> None:
     """Ctrl-C comes first: it lets Python run its `finally` blocks, and a compiler remove its locks."""
-    for number, patience in ((signal.SIGINT, 2), (signal.SIGTERM, 1), (signal.SIGKILL, 10)):
+    for number, patience in ((signal.SIGINT, TIME_AFTER_CTRL_C), (signal.SIGTERM, 1), (signal.SIGKILL, 10)):
         heeding = [pid for pid in pids if not _ignores(pid, number)]
         for pid in heeding:
             send(pid, number)

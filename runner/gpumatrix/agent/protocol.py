@@ -25,12 +25,12 @@ FINISH = -2
 RECLAIMED = -3  # what was queued has been taken back
 
 # The variables that set one worker apart from the others.
-CHECKPOINT_SECONDS = 1.0  # of imports, after which a fork server is kept as it is
 WORKER_ID, ARTIFACTS_VARIABLE = "PYTEST_XDIST_WORKER", "GPUMATRIX_ARTIFACTS"
 WORKER_VARIABLES = (WORKER_ID, "MASTER_PORT", "GPUMATRIX_PORT", ARTIFACTS_VARIABLE)
 # Those that may differ between the rounds of a watch, and that no library reads on import.
 ROUND_VARIABLES = ("PYTEST_XDIST_WORKER_COUNT", "PYTEST_XDIST_TESTRUNUID")
 
+CHECKPOINT_SECONDS = 1.0  # of imports, after which a fork server is kept as it is
 QUIT = "the debugger was quit"  # a test's failure
 
 # Parts of messages

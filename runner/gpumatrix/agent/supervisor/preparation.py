@@ -12,7 +12,6 @@ from ..protocol import FromChild, HelloMessage, Stage
 from .child import Child, Children
 from .host import HostConnection
 
-_UNWIND_SECONDS = 2.0
 _PROOF_TIME = 180.0  # a driver that is not persistent takes many seconds for each GPU
 _STAGES = {
     "proof": "the GPU check",
@@ -98,7 +97,7 @@ class Preparation:
             failure = step(channel)
             channel.send({"op": "step_done", "failure": failure, "environment": self.environment})
         except KeyboardInterrupt:  # once this ends they get another, which would break into their `finally` blocks
-            processes.wait_until_gone(processes.descendants(os.getpid()), _UNWIND_SECONDS)
+            processes.wait_until_gone(processes.descendants(os.getpid()), processes.TIME_AFTER_CTRL_C)
         except BaseException:
             sys.excepthook(*sys.exc_info())
             sys.stderr.flush()
