@@ -97,7 +97,7 @@ def measure_page(path: Path) -> None:
         steps = [
             ("opening it", lambda: page.goto(path.as_uri()), "table.grid"),
             ("the table of tests", lambda: page.click("nav.tabs >> text=Tests"), "table.tests"),
-            ("a search", lambda: page.fill("#search", "test_case7[bfloat16-7-"), "text=/^1 of /"),
+            ("a search", lambda: page.fill("[type=search]", "test_case7[bfloat16-7-"), "text=/^1 of /"),
             ("the timeline", lambda: page.click("nav.tabs >> text=Timeline"), "canvas[width]"),
         ]
         for label, act, shown in steps:

@@ -26,8 +26,8 @@ K = TypeVar("K", bound=Hashable)
 
 _ASSETS = Path(__file__).with_name("html_assets")
 _STYLES = ("base", "views")
-# One module, in this order: each file uses what those before it define.
-_SCRIPTS = ("data", "parts", "overview", "tests", "detail", "timeline", "usage", "records", "main")
+# One module, in this order: each file uses what those before it define, and the tabs follow it. See steps.js.
+_SCRIPTS = ("data", "steps", "parts", "overview", "tests", "detail", "timeline", "usage", "records", "main")
 _ALL_QUOTES = 10_000_000  # characters; the logs have the rest
 _SHORT_MESSAGE = 200
 _LEFT_OUT = "(left out to keep the page small: see the log)"

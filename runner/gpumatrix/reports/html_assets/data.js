@@ -69,14 +69,3 @@ const SHOWN = [...OUTCOMES, "reused"];
 const totals = Object.fromEntries(
   SHOWN.map((word) => [word, report.cells.reduce((sum, cell) => sum + (cell.shown[word] ?? 0), 0)]),
 );
-
-// All that the reader has chosen is in the address, after the #.
-const chosen = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-const address = (choice) => "#" + new URLSearchParams(Object.entries(choice).filter(([, value]) => value));
-const testsAddress = (filters) => address({ view: "tests", ...filters });
-const NO_TEST = { test: "", in: "", entry: "", on: "" };
-
-function resultAddress(result) {
-  const { group, target } = cellOf(result);
-  return address({ ...chosen(), test: idOf(result), in: group, entry: entryOf(result), on: target });
-}

@@ -1,9 +1,17 @@
 // One test, opened over whichever view is showing.
 
+const closeTest = () => revise(address({ ...chosen(), ...NO_TEST }));
+// A drag that begins or ends inside the panel is also a click on the dialog.
+let outside = false;
 const dialog = h("dialog", {
   "aria-labelledby": "opened-test",
-  onclick: (event) => event.target === dialog && dialog.close(),
-  onclose: () => dialog.open || replaceAddress({ ...chosen(), ...NO_TEST }),
+  onpointerdown: (event) => (outside = event.target === dialog),
+  onpointerup: (event) => (outside &&= event.target === dialog),
+  onclick: (event) => outside && event.target === dialog && closeTest(),
+  oncancel: (event) => {
+    event.preventDefault();
+    closeTest();
+  },
 });
 
 function showTest({ test, in: group, entry = "", on: target }) {
@@ -19,11 +27,12 @@ function showTest({ test, in: group, entry = "", on: target }) {
     link.setAttribute("aria-current", each === result);
     return link;
   });
-  const close = h("button", { type: "button", onclick: () => dialog.close() }, "Close");
+  const close = h("button", { type: "button", onclick: closeTest }, "Close");
   const head = h("header", h("h2", { id: "opened-test" }, testName(test)), close);
   dialog.replaceChildren(
     h("div.sheet", head, h("nav.choices", { "aria-label": "Targets" }, choices), resultDetail(result)),
   );
+  keep(dialog.firstChild, () => dialog.scrollTop, (top) => requestAnimationFrame(() => (dialog.scrollTop = top)));
   if (!dialog.open) dialog.showModal();
   dialog.querySelector("[aria-current=true]").focus();
 }

@@ -1,45 +1,46 @@
 // The frame around the views, and what leads from the address to a view.
 
-const VIEWS = new Map([
-  ["", { title: "Overview", draw: overview }],
-  ["tests", { title: "Tests", draw: testsView, count: report.ids.length }],
-  ["timeline", { title: "Timeline", draw: timelineView }],
-  ["audit", { title: "Audit", draw: auditView, count: report.audit.length }],
-  ["environment", { title: "Environment", draw: environmentView }],
-]);
-const main = h("main", { tabindex: -1 });
+const [controls, content] = [h("div"), h("div.view")];
+const main = h("main", { tabindex: -1 }, controls, content);
 const tabs = new Map(
-  [...VIEWS].map(([view, { title, count }]) => [
-    view,
-    h("a", { href: address({ view }) }, title, count > 0 && h("span.count", number(count))),
-  ]),
+  [...VIEWS].map(([name, { title, count }]) => [name, h("a", title, count > 0 && h("span.count", number(count)))]),
 );
-const viewAddress = () => address({ ...chosen(), ...NO_TEST });
-let drawn = null;
+let drawn = {};
 
-function replaceAddress(choice) {
-  history.replaceState(null, "", address(choice));
-  drawn = viewAddress();
-}
-
-function route() {
+function show() {
   const choice = chosen();
-  if (drawn !== viewAddress()) {
-    const view = VIEWS.has(choice.view) ? choice.view : "";
-    const hadFocus = main.contains(document.activeElement);
-    drawn = viewAddress();
-    tabs.forEach((tab, name) => tab.setAttribute("aria-current", name === view && "page"));
-    main.replaceChildren(h("div", VIEWS.get(view).draw()));
-    if (hadFocus) main.focus({ preventScroll: true });
-    scrollTo(0, 0);
+  const name = VIEWS.has(choice.view) ? choice.view : "";
+  const [view, beneath] = [VIEWS.get(name), address({ ...choice, ...NO_TEST })];
+  if (beneath !== drawn.beneath) {
+    const focused = main.contains(document.activeElement) && document.activeElement;
+    if (name !== drawn.name) controls.replaceChildren(h("div", view.controls?.()));
+    content.replaceChildren(h("div", view.draw({ ...choice, ...NO_TEST })));
+    const fields = [...main.querySelectorAll("[name]")];
+    fields.forEach((field) => setField(field, choice[field.name] ?? ""));
+    const field = name === drawn.name && fields.find((each) => each.name === focused.name);
+    if (focused) (field || main).focus({ preventScroll: true });
+    if (!field) scrollTo(0, 0);
+    tabs.forEach((tab, each) => {
+      tab.href = changed({ view: each, page: choice.page });
+      tab.setAttribute("aria-current", each === name && "page");
+    });
+    drawn = { name, beneath };
   }
   showTest(choice);
 }
 
-function setTheme(dark) {
-  document.documentElement.dataset.theme = dark ? "dark" : "light";
-  themeButton.textContent = dark ? "Light" : "Dark";
-  main.querySelectorAll("canvas").forEach((canvas) => canvas.dispatchEvent(new Event("recolour")));
+// The reader's choice outlasts the page, until it is the system's again.
+function setTheme(wanted) {
+  const system = prefersDark.matches ? "dark" : "light";
+  try {
+    if (wanted) localStorage.setItem("gpumatrix-theme", wanted === system ? "" : wanted);
+    wanted ??= localStorage.getItem("gpumatrix-theme");
+  } catch {
+    // Previews of artifacts may have no storage.
+  }
+  const theme = (document.documentElement.dataset.theme = wanted || system);
+  themeButton.textContent = theme === "dark" ? "Light" : "Dark";
+  main.querySelectorAll("canvas").forEach((canvas) => canvas.dispatchEvent(new Event("redraw")));
 }
 
 function banner() {
@@ -73,22 +74,18 @@ function searchOnSlash(event) {
   if (event.key !== "/" || event.ctrlKey || event.metaKey || dialog.open || event.target.matches("input[type=search]"))
     return;
   event.preventDefault();
-  if (chosen().view !== "tests") {
-    history.pushState(null, "", testsAddress({}));
-    route();
-  }
-  document.getElementById("search").focus();
+  if (!main.querySelector("input[type=search]")) go(changed({ view: "tests" }));
+  main.querySelector("input[type=search]").focus();
 }
 
 const themeButton = h("button", {
   type: "button",
   title: "Change the theme",
-  onclick: () => setTheme(document.documentElement.dataset.theme !== "dark"),
+  onclick: () => setTheme(themeButton.textContent.toLowerCase()),
 });
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-prefersDark.addEventListener("change", () => setTheme(prefersDark.matches));
-setTheme(prefersDark.matches);
+prefersDark.addEventListener("change", () => setTheme());
+setTheme();
 document.getElementById("plain").replaceWith(banner(), main, dialog);
-addEventListener("hashchange", route);
 addEventListener("keydown", searchOnSlash);
-route();
+startSteps();

@@ -226,3 +226,5 @@ function cellNotes(title, statuses) {
   }
   return alike.length > 0 && section(title, list("div", alike, draw, 20));
 }
+
+addView("", { title: "Overview", draw: overview });

@@ -11,6 +11,7 @@ function h(name, ...children) {
     }
   }
   for (const child of children.flat(Infinity)) if (child) element.append(child);
+  if (tag === "details") keep(element, () => element.open, (open) => (element.open = open));
   return element;
 }
 
@@ -78,11 +79,27 @@ function testName(id) {
   return h("span.id", h("span.file", id.slice(0, split + 2)), h("wbr"), id.slice(split + 2));
 }
 
-// Its address depends on the filters of the moment, so it is made anew when the link is used.
-function resultLink(result, ...content) {
-  const renew = (event) => event.currentTarget.setAttribute("href", resultAddress(result));
-  const attributes = { href: resultAddress(result), onclick: renew, oncontextmenu: renew };
-  return h("a.result", attributes, content.length ? content : testName(idOf(result)));
+const resultLink = (result, ...content) =>
+  h("a.result", { href: resultAddress(result) }, content.length ? content : testName(idOf(result)));
+
+// Each of these stands for one key of the address. A menu's options are pairs of a value and its words.
+const onChoice = (event) => choose(event.target);
+const searchBox = (name, placeholder) =>
+  h("input", { type: "search", name, "aria-label": "Search", autocomplete: "off", placeholder, oninput: onChoice });
+const tick = (name, label) => h("label", h("input", { type: "checkbox", name, onchange: onChoice }), label);
+
+function menu(name, label, options) {
+  const drawn = options.map(([value, words]) => h("option", { value }, words));
+  return h("select", { name, "aria-label": label, onchange: onChoice }, drawn);
+}
+
+function setField(field, value) {
+  if (field.type === "checkbox") field.checked = Boolean(value);
+  else if (field.value !== value) field.value = value;
+  if (!field.options) return;
+  // A link may ask for what this report lacks, and no filter may work unseen.
+  if (field.selectedIndex < 0) field.add(new Option(value, value, false, true));
+  field.hidden = field.length < 2;
 }
 
 function quoted(content) {
@@ -131,6 +148,7 @@ function some(container, members, draw, first) {
     button.hidden = shown >= members.length;
   }
   extend(first);
+  keep(container, () => shown, (count) => count > shown && extend(count - shown));
   return button;
 }
 

@@ -97,3 +97,6 @@ function environmentView() {
     section("Runs", table(["Started", "Host", "Shard", "Runtime", "Commit"], report.runs, run, 50)),
   ];
 }
+
+addView("audit", { title: "Audit", draw: auditView, count: report.audit.length });
+addView("environment", { title: "Environment", draw: environmentView });

@@ -36,94 +36,47 @@ function matchingRows({ q = "", outcome, cause, group, target, change, failure, 
     .sort((one, other) => other.weight - one.weight);
 }
 
-function testsView() {
-  const found = h("div");
-  const count = h("span", { role: "status" });
-  const results = h("span.small");
-  const clear = h("a", { href: testsAddress({}) }, "Clear filters");
+function testsView(choice) {
+  const rows = matchingRows(choice);
+  const pages = Math.ceil(rows.length / PAGE_ROWS);
+  const page = Math.max(1, Math.min(pages, parseInt(choice.page) || 1));
+  const filtered = rows.length < allRows().length;
+  const count =
+    (filtered ? `${number(rows.length)} of ` : "") +
+    plural(allRows().length, "test") +
+    (choice.failure ? " with this failure" : "");
+  const turn = (label, to) =>
+    h("a.button", to >= 1 && to <= pages ? { href: changed({ page: to > 1 && to }) } : { "aria-disabled": "true" }, label);
+  const pager = [turn("Previous", page - 1), `Page ${number(page)} of ${number(pages)}`, turn("Next", page + 1)];
+  const orders = Object.entries(ORDERS).map(([value, [words]]) => [value, words]);
+  const shown = rows.slice((page - 1) * PAGE_ROWS, page * PAGE_ROWS);
+  return [
+    h(
+      "div.tally",
+      h("span.found", h("span", { role: "status" }, count), filtered && h("a", { href: testsAddress({}) }, "Clear filters")),
+      tick("differs", "Differs between targets"),
+      menu("order", "Order", orders),
+    ),
+    rows.length ? testsTable(shown) : h("div.card.empty", "No test matches."),
+    pages > 1 && h("nav.pager", { "aria-label": "Pages" }, pager),
+  ];
+}
 
-  function choose(changes) {
-    replaceAddress({ ...chosen(), page: "", ...changes });
-    refresh();
-  }
-
-  function refresh() {
-    const choice = chosen();
-    const rows = matchingRows(choice);
-    const pages = Math.ceil(rows.length / PAGE_ROWS);
-    const page = Math.max(1, Math.min(pages, parseInt(choice.page) || 1));
-    const filtered = rows.length < allRows().length;
-    count.textContent =
-      (filtered ? `${number(rows.length)} of ` : "") +
-      plural(allRows().length, "test") +
-      (choice.failure ? " with this failure" : "");
-    results.textContent = filtered ? "" : plural(resultCount, "result");
-    clear.hidden = !filtered;
-    const turn = (label, to) =>
-      h(
-        "a.button",
-        to >= 1 && to <= pages ? { href: address({ ...choice, ...NO_TEST, page: to }) } : { "aria-disabled": "true" },
-        label,
-      );
-    const pager =
-      pages > 1 &&
-      h(
-        "nav.pager",
-        { "aria-label": "Pages" },
-        turn("Previous", page - 1),
-        `Page ${number(page)} of ${number(pages)}`,
-        turn("Next", page + 1),
-      );
-    const shown = rows.slice((page - 1) * PAGE_ROWS, page * PAGE_ROWS);
-    found.replaceChildren(h("div", rows.length ? testsTable(shown) : h("div.card.empty", "No test matches."), pager));
-  }
-
-  function menu(key, label, options) {
-    const option = ([value, words]) => h("option", { value, selected: value === (chosen()[key] ?? "") }, words);
-    const onchange = (event) => choose({ [key]: event.target.value });
-    return options.length > 1 && h("select", { "aria-label": label, onchange }, options.map(option));
-  }
-
+function testFilters() {
   const named = (all, values) => [["", all], ...values.map((value) => [value, value])];
-  const outcomes = named(
-    "Any outcome",
-    SHOWN.filter((outcome) => totals[outcome]),
-  );
+  const outcomes = named("Any outcome", SHOWN.filter((outcome) => totals[outcome]));
   if (report.signatures.length) outcomes.splice(1, 0, ["red", "any failure"]);
   const changes = Object.entries(report.baseline?.kinds ?? {}).filter(([, kind]) => kind.count);
-  const filters = h(
+  return h(
     "div.filters",
     { role: "search" },
-    h("input", {
-      type: "search",
-      id: "search",
-      "aria-label": "Search",
-      placeholder: "Search tests and messages ( / )",
-      value: chosen().q,
-      oninput: (event) => choose({ q: event.target.value }),
-    }),
+    searchBox("q", "Search tests, messages and causes ( / )"),
     menu("outcome", "Outcome", outcomes),
     menu("cause", "Cause", named("Any cause", distinct(notable.map((result) => moreOf(result).cause)))),
     menu("group", "Group", named("Any group", report.groups)),
     menu("target", "Target", named("Any target", report.targets)),
     menu("change", "Change", [["", "Any change"], ...changes.map(([kind, { title }]) => [kind, title.toLowerCase()])]),
   );
-  const differs = h("input", {
-    type: "checkbox",
-    checked: Boolean(chosen().differs),
-    onchange: (event) => choose({ differs: event.target.checked && "1" }),
-  });
-  const orders = menu(
-    "order",
-    "Order",
-    Object.entries(ORDERS).map(([value, [words]]) => [value, words]),
-  );
-  refresh();
-  return [
-    filters,
-    h("div.tally", h("span.found", count, " ", results, clear), h("label", differs, "Differs between targets"), orders),
-    found,
-  ];
 }
 
 function testsTable(rows) {
@@ -176,3 +129,5 @@ function testsTable(rows) {
     ),
   );
 }
+
+addView("tests", { title: "Tests", draw: testsView, controls: testFilters, count: report.ids.length });

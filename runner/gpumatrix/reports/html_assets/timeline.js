@@ -157,7 +157,7 @@ function trackCard(track) {
     if (step) {
       pick(bars[Math.max(0, Math.min(bars.length - 1, bars.indexOf(picked) + step))]);
       if (picked.end < from || picked.start > to) zoom(1);
-    } else if (event.key === "Enter" && picked) location.hash = resultAddress(picked.result);
+    } else if (event.key === "Enter" && picked) go(resultAddress(picked.result));
     else return;
     event.preventDefault();
   }
@@ -178,7 +178,7 @@ function trackCard(track) {
     const [left, right] = [Math.min(drag.from, drag.to), Math.max(drag.from, drag.to)];
     drag = null;
     if (right - left > 5) show(timeAt(left), timeAt(right) - timeAt(left));
-    else if (barAt(event)) location.hash = resultAddress(barAt(event).result);
+    else if (barAt(event)) go(resultAddress(barAt(event).result));
   }
 
   function onpointerleave() {
@@ -187,7 +187,7 @@ function trackCard(track) {
   }
 
   new ResizeObserver(draw).observe(canvas);
-  canvas.addEventListener("recolour", draw);
+  canvas.addEventListener("redraw", draw);
   const span = track.to - track.from;
   const facts = dotted(
     [...track.targets].join(", "),

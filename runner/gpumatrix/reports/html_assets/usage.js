@@ -91,3 +91,5 @@ function nearlyFull() {
     section("Close to the memory of their smallest card", h("div.card.padded", list("ul.ranking", results, draw)))
   );
 }
+
+addView("timeline", { title: "Timeline", draw: timelineView });
