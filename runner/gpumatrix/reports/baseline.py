@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from gpumatrix.events.json_files import Count, Records, Seconds, Time, read_report, reading
-from gpumatrix.events.types import Outcome, SessionKey
+from gpumatrix.events.types import PASSES, Outcome, SessionKey
 from gpumatrix.verdict import model
 from gpumatrix.verdict.compare import Baseline, environment_of, lasting_name, model_lookup
 from gpumatrix.verdict.model import EarlierResult, Past, RunStamp
@@ -66,7 +66,7 @@ def _fold(records: Records) -> Baseline:
                 seconds if seconds > 0 else 0.0,
                 record.peak_memory_mib,
                 record.gpu or model_of(record.gpus),
-                _shared_copy(record.past) if record.past else _first_past(record.outcome, stamp),
+                _shared_past(record.past, record.outcome, stamp, record.since is None),
                 record.since,
             )
         elif isinstance(record, model.RunInfo):
@@ -82,11 +82,8 @@ def _fold(records: Records) -> Baseline:
 
 
 @functools.cache
-def _shared_copy(past: Past) -> Past:
+def _shared_past(past: Past | None, outcome: Outcome, stamp: RunStamp, is_of_this_run: bool) -> Past:
+    past = past or model.NO_PAST.then(outcome, stamp)
     letters = "".join(letter for letter in past.outcomes[-model.KEPT_RUNS :] if letter in model.OUTCOMES)
-    return msgspec.structs.replace(past, outcomes=letters)
-
-
-@functools.cache
-def _first_past(outcome: Outcome, stamp: RunStamp) -> Past:
-    return model.NO_PAST.then(outcome, stamp)
+    last_passed = stamp if is_of_this_run and outcome in PASSES else past.last_passed
+    return msgspec.structs.replace(past, outcomes=letters, last_passed=last_passed)

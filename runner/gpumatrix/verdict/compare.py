@@ -168,6 +168,10 @@ def _environment_changes(
     return sorted(changes, key=_likeliest_first)
 
 
+def changes_between(before: model.CellEnvironment, now: model.CellEnvironment) -> list[model.EnvironmentChange]:
+    return sorted((model.EnvironmentChange(*each, ()) for each in _differences(before, now)), key=_likeliest_first)
+
+
 def _likeliest_first(change: model.EnvironmentChange) -> tuple[bool, ...]:
     if not change.is_package:
         return ()

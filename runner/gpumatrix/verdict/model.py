@@ -86,19 +86,21 @@ class RunStamp(Struct, frozen=True, gc=False):
     started: Time  # seconds since the epoch
 
 
-class Past(Struct, frozen=True, gc=False):
+class Past(Struct, frozen=True, gc=False, omit_defaults=True):
     """One test in one cell, up to and including this result."""
 
     outcomes: str  # the first letter of each outcome (k for flaky), the oldest first
     failing_since: RunStamp | None  # this and ever_passed outlast the letters
     ever_passed: bool
+    last_passed: RunStamp | None = None  # absent where that is this report's own run
 
     def then(self, outcome: Outcome, now: RunStamp) -> "Past":
         if outcome in NOT_RUN:
             since = self.failing_since
         else:
             since = (self.failing_since or now) if outcome in RED or outcome is Outcome.WAIVED else None
-        return Past((self.outcomes + LETTERS[outcome])[-KEPT_RUNS:], since, self.ever_passed or outcome in PASSES)
+        letters, passes = (self.outcomes + LETTERS[outcome])[-KEPT_RUNS:], outcome in PASSES
+        return Past(letters, since, self.ever_passed or passes, None if passes else self.last_passed)
 
     @property
     def last_ran(self) -> Outcome | None:
