@@ -34,6 +34,7 @@ class Project:
     tests: tuple[str, ...] = ("tests",)
     args: tuple[str, ...] = ()
     gpu: bool = False
+    paths: tuple[str, ...] = ()  # the group's
     edited: tuple[str, ...] = ()  # only the files with one of these in their paths, where the tests cover just those
 
 
@@ -53,17 +54,14 @@ _FAILED_FILE = re.compile(r"^(?:FAILED|ERROR) ([^\s:]+)", re.MULTILINE)
 class Checkout:
     def __init__(self, project: Project, clone: Path, scratch: Path) -> None:
         self.project, self.root, self._out = project, scratch / "checkout", scratch / "out"
-        self.records, self._scratch = scratch / "records", scratch
+        self.records, self._clone, self._scratch = scratch / "records", clone, scratch
         subprocess.run(["git", "clone", "-q", "--shared", "--no-checkout", clone, self.root], check=True)
         self._env = {"PYTHONPATH": str((self.root / project.package).parent), "HF_HUB_OFFLINE": "1"}
+        self._leases = {"GPUMATRIX_LEASE_DIR": str(scratch / "leases")}  # so that several checkouts share the GPU
         self._writes = 0
 
     def another(self, name: str) -> Checkout:
-        """At the same commit, and with the same records."""
-        other = Checkout(self.project, self.root, self._scratch / name)
-        other.records = self.records
-        other.go_to(*self.git("rev-parse", "HEAD"))
-        return other
+        return Checkout(self.project, self._clone, self._scratch / name)
 
     def git(self, *arguments: str) -> list[str]:
         done = subprocess.run(["git", *arguments], cwd=self.root, capture_output=True, text=True, check=True)
@@ -74,6 +72,7 @@ class Checkout:
         tests = [test for test in self.project.tests if (self.root / test).exists()]
         workers = "auto" if self.project.gpu else 1
         group = {"tests": tests, "args": list(self.project.args), "workers": workers, "env": self._env}
+        group |= {"paths": list(self.project.paths)} if self.project.paths else {}
         targets = {"here": {"gpu": "any" if self.project.gpu else "none"}}
         matrix = {"version": 1, "targets": targets, "groups": {"all": group}}
         (self.root / "matrix.yaml").write_text(yaml.safe_dump(matrix))
@@ -88,7 +87,7 @@ class Checkout:
         os.utime(self.root / file, (self._writes, self._writes))
 
     def run(self, *, reuse: bool = True) -> timing.Measure:
-        return timing.gpumatrix(self.root, ["--reuse", str(self.records)] * reuse, self._out)
+        return timing.gpumatrix(self.root, ["--reuse", str(self.records)] * reuse, self._out, self._leases)
 
     def share_that_ran(self) -> float:
         results = json.loads((self._out / "report.json").read_bytes())["results"]
@@ -98,8 +97,7 @@ class Checkout:
     def files_to_run(self) -> tuple[dict[str, str], int] | None:
         """With their reasons, and how many there are in all. None if pytest cannot start, which is red anyway."""
         command = [sys.executable, "-m", "gpumatrix", "plan", "--runtime", "process", "--json", "--reuse", self.records]
-        env = os.environ | {"GPUMATRIX_LEASE_DIR": str(self._scratch / "leases")}  # it only collects
-        done = subprocess.run(command, cwd=self.root, env=env, capture_output=True, text=True)
+        done = subprocess.run(command, cwd=self.root, env=os.environ | self._leases, capture_output=True, text=True)
         (cell,) = json.loads(done.stdout or sys.exit(done.stderr))["reuse"]
         return ({each["file"]: each["reason"] for each in cell["to_run"]}, cell["files"]) if cell["files"] else None
 
@@ -112,20 +110,29 @@ class Checkout:
         return None if ran.code is None else set(_FAILED_FILE.findall(ran.output)) or ({"all"} if ran.code else set())
 
 
-def replay(checkout: Checkout, count: int) -> None:
+def replay(checkout: Checkout, count: int, jobs: int) -> None:
     """Each commit runs with the records of those before it, and its tests count by their times."""
-    first, *commits = reversed(checkout.git("rev-list", "--first-parent", f"-{count + 1}", checkout.project.commit))
-    checkout.go_to(first)
+    commits = checkout.git("rev-list", "--first-parent", "--reverse", f"-{count + 1}", checkout.project.commit)
+    ends = [(len(commits) - 1) * job // jobs for job in range(jobs + 1)]
+    stretches = [commits[start : end + 1] for start, end in itertools.pairwise(ends)]
+    checkouts = [*(checkout.another(str(number)) for number in range(1, jobs)), checkout]
+    with ThreadPoolExecutor(jobs) as pool:
+        shares = [share for each in pool.map(_replay_stretch, checkouts, stretches) for share in each]
+    print(f"{statistics.mean(shares):.0%} of the test time ran, on average over {len(shares)} commits")
     checkout.run()
+    print(f"{checkout.share_that_ran():.1%} ran on the last of them again")
+
+
+def _replay_stretch(checkout: Checkout, commits: list[str]) -> list[float]:
+    """The first only makes the records."""
     shares = []
     for commit in commits:
         checkout.go_to(commit)
         why = "".join(re.findall(r"reuse: (.*)", checkout.run().output))
-        shares.append(checkout.share_that_ran())
-        print(f"  {commit[:8]} {shares[-1]:4.0%} {why}")
-    print(f"{statistics.mean(shares):.0%} of the test time ran, on average over {len(shares)} commits")
-    checkout.run()
-    print(f"{checkout.share_that_ran():.1%} ran on the last of them again")
+        if commit != commits[0]:
+            shares.append(checkout.share_that_ran())
+            print(f"  {commit[:8]} {shares[-1]:4.0%} {why}\n", end="")
+    return shares
 
 
 def try_edits(checkout: Checkout, count: int, seed: int, kinds: list[str], jobs: int) -> int:
@@ -133,6 +140,9 @@ def try_edits(checkout: Checkout, count: int, seed: int, kinds: list[str], jobs:
     checkout.go_to(checkout.project.commit)
     limit = 30 + 5 * checkout.run().seconds
     checkouts = [checkout, *(checkout.another(str(number)) for number in range(1, jobs))]
+    for other in checkouts[1:]:
+        other.records = checkout.records
+        other.go_to(checkout.project.commit)
     with ThreadPoolExecutor(2) as pool:
         failing, planned = pool.submit(checkout.failing_files, 10 * limit), pool.submit(checkouts[-1].files_to_run)
     already = failing.result() or set()
@@ -197,16 +207,18 @@ def main() -> None:
     parser.add_argument("--count", type=int, help="of commits (40), breaking edits (100) or rounds (3)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kinds", nargs="+", default=[], help="only these kinds of edit, such as kernel")
-    parser.add_argument("--jobs", type=int, default=1, help="how many edits are tried at once")
+    parser.add_argument("--jobs", type=int, default=1, help="how many edits, or stretches of the replay, run at once")
     parser.add_argument("--keep", type=Path, help="a folder for the checkout, its records and the last report")
     parser.add_argument("--commit", help="the one to measure, or the last to replay, in the place of the usual")
+    parser.add_argument("--paths", nargs="+", default=[], help="the group's `paths`")
     given = parser.parse_args()
     project = replace(PROJECTS[given.project], commit=given.commit or PROJECTS[given.project].commit)
+    project = replace(project, paths=tuple(given.paths))
     with timing.scratch_folder() as scratch:
         os.environ.setdefault("TRITON_CACHE_DIR", str(scratch / "triton"))  # shared with plain pytest
         checkout = Checkout(project, given.clone.resolve(), (given.keep or scratch).resolve())
         if given.measure == "replay":
-            replay(checkout, given.count or 40)
+            replay(checkout, given.count or 40, given.jobs)
         elif given.measure == "cost":
             cost(checkout, given.count or 3)
         elif try_edits(checkout, given.count or 100, given.seed, given.kinds, given.jobs):
