@@ -15,6 +15,7 @@ targets:
 
 defaults:
   workers: auto                # as many tests at a time as fit on each GPU
+  tolerances: true             # report how close each test comes to failing
 
 # Each group runs on every target unless it says otherwise, and passes or fails on its own.
 groups:

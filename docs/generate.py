@@ -15,7 +15,7 @@ import msgspec
 
 from gpumatrix.cli.parser import build_parsers, load_command
 from gpumatrix.events import json_files, types
-from gpumatrix.matrix import ci, document, image, model, nvidia, values
+from gpumatrix.matrix import ci, document, image, metrics, model, nvidia, values
 from gpumatrix.matrix.keys import Key, keys_of
 from gpumatrix.matrix.schema import descriptions, schema
 from gpumatrix.reports import json_report
@@ -81,7 +81,7 @@ def _spelling(action: argparse.Action) -> str:
 def matrix_reference() -> str:
     """The introductions in reference/matrix.md.in, with each {{NAME}} filled in. A class's name stands for its keys."""
     title, _, text = (DOCS / "reference/matrix.md.in").read_text(encoding="utf-8").partition("\n")
-    known = {name: item for module in (model, image, ci, document, values) for name, item in vars(module).items()}
+    known = {name: item for module in (model, metrics, image, ci, document, values) for name, item in vars(module).items()}
     facts = _matrix_facts(re.findall(r"(?m)^## (.*)", text))
 
     def fill(found: re.Match[str]) -> str:
@@ -131,6 +131,8 @@ def _default(key: Key) -> str:
             written = str(switch).lower()
         case float(seconds):
             written = f"{seconds / 3600:g}h" if seconds >= 3600 else f"{seconds / 60:g}m"
+        case metrics.Allowance(amount):
+            written = f"{amount:.0%}"
         case int() | str() if key.default != ".":
             written = str(key.default)
         case (_, *_):

@@ -33,9 +33,15 @@ def row_errors(actual, expected):
 def assert_rows_close(actual, expected, tolerance):
     __tracebackhide__ = True
     errors = row_errors(actual, expected)
-    wrong = ~(errors <= tolerance)  # NaN is wrong too
-    if wrong.any():
-        raise AssertionError(
-            f"{int(wrong.sum())} of {wrong.numel()} rows are off by more than {tolerance:.1e}: "
-            f"the worst by {errors.max():.1e}, the first at {wrong.nonzero()[0].tolist()}"
-        )
+    # A comparison of torch's own, so that gpumatrix sees how much of the tolerance it uses. NaN fails it too.
+    torch.testing.assert_close(
+        errors, torch.zeros_like(errors), rtol=0, atol=tolerance, msg=lambda _: _describe(errors, tolerance)
+    )
+
+
+def _describe(errors, tolerance):
+    wrong = ~(errors <= tolerance)
+    return (
+        f"{int(wrong.sum())} of {wrong.numel()} rows are off by more than {tolerance:.1e}: "
+        f"the worst by {errors.max():.1e}, the first at {wrong.nonzero()[0].tolist()}"
+    )

@@ -49,6 +49,18 @@ class DeathEvidence(TypedDict, total=False):  # what a dead process left to expl
     host_oom: bool  # whether it died for want of RAM
 
 
+class ToleranceUse(TypedDict):  # events/types.py explains this and the next
+    share: float
+    error: float
+    place: str
+
+
+class Timing(TypedDict):
+    median: float
+    spread: float
+    rounds: int
+
+
 class TryDetails(DeathEvidence, total=False):  # what does not apply is left out; any failure has a traceback
     duration: float
     message: str
@@ -69,6 +81,8 @@ class TryDetails(DeathEvidence, total=False):  # what does not apply is left out
     used_gpu: bool
     leaked: list[str]  # the command lines of the processes that it left
     properties: list[tuple[str, str]]
+    tolerance: ToleranceUse
+    timing: Timing
     files: dict[str, str]  # its artifacts in base64, by name
     warnings: int  # only under `--max-warnings`
     raised: list[RaisedWarning]
@@ -104,6 +118,7 @@ class CaseDetails(TypedDict, total=False):  # only what is out of the ordinary, 
     timeout: object
     func_only: bool
     no_reuse: str  # why its pass is never reused
+    measures: list[str]  # the fixtures by which it may record a timing
 
 
 class CoveragePiece(TypedDict):  # what was covered since the last piece
@@ -249,6 +264,7 @@ class OpenPytestMessage(SessionOptions):  # answered by `collected` or `broken`
     sole_worker: bool
     serial: bool  # its workers stand for one process, and may share what its imports made
     retries_in_place: bool
+    tolerances: bool
     debugging: bool  # under --pdb or --trace
     tracing: TracingOptions | None  # under --reuse
 

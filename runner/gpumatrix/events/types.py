@@ -17,6 +17,7 @@ _T = TypeVar("_T")
 UNMASKED = "unmasked"
 # For digests, versions and names from the matrix: they are compared, and a short secret would spoil them.
 Unmasked = Annotated[_T, UNMASKED]
+_Number = Annotated[float, Meta(gt=-1e150, lt=1e150)]
 _ShardNumber = Annotated[int, Meta(ge=1, le=100_000)]
 SessionKey = tuple[str, str, str | None]  # target, group, entry
 EVERYTHING = "."  # the name that all tests lie within
@@ -59,6 +60,16 @@ class GpuListing(Struct):
     memory_mib: Count
 
 
+class RuleListing(Struct):
+    """How a metric is judged."""
+
+    worse: Literal["higher", "lower"]
+    by: _Number
+    is_share: bool  # of the earlier value
+    fail: bool
+    timing: bool
+
+
 class CellListing(Struct, omit_defaults=True):
     target: Unmasked[str]
     group: Unmasked[str]
@@ -76,6 +87,9 @@ class CellListing(Struct, omit_defaults=True):
     if_run: bool = False  # a merge shows it only if it ran; never stored
     cuda: Unmasked[str | None] = None  # the major.minor that the matrix states
     tests_cuda: bool = False  # the cell is incomplete if its tests load another
+    metrics: Unmasked[dict[str, RuleListing | None]] = {}  # by name or pattern
+    tolerances: bool = False
+    sanitized: bool = False
 
 
 class WaiverListing(Struct):
@@ -178,6 +192,41 @@ class AdviceEvent(Event, tag="advice"):
     cause: Unmasked[str]
     text: str
     command: Unmasked[str] = ""  # causes/patterns.yaml has its form
+
+
+class Metric(Struct, omit_defaults=True, gc=False):
+    """One number of one test, on one model of GPU. report.json has it too."""
+
+    target: Unmasked[str]
+    group: Unmasked[str]
+    entry: Unmasked[str | None]
+    test: str
+    name: str  # a property's; or benchmark, in seconds; or tolerance, as a share of what was allowed
+    gpu: Unmasked[str]  # the model
+    run: Unmasked[str]  # the id of the run that measured it
+    time: Time  # when that run started
+    value: _Number  # the median of its samples, or for tolerance the worst
+    samples: Annotated[int, Meta(ge=1)]
+    spread: _Number = 0.0  # of the samples, as a standard deviation
+    error: _Number | None = None  # for tolerance, the difference in the worst element
+    place: str | None = None  # and the file and line of that comparison
+    past: tuple[_Number, ...] = ()  # the earlier values that it is judged against, the oldest first
+    pending: tuple[_Number, ...] = ()  # the values since, which all differed from those in one direction
+    reference: _Number | None = None  # the median of `past`
+    noise: _Number | None = None  # a standard deviation; null until there are several values
+    allowed: _Number | None = None  # by how much it may differ: what its rule says, or three times the noise
+    change: Literal["worse", "better", "moved"] | None = None  # moved is for one that has no rule
+    fails: bool = False  # it made its test red
+    waived: bool = False  # and a waiver excused that, so that its past starts anew
+    unjudged: Unmasked[str | None] = None  # why it was not judged
+    reused: bool = False  # it is from an earlier run
+
+
+class BaselineEvent(Event, tag="baseline"):
+    """The baseline's metrics that can fail a test, so that the log alone gives the verdict."""
+
+    source: str  # as --baseline named it
+    metrics: list[Metric]
 
 
 class RunProblemEvent(Event, tag="problem"):
@@ -314,6 +363,22 @@ class Reused(Struct, frozen=True, gc=False):
     time: Time  # seconds since the epoch
 
 
+class ToleranceUse(Struct, frozen=True, gc=False):
+    """A test's worst comparison."""
+
+    share: _Number  # of what was allowed
+    error: _Number  # the difference in that element
+    place: str  # the file and line
+
+
+class Timing(Struct, frozen=True, gc=False):
+    """pytest-benchmark's, in seconds."""
+
+    median: _Number
+    spread: _Number  # as a standard deviation
+    rounds: Annotated[int, Meta(ge=1)]
+
+
 class Attempt(CellEvent, tag="attempt", gc=False):
     """One try of one test. Its `time` is when it ended."""
 
@@ -328,11 +393,13 @@ class Attempt(CellEvent, tag="attempt", gc=False):
     remark: str | None = None  # such as that it passes alone
     log: Unmasked[str | None] = None  # the per-test log, relative to the report's folder; named for the masked id
     files: Unmasked[tuple[str, ...]] = ()  # what the test wrote for keeping, likewise
-    properties: tuple[tuple[str, str], ...] = ()  # from pytest's record_property
+    properties: tuple[tuple[str, str], ...] = ()  # from pytest's record_property, and a benchmark's extra_info
+    tolerance: ToleranceUse | None = None
+    timing: Timing | None = None
     worker: Count = 0
     gpus: Unmasked[tuple[str, ...]] = ()
     shared: bool = False  # other tests ran on its GPU meanwhile
-    crowded: bool = False  # it ran out of memory or time while sharing, which is not held against it
+    crowded: bool = False  # it ran out of memory or time, or was timed, while sharing; so it does not count
     peak_memory_mib: Count | None = None
     inherited_peak: bool = False  # its worker's previous test had the same, and may have left it behind; never stored
     peak_ram_mib: Count | None = None

@@ -17,6 +17,7 @@ from gpumatrix.checkout.state import CheckoutState
 from gpumatrix.events import types as events
 from gpumatrix.events.secrets import masker_for
 from gpumatrix.hardware.gpus import Gpu, Inventory
+from gpumatrix.matrix.metrics import MetricRule
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.command_lines import arguments_that_matter, read_arguments
 from gpumatrix.planning.pytest_options import OPTIONS
@@ -91,9 +92,16 @@ def listings(matrix: Matrix, choices: Sequence[Choice]) -> list[events.CellListi
             elsewhere=choice.elsewhere,
             cuda=cuda.rpartition(".")[0] if (cuda := choice.group.images[choice.target.name].cuda) else None,
             tests_cuda=choice.target.tests_cuda and cuda == choice.target.image.cuda,
+            metrics={name: _rule_listing(rule) if rule else None for name, rule in choice.group.rules.items()},
+            tolerances=choice.group.tolerances,
+            sanitized=bool(choice.group.sanitizer),
         )
         for choice in choices
     ]
+
+
+def _rule_listing(rule: MetricRule) -> events.RuleListing:
+    return events.RuleListing(rule.worse, *rule.by, rule.fail, rule.timing)
 
 
 def _scope(request: Request, narrowing: Narrowing) -> events.Scope:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -178,11 +178,14 @@ def check_same_images(
 def unfinished_jobs(folder: Path, runs: Sequence[Run], jobs: Sequence[Job], *, red_too: bool = False) -> list[Job]:
     """The jobs that the folder's run did not finish, each told which of its tests have a result."""
     remaining = []
+    cells = judge_cells(runs, Criteria()) if red_too else []
+    red = {each.cell.key: {(r.entry, r.test) for r in each.results if r.outcome in RED} for each in cells}
     for job in jobs:
+        again = red.get(job.choice.key, set())
         planned = planned_parts(runs, job.choice.key)
         parts = [part for part in planned if part.shard == job.shard]
         logged = merge(parts, all_shards=False).tests
-        if is_finished(parts) and not (red_too and any(_is_red(test, job) for test in logged)):
+        if is_finished(parts) and not again:
             continue
         if planned and planned[0].listing.share and planned[0].plan:
             if job.shard[1] == 1:
@@ -190,7 +193,7 @@ def unfinished_jobs(folder: Path, runs: Sequence[Run], jobs: Sequence[Job], *, r
             job = replace(job, replan=functools.partial(_as_planned, job, planned[0].plan.tests))
         # Commands build on each other, so they start over.
         if parts and parts[0].plan and not job.choice.group.commands:
-            job = replace(job, finished=_finished(job, logged, parts[0].plan.digest, folder, red_too))
+            job = replace(job, finished=_finished(job, logged, parts[0].plan.digest, folder, again, red_too))
         remaining.append(job)
     return remaining
 
@@ -221,15 +224,16 @@ def _is_done(test: MergedTest) -> bool:
     return decide(test.attempts)[0] is not Outcome.MISSING
 
 
-def _is_red(test: MergedTest, job: Job) -> bool:
-    return decide(test.attempts)[0] in RED and not job.is_waived(test.planned.id)
-
-
 def _finished(
-    job: Job, logged: Sequence[MergedTest], digest: str, folder: Path, red_too: bool
+    job: Job,
+    logged: Sequence[MergedTest],
+    digest: str,
+    folder: Path,
+    again: Container[tuple[str | None, str]],
+    red_too: bool,
 ) -> Callable[[Plan], set[int]]:
     def is_done(test: MergedTest) -> bool:
-        return _is_done(test) and not (red_too and _is_red(test, job))
+        return _is_done(test) and (test.planned.entry, test.planned.id) not in again
 
     def places(plan: Plan) -> set[int]:
         if job.shard[1] > 1 and plan.digest != digest:

@@ -23,7 +23,15 @@ from gpumatrix.checkout.state import read_state, record_activity, state_folder
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.events.log import EventLog
 from gpumatrix.events.secrets import Masker, masker_for
-from gpumatrix.events.types import EndEvent, RememberedTest, RunEvent, RunProblemEvent, RuntimeEvent, SurveyEvent
+from gpumatrix.events.types import (
+    BaselineEvent,
+    EndEvent,
+    RememberedTest,
+    RunEvent,
+    RunProblemEvent,
+    RuntimeEvent,
+    SurveyEvent,
+)
 from gpumatrix.execution import rerun
 from gpumatrix.execution.elsewhere import OtherMachines, divide
 from gpumatrix.execution.header import run_header
@@ -46,6 +54,7 @@ from gpumatrix.scheduling.ports import Job
 from gpumatrix.verdict.compare import Baseline
 from gpumatrix.verdict.judge import Criteria
 from gpumatrix.verdict.last_failed import carried_by
+from gpumatrix.verdict.metrics import baseline_event
 from gpumatrix.verdict.model import Verdict
 from gpumatrix.verdict.runs import Run
 
@@ -73,6 +82,7 @@ class EarlierRun(Struct, frozen=True):
     request: Request  # under --failed, narrowed to the failures
     resumed: Sequence[Run]  # only under --resume
     failures: rerun.Failures  # those that the folder remembers; none under --resume
+    baseline: BaselineEvent | None = None  # under --failed, what they were judged against
 
     @property
     def failed_tests(self) -> list[RememberedTest]:
@@ -131,7 +141,7 @@ def read_earlier_run(inputs: RunInputs) -> EarlierRun:
         request = rerun.narrowed_to_failures(replace(request, last_failed=False), inputs.out, runs, failures)
     elif request.last_failed and (wanted := rerun.failures_within(request, inputs.matrix, failures)):
         request = rerun.narrowed_to_failures(replace(request, failed=True), inputs.out, runs, wanted)
-    return EarlierRun(request, [], failures)
+    return EarlierRun(request, [], failures, runs[0].baseline if runs and request.failed else None)
 
 
 def choose_work(inputs: RunInputs, earlier: EarlierRun) -> Work:
@@ -183,6 +193,8 @@ def run_tests(
     runtime, problem = (None, runtime) if isinstance(runtime, InfrastructureError) else (runtime, None)
     with contextlib.closing(EventLog(inputs.out, inputs.masker)) as log:
         log.begin(work.header)
+        if baseline := baseline_event(inputs.baseline.metrics, work.header) if inputs.baseline else earlier.baseline:
+            log.add(baseline)
         causes, progress = Causes(inputs.matrix.causes), inputs.progress
         journal = rerun.RerunJournal(inputs.out, log, work.choices, progress, causes, inputs.masker)
         journal.follow(earlier.resumed, carried_by(earlier.resumed[0]) if earlier.resumed else earlier.failures)

@@ -25,6 +25,7 @@ from gpumatrix.matrix.gpu_spec import (
 )
 from gpumatrix.matrix.image import ImageSpec, image_layer
 from gpumatrix.matrix.keys import TEXT, Key, Kind, key, kind, mapping_of, read_keys
+from gpumatrix.matrix.metrics import USUAL_RULES, MetricRule, metric_rules
 from gpumatrix.matrix.nvidia import CARDS, FAMILIES
 from gpumatrix.matrix.values import YamlValue
 
@@ -206,6 +207,12 @@ class Group:
     """Runs the group under this tool of NVIDIA's compute-sanitizer, and so only on targets that have a GPU."""
     sanitizer_args: tuple[str, ...] = key(kinds.sanitizer_options, ())
     """Further options for compute-sanitizer."""
+    tolerances: bool = key(kinds.boolean, False, pytest_only=True)
+    """Whether to record [how close each test comes to its tolerance](../guides/metrics.md#distance-to-the-tolerance)
+    in `torch.testing.assert_close`, `torch.allclose` and numpy's `assert_allclose`."""
+    metrics: Mapping[str, MetricRule | None] = key(metric_rules, {}, pytest_only=True, merges=True)
+    """How to judge [the numbers that tests record](../guides/metrics.md#metrics), by name. `*` in a name is a
+    wildcard, and the rule `none` leaves a metric unjudged."""
     timeout: float | None = key(kinds.duration, 600.0)
     """How long one test or command may take. Commands have no timeout unless their group itself sets one."""
     collect_timeout: float = key(kinds.duration, 300.0, pytest_only=True)
@@ -236,6 +243,11 @@ class Group:
             return self
         env, entries = self.by_target[target.name]
         return replace(self, env=env, entries=entries)
+
+    @property
+    def rules(self) -> dict[str, MetricRule | None]:
+        """Its `metrics`, after those that hold unless it says otherwise."""
+        return {**USUAL_RULES, **self.metrics}
 
     @property
     def is_serial(self) -> bool:

@@ -10,9 +10,10 @@ from pathlib import Path
 import msgspec
 
 from gpumatrix.events.json_files import Count, Records, Seconds, Time, read_report, reading
-from gpumatrix.events.types import PASSES, Outcome, SessionKey
+from gpumatrix.events.types import PASSES, Metric, Outcome, SessionKey
 from gpumatrix.verdict import model
 from gpumatrix.verdict.compare import Baseline, environment_of, lasting_name, model_lookup
+from gpumatrix.verdict.metrics import EarlierMetrics, key_of
 from gpumatrix.verdict.model import EarlierResult, Past, RunStamp
 
 
@@ -37,6 +38,8 @@ _LISTS = {
     "runs": model.RunInfo,
     "cells": model.CellVerdict,
     "results": _BaselineResult,
+    "metrics": Metric,
+    "carried_metrics": Metric,
     "carried_cells": model.CellEnvironment,
     "carried_results": _BaselineResult,
 }
@@ -48,12 +51,12 @@ def load_baseline(path: Path | None) -> Baseline | None:
         return None
     fix = "Give the report.json of an earlier run, or its folder."
     with reading(path, "--baseline", "is not a gpumatrix report", fix) as file:
-        return read_report(file, _LISTS, _fold)
+        return read_report(file, _LISTS, functools.partial(_fold, str(path)))
 
 
-def _fold(records: Records) -> Baseline:
+def _fold(source: str, records: Records) -> Baseline:
     stamp = RunStamp(msgspec.convert(next(records)[1].get("commit"), str | None), 0.0)
-    run_ids, environments = set(), {}
+    run_ids, environments, metrics = set(), {}, {}
     cells: list[model.CellVerdict] = []
     model_of = model_lookup(cells)
     tests: defaultdict[SessionKey, dict[str, EarlierResult]] = defaultdict(dict)
@@ -69,6 +72,8 @@ def _fold(records: Records) -> Baseline:
                 _shared_past(record.past, record.outcome, stamp, record.since is None),
                 record.since,
             )
+        elif isinstance(record, Metric):
+            metrics[key_of(record)] = record
         elif isinstance(record, model.RunInfo):
             run_ids.add(record.id)
             stamp = RunStamp(stamp.commit, min(record.started, stamp.started or math.inf))
@@ -78,7 +83,7 @@ def _fold(records: Records) -> Baseline:
                 environments[record.key] = environment_of(record)
         else:
             environments[record.target, record.group] = record
-    return Baseline(stamp, frozenset(run_ids), environments, dict(tests))
+    return Baseline(stamp, frozenset(run_ids), environments, dict(tests), EarlierMetrics(source, metrics))
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.json_files import VERSION, StoredSession
-from gpumatrix.events.types import Attempt, Outcome, Reused, SessionKey, TimeSpent
+from gpumatrix.events.types import Attempt, Metric, Outcome, Reused, SessionKey, TimeSpent
 from gpumatrix.reports.failures import has_notable_attempts
 from gpumatrix.verdict import model
 
@@ -59,7 +59,7 @@ class TryRecord(Struct, gc=False):
     log: str | None  # relative to the report's folder
     gpus: tuple[str, ...]
     peak_memory_mib: int | None
-    crowded: bool  # it failed for sharing the GPU, which is not held against the test
+    crowded: bool  # it failed, or was timed, while it shared the GPU; so it does not count
     remark: str | None  # such as that the test passes alone
     files: tuple[str, ...]  # what the test kept; relative like log
 
@@ -97,6 +97,7 @@ class ResultRecord(Struct, omit_defaults=True, gc=False):
     change: ChangeRecord | None = None
     tries: list[TryRecord] | None = None  # present if one was red or has a log, files or a remark, or there are several
     reused: Reused | None = None  # present if it did not run now: the commit and time at which it did
+    bisect: str | None = None  # for a new failure that has passed before, the command that finds its commit
 
 
 class FindingRecord(Struct, gc=False):
@@ -157,6 +158,8 @@ class ReportLists(Struct, omit_defaults=True):
     waivers: Iterable[model.WaiverUse]
     history: Iterable[StoredSession]  # what `--history` plans by
     warnings: Iterable[model.WarningKind] | None = None  # present if there were any
+    metrics: Iterable[Metric] | None = None  # likewise; the distances to the tolerances are among them
+    carried_metrics: Iterable[Metric] | None = None  # the baseline's that were not measured now
     no_longer_run: Iterable[model.AbsentTest] | None = None
     carried_cells: Iterable[model.CellEnvironment] | None = None  # what a cell that did not run here last ran on
     carried_results: Iterable[CarriedRecord] | None = None
@@ -205,6 +208,8 @@ def _lists(verdict: model.Verdict) -> ReportLists:
         verdict.waivers,
         verdict.history,
         verdict.warnings or None,
+        verdict.metrics or None,
+        verdict.carried_metrics or None,
     )
     if comparison := verdict.comparison:
         lists.no_longer_run, lists.carried_cells = comparison.absences, comparison.carried_cells
@@ -235,6 +240,7 @@ def _result(result: model.Result) -> ResultRecord:
         result.change and _change(result.change),
         [_try(attempt) for attempt in result.attempts] if has_notable_attempts(result) else None,
         result.reused,
+        result.bisect,
     )
 
 

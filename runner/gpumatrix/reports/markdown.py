@@ -104,7 +104,8 @@ def _mention(mention: Mention) -> str:
     text = f"- {_code(mention.test)}" + (f" ({aside})\n" if aside else "\n")
     if len(mention.repro) > _LONGEST_REPRO:
         return text + "  Its long repro command is in `report.json`.\n"
-    return text + (_fence([pasteable(mention.repro)], "sh", "  ").removeprefix("\n") if mention.repro else "")
+    commands = [pasteable(command) for command in (mention.repro, mention.bisect) if command]
+    return text + _fence(commands, "sh", "  ").removeprefix("\n")
 
 
 def _code(text: str, limit: int = 300) -> str:

@@ -23,6 +23,7 @@ from gpumatrix.reports.failures import (
     signature,
     where_they_fail,
 )
+from gpumatrix.reports.metrics import Listing, Row, describe_row, metric_listings, tolerance_listings
 from gpumatrix.reports.time_spent import describe_time
 from gpumatrix.reports.wording import (
     CHANGE_TITLES,
@@ -63,6 +64,7 @@ _MEANINGS = {
     FindingKind.STALE_WAIVER: "expired, or no longer needed",
     FindingKind.LEAK: "left a process running",
     FindingKind.REUSE_MISS: "failed, and --reuse would have left it out",
+    FindingKind.NOT_JUDGED: "a rule of `metrics` had nothing to judge",
 }
 _NOTABLE = RED | {Outcome.FLAKY, Outcome.WAIVED, Outcome.MISSING}
 _GAINS: dict[ChangeKind, Callable[[Result, EarlierResult], float]] = {
@@ -95,6 +97,7 @@ class Mention:
     log: str | None = None
     repro: str = ""
     details: str = ""
+    bisect: str | None = None
 
 
 @dataclass(frozen=True)
@@ -140,6 +143,8 @@ def summary_sections(verdict: Verdict, limits: Limits) -> list[Section]:
         _environment_changes(verdict, limits),
         _failures(CHANGE_TITLES[ChangeKind.STILL_FAILING], old, verdict, advice, shorter if new else limits),
         *_other_changes(verdict, limits),
+        _measurements("Metrics", metric_listings(verdict), limits, usual=limits.items),
+        _measurements("Tolerances", tolerance_listings(verdict), limits, usual=1),
         _repeats([*red, *flaky, *waived], verdict.repeat, limits),
         _flaky(flaky, limits),
         _waived(waived, limits),
@@ -174,7 +179,7 @@ def _failures(
     def mention(result: Result) -> Mention:
         failed = len(failed_attempts(result))
         note = f"failed {failed} times" if failed > 1 and verdict.repeat == 1 else ""
-        return replace(_mention(result), note=note, repro=result.repro)
+        return replace(_mention(result), note=note, repro=result.repro, bisect=result.bisect)
 
     def item(group: Sequence[Result], named: Sequence[Result]) -> Item:
         cause, message = explanation(group[0])
@@ -234,6 +239,22 @@ def _absences(absences: Sequence[AbsentTest], limits: Limits) -> Section:
     groups = largest_first(absences, lambda absence: absence.reason)
     fewer = replace(limits, items=limits.items // 2, tests=limits.tests // 2)
     return _bounded(CHANGE_TITLES[ChangeKind.NO_LONGER_RUNS], groups, item, fewer)
+
+
+def _measurements(title: str, listings: Sequence[Listing], limits: Limits, *, usual: int) -> Section:
+    """The rows that stand out. Where none does, the first `usual` of all."""
+
+    def mention(row: Row) -> Mention:
+        return Mention(row[0].test, "/".join(filter(None, (row[0].group, row[0].entry))), details=describe_row(row))
+
+    *kinds, every = listings
+    notable = [(each, limits.items) for each in kinds if each.rows]
+    items = [
+        Item(f"{len(rows):,} {words}", tone, tests=[*map(mention, rows[:most])], more_tests=len(rows[most:]))
+        for (_, words, tone, rows), most in notable or [(every, usual)]
+        if rows
+    ]
+    return Section(title, items)
 
 
 def _repeats(results: Sequence[Result], repeat: int, limits: Limits) -> Section:

@@ -101,5 +101,5 @@ class _Layout:
         yield from self.wrapped(one_line(mention.details), indent + "  ")
         if mention.log:
             yield self.line(f"{indent}  log: {openable(self.out / mention.log if self.out else Path(mention.log))}")
-        if mention.repro:
-            yield self.line(f"{indent}  {pasteable(mention.repro)}", Tone.STRONG)
+        for command in filter(None, (mention.repro, mention.bisect)):
+            yield self.line(f"{indent}  {pasteable(command)}", Tone.STRONG)

@@ -28,6 +28,7 @@ from gpumatrix.reuse.passes import Case, File, Passes, Situation
 from gpumatrix.reuse.records import VERSION, FileRecord, Pack, RecordedTest, Trace
 from gpumatrix.reuse.settings import first_difference
 from gpumatrix.reuse.store import Store
+from gpumatrix.scheduling.timed import may_be_timed
 from gpumatrix.scheduling.ports import Job, ReuseDecision
 
 _CLEAN = (Outcome.PASSED, Outcome.SKIPPED, Outcome.XFAILED, Outcome.UNFIT)
@@ -155,6 +156,8 @@ class CellReuse:
             return "coverage is measured"
         if any(test.settled and test.settled["outcome"] == "failed" for test in tests):
             return "it cannot be collected"
+        if any(may_be_timed(self._now.choice.group, test) for test in tests):
+            return "its timing is judged"
         return next((test.no_reuse for test in tests if test.no_reuse), None)
 
     def _check(self, pack: Pack, record: FileRecord) -> str | None:

@@ -19,6 +19,7 @@ from gpumatrix.scheduling.packing import Packing
 from gpumatrix.scheduling.parameters import ParameterTimes
 from gpumatrix.scheduling.queue import Affinity, Bundle, Lane, Priority, Unit, WorkQueue
 from gpumatrix.scheduling.sessions import Sessions
+from gpumatrix.scheduling.timed import may_be_timed
 
 _LONG_SECONDS = 0.5  # shorter tests keep pytest's order, which spares fixtures and caches
 _COSTLY_SETUP_SECONDS = 0.2
@@ -68,7 +69,8 @@ class TestOrder:
         if group.workers == 1:  # every test is alone, so an exclusive one need not wait for the others
             fits = {place: replace(fit, alone=False) if fit.alone else fit for place, fit in fits.items()}
         else:
-            fits |= {place: replace(fits[place], alone=True) for place in filter(self._estimates.must_be_alone, fits)}
+            alone = (at for at in fits if self._estimates.must_be_alone(at) or may_be_timed(group, tests[at]))
+            fits |= {place: replace(fits[place], alone=True) for place in alone}
         early = set() if keeps_order else self._early(list(fits))
         one_by_one = not self._sessions.side_by_side and group.isolate != "file"
         if one_by_one:  # as one piece, an entry's tests share one lane

@@ -18,6 +18,7 @@ from gpumatrix.scheduling.container import HeldTest, PendingRetry, WorkerState
 from gpumatrix.scheduling.ports import World
 from gpumatrix.scheduling.queue import Unit, WorkQueue
 from gpumatrix.scheduling.sessions import Sessions
+from gpumatrix.scheduling.timed import was_timed
 
 OUT_OF_MEMORY = ("cuda-oom", "host-oom")
 _FIRST_PAUSE_SECONDS = 1.0
@@ -34,6 +35,7 @@ class RerunReason(Enum):
     RETRY_COMMAND = auto()  # they allow it, and the later commands wait
     LEFTOVERS = auto()  # it lacked GPU memory, of which processes that earlier tests left hold some
     CROWDED = auto()  # it ran out of memory or time beside other tests, or out of memory after them
+    TIMED = auto()  # it passed beside other tests, and recorded a timing that is judged
     HUNG_ON_CPU = auto()  # beside others; with no GPU shared, a hang that goes away is its own, and shows as flaky
     NOT_IMPORTED = auto()  # its worker did not find it, and may have had no memory to import its file
     CONTAINER_LOST = auto()  # if that happens again while it is alone, it is to blame
@@ -53,6 +55,7 @@ RERUN_RULES = {
     RerunReason.RETRY_COMMAND: RerunRule("any", pause=True),
     RerunReason.LEFTOVERS: RerunRule("same", excused=True),
     RerunReason.CROWDED: RerunRule("new", alone=True, excused=True),
+    RerunReason.TIMED: RerunRule("any", alone=True, excused=True),
     RerunReason.HUNG_ON_CPU: RerunRule("new", alone=True),
     RerunReason.NOT_IMPORTED: RerunRule("new", alone=True),
     RerunReason.CONTAINER_LOST: RerunRule("any", alone=True),
@@ -132,6 +135,8 @@ class Reruns:
             return RerunReason.NOT_IMPORTED
         if reason := self._blame_sharing(worker, test, result, cause):
             return reason
+        if _had_company(worker, test) and was_timed(self._group, result):
+            return RerunReason.TIMED
         # A clean try disproves no finding of a sanitizer.
         if Outcome(result["outcome"]) not in RED or self._job.repeat > 1 or cause == "sanitizer":
             return None

@@ -210,6 +210,7 @@ class PytestSessions(Sessions):
             "sole_worker": group.has_sole_worker,
             "serial": group.is_serial and not self.side_by_side,
             "retries_in_place": self.retries_in_place,
+            "tolerances": group.tolerances,
             "debugging": job.debugging,
             "tracing": job.reuse.tracing() if job.reuse else None,
             "only": named_tests(job),

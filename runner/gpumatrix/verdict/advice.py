@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import shlex
 
+from gpumatrix.verdict.repro import with_flags
 from gpumatrix.verdict.runs import RunPart
 
 _OF_THE_MACHINE = ("--matrix", "--python", "--image")
@@ -15,11 +16,10 @@ def advice_command(cause: str, repro: str, part: RunPart) -> str | None:
     advice = part.run.advice.get(cause)
     if advice is None or not advice.command:
         return None
-    flags, for_pytest = part.run.header.repro
+    flags = part.run.header.repro[0]
     _, is_repro, added = advice.command.partition("{test}")
     if is_repro:
-        tail = f" -- {for_pytest}" if for_pytest else ""
-        return None if f"{added} " in f" {flags} " else repro.removesuffix(tail) + added + tail
+        return None if f"{added} " in f" {flags} " else with_flags(repro, part, added)
     try:
         given = list(itertools.pairwise(shlex.split(flags)))
     except ValueError:  # a secret's mask has taken a quote

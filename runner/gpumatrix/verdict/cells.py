@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 
-from gpumatrix.events.types import NOT_RUN, RED, Attempt, CellListing, Outcome
+from gpumatrix.events.types import NOT_RUN, RED, Attempt, CellListing, Metric, Outcome
 from gpumatrix.matrix.model import Waiver
 from gpumatrix.verdict.advice import advice_command
 from gpumatrix.verdict.cuda import CellCuda, cuda_of
 from gpumatrix.verdict.merge import MergedCell, MergedTest
+from gpumatrix.verdict.metrics import EarlierMetrics, fail, metrics_of
 from gpumatrix.verdict.model import CellStatus, CellVerdict, GpuInfo, Result
-from gpumatrix.verdict.repro import Repros
+from gpumatrix.verdict.repro import Repros, with_flags
 from gpumatrix.verdict.runs import CellProblem, RunPart
 from gpumatrix.verdict.waivers import covering
 
@@ -33,6 +35,7 @@ class JudgedCell:
     listing: CellListing
     merged: MergedCell | None = None
     results: list[Result] = field(default_factory=list)  # in step with merged.tests
+    metrics: list[Metric] = field(default_factory=list)
 
 
 def judge_cell_without_runs(listing: CellListing) -> JudgedCell:
@@ -45,15 +48,30 @@ def judge_cell_without_runs(listing: CellListing) -> JudgedCell:
 
 
 def judge_cell(
-    listing: CellListing, merged: MergedCell, waivers: Sequence[Waiver], today: date, *, in_full: bool
+    listing: CellListing,
+    merged: MergedCell,
+    waivers: Sequence[Waiver],
+    today: date,
+    earlier: EarlierMetrics,
+    *,
+    in_full: bool,
 ) -> JudgedCell:
     target, group, parts = listing.target, listing.group, merged.parts
     why_missing = merged.problems[0].reason if merged.problems else "no result came for it"
     repro_of = Repros(target, group).of
     results = [_result(test, target, group, repro_of(test.planned, test.part), why_missing) for test in merged.tests]
+    measured: list[tuple[Result, list[Metric]]] = []
+    for test, result in zip(merged.tests, results, strict=True):
+        if (last := test.attempts and test.attempts[-1]) and (last.tolerance or last.timing or last.properties):
+            measured.append((result, list(metrics_of(result, test.part, earlier))))
+            if fail(*measured[-1]):
+                result.repro = with_flags(result.repro, test.part, f" --baseline {shlex.quote(earlier.source)}")
     for result in results if waivers else ():
         if result.outcome in RED and (waiver := covering(waivers, today, result.test, target, group)):
             result.outcome, result.waiver = Outcome.WAIVED, waiver.reason
+    for result, metrics in measured:
+        for metric in metrics:
+            metric.waived = metric.fails and result.waiver is not None
     counts = Counter([result.outcome for result in results])
     cuda = cuda_of(merged)
     status, problems = _status(merged, results, counts, cuda, in_full)
@@ -84,7 +102,7 @@ def judge_cell(
         cuda_libraries=cuda.libraries,
         display=next((p.plan.display for p in reversed(parts) if p.plan and not listing.commands), None),
     )
-    return JudgedCell(cell, listing, merged, results)
+    return JudgedCell(cell, listing, merged, results, [metric for _, metrics in measured for metric in metrics])
 
 
 def _status(

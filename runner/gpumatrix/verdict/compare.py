@@ -12,7 +12,9 @@ import msgspec
 
 from gpumatrix.events.types import NOT_RUN, RED, Outcome, SessionKey
 from gpumatrix.verdict import model
+from gpumatrix.verdict.metrics import EarlierMetrics
 from gpumatrix.verdict.model import AbsentTest, CellVerdict, ChangeKind, EarlierResult, Result, Verdict
+from gpumatrix.verdict.repro import bisect_command
 from gpumatrix.verdict.runs import CellKey
 
 # A test is much slower or hungrier if it grew by both the factor and the amount.
@@ -32,6 +34,7 @@ class Baseline(msgspec.Struct, frozen=True):
     run_ids: frozenset[str]
     environments: Mapping[CellKey, model.CellEnvironment]
     tests: Mapping[SessionKey, Mapping[str, EarlierResult]]  # by lasting name
+    metrics: EarlierMetrics = EarlierMetrics("", {})
 
 
 def compare(verdict: Verdict, baseline: Baseline, waiting: Container[CellKey] = ()) -> Verdict:
@@ -85,6 +88,9 @@ def _add_past_and_change(verdict: Verdict, named: _ResultsByName, baseline: Base
                 if before is None and (elsewhere := _where_it_ran(name, others)):
                     before = others[elsewhere][name]
                 result.change = model.Change(kinds, before, model_of(result.gpus), elsewhere)
+                good = result.past.last_passed and result.past.last_passed.commit
+                if ChangeKind.NEW_FAILURE in kinds and good and now.commit:
+                    result.bisect = bisect_command(result.repro, good, now.commit)
 
 
 def _where_it_ran(name: str, others: Mapping[str, Mapping[str, EarlierResult]]) -> str | None:

@@ -14,6 +14,7 @@ from gpumatrix.agent.node_ids import is_within
 from gpumatrix.errors import ExitCode
 from gpumatrix.events.types import CellListing
 from gpumatrix.matrix.model import Waiver
+from gpumatrix.verdict import metrics
 from gpumatrix.verdict.audit import audit
 from gpumatrix.verdict.cells import JudgedCell, judge_cell, judge_cell_without_runs
 from gpumatrix.verdict.compare import Baseline, compare
@@ -44,7 +45,7 @@ class Criteria:
     waivers: Sequence[Waiver] | None = None  # else those of the latest run
     only: Sequence[str] = ()  # the tests that are asked about; else all
     problems: Sequence[str] = ()
-    baseline: Baseline | None = None  # it explains, and changes no status
+    baseline: Baseline | None = None  # it changes a status only by a metric that may fail
 
 
 def judge(runs: Sequence[Run], criteria: Criteria) -> Verdict:
@@ -65,6 +66,8 @@ def judge(runs: Sequence[Run], criteria: Criteria) -> Verdict:
         status = RunStatus.PASSED
     commits = {run.header.commit for run in runs}
     rows = {judged.cell.group: judged.listing.row for judged in cells}
+    measured = [metric for judged in cells for metric in judged.metrics]
+    advice = {cause: advice.text for run in runs for cause, advice in run.advice.items()}
     verdict = Verdict(
         status=status,
         exit_code=ExitCode.INTERRUPTED if interrupted else _EXIT_CODES[status],
@@ -74,13 +77,15 @@ def judge(runs: Sequence[Run], criteria: Criteria) -> Verdict:
         results=tuple(chain.from_iterable(judged.results for judged in cells)),
         audit=tuple(findings),
         problems=tuple(dict.fromkeys(problems)),
-        advice={cause: advice.text for run in runs for cause, advice in run.advice.items()},
+        advice=advice | ({metrics.CAUSE: metrics.ADVICE} if any(metric.fails for metric in measured) else {}),
         runs=tuple(_info(run) for run in runs),
         commit=commits.pop() if len(commits) == 1 else None,
         interrupted=interrupted,
         repeat=runs[-1].header.repeat if runs else 1,
         waivers=_waiver_uses(waivers, cells, today),
         warnings=gather_warnings(cells),
+        metrics=measured,
+        carried_metrics=metrics.carried(_earlier_metrics(runs, criteria), measured, runs[0].header.time if runs else 0),
         only_failed=any(run.scope.failed for run in runs),
     )
     # The merge was told why these have no run, so their tests have not been dropped.
@@ -91,17 +96,27 @@ def judge(runs: Sequence[Run], criteria: Criteria) -> Verdict:
 def judge_cells(runs: Sequence[Run], criteria: Criteria) -> list[JudgedCell]:
     """`runs` are in order of time."""
     waivers, today = _waivers(runs, criteria)
-    cells = []
+    earlier, cells = _earlier_metrics(runs, criteria), []
     for key, listing in _listings(runs, criteria).items():
         parts = [run.parts[key] for run in runs if key in run.parts and run.parts[key].listing.state == "selected"]
         if parts and listing.state != "deselected":
             is_shared = any(part.listing.share for part in parts)
             merged = merge(parts, all_shards=criteria.merging or is_shared, only=criteria.only)
             merged = replace(merged, is_merge=criteria.merging)
-            cells.append(judge_cell(listing, merged, waivers, today, in_full=criteria.in_full))
+            cells.append(judge_cell(listing, merged, waivers, today, earlier, in_full=criteria.in_full))
         else:
             cells.append(judge_cell_without_runs(listing))
     return cells
+
+
+def _earlier_metrics(runs: Sequence[Run], criteria: Criteria) -> metrics.EarlierMetrics:
+    """The baseline's, or else those that the runs were given."""
+    run_ids = frozenset(run.header.id for run in runs)
+    if criteria.baseline:
+        return criteria.baseline.metrics._replace(run_ids=run_ids)
+    logged = [run.baseline for run in runs if run.baseline]
+    found = {metrics.key_of(metric): metric for event in logged for metric in event.metrics}
+    return metrics.EarlierMetrics(logged[-1].source if logged else "", found, run_ids)
 
 
 def _waivers(runs: Sequence[Run], criteria: Criteria) -> tuple[Sequence[Waiver], date]:

@@ -19,6 +19,7 @@ from gpumatrix.events.types import (
     RED,
     Attempt,
     Display,
+    Metric,
     Outcome,
     Reused,
     SessionKey,
@@ -55,6 +56,7 @@ class FindingKind(str, Enum):
     STALE_WAIVER = "stale-waiver"
     LEAK = "leak"
     REUSE_MISS = "reuse-miss"
+    NOT_JUDGED = "not-judged"
 
 
 class CoverageStatus(str, Enum):
@@ -189,6 +191,7 @@ class Result(Struct, gc=False):
     change: Change | None = None
     advice_command: str | None = None  # what its cause's advice says to run
     reused: Reused | None = None
+    bisect: str | None = None  # for a new failure, the command that finds its commit
 
     @property
     def setup_seconds(self) -> float:
@@ -329,6 +332,8 @@ class Verdict:
     comparison: Comparison | None = None
     coverage: Coverage | None = None
     warnings: tuple[WarningKind, ...] = ()
+    metrics: Sequence[Metric] = ()
+    carried_metrics: Sequence[Metric] = ()  # the baseline's that were not measured now
     only_failed: bool = False  # --failed or --lf left out the rest of the selection
 
     @property

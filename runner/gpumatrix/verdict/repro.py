@@ -41,3 +41,18 @@ def _ending(entry: str | None, part: RunPart) -> str:
         for_pytest and f"-- {for_pytest}",
     )
     return "".join(f" {word}" for word in words if word)
+
+
+def with_flags(repro: str, part: RunPart, flags: str) -> str:
+    """They go before pytest's arguments."""
+    tail = f" -- {for_pytest}" if (for_pytest := part.run.header.repro[1]) else ""
+    return repro.removesuffix(tail) + flags + tail
+
+
+def bisect_command(repro: str, good: str, bad: str) -> str | None:
+    """None for a run on a cluster, and for a group's commands, which have no test to name."""
+    start, names_a_test, rest = repro.partition(" --test")
+    if not start.startswith("gpumatrix run ") or not names_a_test:
+        return None
+    commits = shlex.join(["--good", good[:12], "--bad", bad[:12]])
+    return f"{start.replace('run', 'bisect', 1)} {commits}{names_a_test}{rest}"

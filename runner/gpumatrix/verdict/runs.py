@@ -66,6 +66,7 @@ class Run:
     parts: dict[CellKey, RunPart] = field(default_factory=dict)
     runtime: str | None = None
     advice: dict[str, events.AdviceEvent] = field(default_factory=dict)  # by cause
+    baseline: events.BaselineEvent | None = None
     problems: list[str] = field(default_factory=list)
     test_files: dict[str, list[str]] = field(default_factory=dict)  # with the groups that name each
     ended: bool = False
@@ -118,6 +119,8 @@ def _apply_to_run(run: Run, event: events.Event) -> None:
             run.runtime = event.name
         case events.AdviceEvent():
             run.advice[event.cause] = event
+        case events.BaselineEvent():
+            run.baseline = event
         case events.RunProblemEvent():
             run.problems.append(event.reason)
         case events.SurveyEvent():

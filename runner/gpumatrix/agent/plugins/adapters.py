@@ -114,9 +114,9 @@ class NewBenchmarks:
         self._all = config._benchmarksession.benchmarks if hasattr(config, "_benchmarksession") else []
         self._count = 0
 
-    def take(self) -> list[object]:
+    def take(self, *, with_data: bool = True) -> list[dict[str, Any]]:
         new, self._count = self._all[self._count :], len(self._all)
-        return [timing.as_dict() for timing in new if timing and not timing.has_error]
+        return [timing.as_dict(with_data) for timing in new if timing and not timing.has_error]
 
 
 def restore_benchmarks(config: Any, timings: Iterable[dict[str, Any]]) -> None:

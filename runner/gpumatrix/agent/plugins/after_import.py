@@ -41,7 +41,10 @@ _FINDER = _Finder()
 
 
 def after_import(name: str, change: Callable[[Any], None]) -> None:
+    """At once, if it has been imported."""
     _FINDER.changes[name] = change
+    if module := sys.modules.get(name):
+        change(module)
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
 

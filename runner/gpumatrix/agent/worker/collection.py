@@ -23,6 +23,7 @@ from ..plugins.adapters import order_chains, with_dependencies
 from ..plugins.pytest_private import shared_fixtures, without_own_wrapping
 from ..protocol import CaseDetails, FileResult, PytestSpec
 from .fork_safety import ForkSafety
+from .metrics import metric_fixtures
 from .results import error_chain, first_line_of, skip_reason
 
 _NEEDS = ("count", "memory", "capability", "exclusive")
@@ -186,6 +187,8 @@ def _details(item: pytest.Item, identity: CaseIdentity, chained: dict[Path, str]
         found["chain"] = chained[item.path]
     if "benchmark" in getattr(item, "fixturenames", ()):
         found["no_reuse"] = "it has a benchmark"
+    if fixtures := metric_fixtures(item):
+        found["measures"] = fixtures
     # The farthest first, so that the closest wins.
     for mark in reversed(list(item.iter_markers())):
         if mark.name == "needs_gpu":

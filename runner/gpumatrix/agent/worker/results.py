@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+import contextlib
+from collections.abc import Generator, Iterable
+from itertools import islice
 from typing import Any
 
 import pytest
@@ -94,8 +96,7 @@ class ResultBuilder:
             self.fail("pytest never called the test: a plugin or an option kept it from running", [])
         result = self._attempt()
         if self._properties:
-            kept = self._properties[:_PROPERTIES_KEPT]
-            result["properties"] = [(_property_text(name), _property_text(value)) for name, value in kept]
+            result["properties"] = properties_as_text(self._properties)
         if self.skipped_by_marker:
             result["by_marker"] = True
         if self._xpassed and self._outcome == "passed":
@@ -105,7 +106,14 @@ class ResultBuilder:
         return result
 
 
-def _property_text(value: object) -> str:
+def properties_as_text(pairs: Iterable[tuple[object, object]]) -> list[tuple[str, str]]:
+    return [(_property_text(name), _property_text(value)) for name, value in islice(pairs, _PROPERTIES_KEPT)]
+
+
+def _property_text(value: Any) -> str:
+    if type(value).__module__.partition(".")[0] == "torch":
+        with contextlib.suppress(Exception):  # a tensor of one number prints too few of its digits
+            value = value.item()
     return clip(_safe_str(value), _LONGEST_PROPERTY)
 
 

@@ -25,6 +25,7 @@ from .debugger import Debugger
 from .display import ReportExtras, WarningLog
 from .leaks import Leaks
 from .memory_use import MemoryMeter
+from .metrics import TestMetrics
 from .next_test import Lookahead, RetryInPlace
 from .results import ResultBuilder, error_chain, first_line_of
 
@@ -57,6 +58,7 @@ class TestLoop:
         self._lookahead = Lookahead(channel, session, places, stays=lambda: self._retry.is_granted(self._builder))
         self._warning_log = WarningLog(spec["root"])
         self._extras = extras if (extras := ReportExtras(session.config)).is_wanted else None
+        self._metrics = TestMetrics(channel, session.config, spec["root"], tolerances=spec["tolerances"])
         self._hidden_skips = _HiddenSkips(channel)
         self._builder = ResultBuilder()
         self._retired = False
@@ -109,6 +111,7 @@ class TestLoop:
         self._capture.begin_test()
         self._resetter.prepare(items[place])
         kernel_turns.begin_test(items[place])
+        self._metrics.begin_test(items[place])
         self._channel.send({"op": "start", "worker": self._channel.worker, "test": index})
         if self._lockstep:
             self._channel.next_order()
@@ -133,7 +136,9 @@ class TestLoop:
         self._measure(details)
         if not self._retired and self._retry.is_granted(self._builder):
             details["will_retry"] = True
-        return {**self._builder.result(), **details}
+        result: TryResult = {**self._builder.result(), **details}
+        self._metrics.add_to(result)
+        return result
 
     def _close_protocol_of_a_plugin(self, item: pytest.Item) -> None:
         """One that runs the test in a child has left fixtures for the guessed `nextitem`, and not the real one."""
@@ -222,6 +227,7 @@ class TestLoop:
         self._lookahead.note(call.when, passed=not outcome.excinfo and outcome.get_result().passed)
         if call.excinfo is None or outcome.excinfo is not None:
             return
+        self._metrics.note_error(call.excinfo.tb)
         report, error = outcome.get_result(), call.excinfo.value
         if isinstance(error, pytest.skip.Exception):
             self._builder.skipped_by_marker = pytest_private.is_skip_by_marker(error)

@@ -1,0 +1,156 @@
+"""Sets each number that a test gave against its past on that GPU model. docs/guides/metrics.md has the rules."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import median
+from typing import NamedTuple
+
+from gpumatrix.events.types import NOT_RUN, PASSES, Attempt, BaselineEvent, Metric, Outcome, RuleListing, RunEvent
+from gpumatrix.matrix.metrics import BENCHMARK, TOLERANCE, name_of_property, number_in, rule_for
+from gpumatrix.verdict.metric_words import describe_regression
+from gpumatrix.verdict.model import Result, models
+from gpumatrix.verdict.runs import RunPart
+
+CAUSE = "regression"
+ADVICE = "If the change is meant, waive the test for one run of the default branch, and its new value becomes the past."
+DID_NOT_PASS = "the test did not pass"
+KEPT_VALUES = 10
+_ENOUGH = 3  # values to measure the noise between runs, or to show a new level
+_SIGMAS = 3
+_MAD_OF_NORMAL = 0.6745  # standard deviations
+_UNRULED_SHARE = 0.1
+_CARRIED_SECONDS = 30 * 24 * 3600
+
+MetricKey = tuple[str, str, str | None, str, str, str]
+
+
+def key_of(metric: Metric) -> MetricKey:
+    return metric.target, metric.group, metric.entry, metric.test, metric.name, metric.gpu
+
+
+class EarlierMetrics(NamedTuple):
+    source: str  # the --baseline that they are from
+    metrics: Mapping[MetricKey, Metric]
+    run_ids: frozenset[str] = frozenset()  # of the runs that are being judged
+
+
+def baseline_event(earlier: EarlierMetrics, header: RunEvent) -> BaselineEvent | None:
+    rules = {(cell.target, cell.group): cell.metrics for cell in header.cells if cell.state != "deselected"}
+    ruled = ((each, rule_for(rules.get(key[:2], {}), each.name)) for key, each in earlier.metrics.items())
+    decisive = [metric for metric, rule in ruled if rule and rule.fail]
+    return BaselineEvent(earlier.source, decisive) if decisive else None
+
+
+def metrics_of(result: Result, part: RunPart, earlier: EarlierMetrics) -> Iterator[Metric]:
+    """Under --repeat each attempt is a sample. Otherwise only the last counts, so that a retried job measures anew."""
+    header = part.run.header
+    attempts = [each for each in result.attempts if not each.crowded and each.outcome not in NOT_RUN][-header.repeat :]
+    gpu = ", ".join(models(each.name for each in header.gpus if each.uuid in result.gpus))
+    for name, measured in _measured(attempts):
+        metric = Metric(
+            result.target, result.group, result.entry, result.test, name, gpu, header.id, header.time, *measured
+        )
+        rule = rule_for(part.listing.metrics, name)
+        if before := earlier.metrics.get(key_of(metric)):
+            # A run that is resumed, or merged a second time, is still one run.
+            metric.past, metric.pending = (
+                (before.past, before.pending) if before.run in earlier.run_ids else _learned(before)
+            )
+        metric.reference = median(metric.past) if metric.past else None
+        metric.reused = bool(result.reused)
+        if result.outcome not in PASSES:
+            metric.unjudged = DID_NOT_PASS
+        elif part.listing.sanitized and (rule is None or rule.timing):
+            metric.unjudged = "it ran under a sanitizer"
+        elif rule and rule.timing and any(attempt.shared for attempt in attempts):
+            metric.unjudged = "other tests ran beside it"
+        else:
+            _judge(metric, rule)
+        yield metric
+
+
+class _Measured(NamedTuple):
+    """The fields of a Metric, from its value on."""
+
+    value: float
+    samples: int
+    spread: float = 0.0
+    error: float | None = None
+    place: str | None = None
+
+
+def _measured(attempts: Sequence[Attempt]) -> Iterator[tuple[str, _Measured]]:
+    if uses := [attempt.tolerance for attempt in attempts if attempt.tolerance]:
+        worst = max(uses, key=lambda use: use.share)
+        yield TOLERANCE, _Measured(worst.share, len(uses), 0.0, worst.error, worst.place)
+    timings = [attempt.timing for attempt in attempts if attempt.timing]
+    if len(timings) >= _ENOUGH:  # whole runs differ by more than the rounds of one
+        yield BENCHMARK, _of_samples([timing.median for timing in timings])
+    elif timings:
+        yield BENCHMARK, _Measured(timings[-1].median, timings[-1].rounds, timings[-1].spread)
+    samples = defaultdict(list)
+    for name, text in (pair for attempt in attempts for pair in attempt.properties):
+        if (number := number_in(text)) is not None:
+            samples[name_of_property(name)].append(number)
+    yield from ((name, _of_samples(values)) for name, values in samples.items())
+
+
+def _of_samples(values: Sequence[float]) -> _Measured:
+    return _Measured(median(values), len(values), _spread(values))
+
+
+def _spread(values: Sequence[float]) -> float:
+    """A standard deviation that one outlier does not move."""
+    middle = median(values)
+    return median(abs(value - middle) for value in values) / _MAD_OF_NORMAL
+
+
+def _judge(metric: Metric, rule: RuleListing | None) -> None:
+    if metric.reference is None or (rule is None and len(metric.past) < _ENOUGH):
+        return
+    # Until several runs show how much they differ, a run is taken to differ as much as its own samples do.
+    within = metric.spread / math.sqrt(metric.samples if len(metric.past) >= _ENOUGH else 1)
+    if metric.samples > 1 or len(metric.past) > 1:
+        metric.noise = max(within, _spread(metric.past))
+    amount, is_share = (rule.by, rule.is_share) if rule else (_UNRULED_SHARE, True)
+    metric.allowed = max(amount * (abs(metric.reference) if is_share else 1), _SIGMAS * (metric.noise or 0.0))
+    growth = metric.value - metric.reference
+    if abs(growth) > metric.allowed and not math.isclose(abs(growth), metric.allowed):
+        metric.change = "moved" if rule is None else "worse" if (growth > 0) == (rule.worse == "higher") else "better"
+        metric.fails = bool(rule and rule.fail and metric.change == "worse")
+
+
+def _learned(metric: Metric) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """Its past and pending values for the next run.
+
+    A value that differs waits, so that a regression neither becomes the norm overnight nor passes for noise. It was
+    noise if the next run does not repeat it.
+    """
+    past, pending, value = metric.past, metric.pending, metric.value
+    if metric.unjudged or metric.reused:
+        return past, pending
+    if metric.waived:
+        return (value,), ()
+    differs = metric.change is not None and metric.reference is not None
+    if pending and not (differs and (pending[-1] > median(past or pending)) == (value > median(past or pending))):
+        past, pending = past + pending * (len(pending) == 1), ()
+    if not differs:
+        return (*past, value)[-KEPT_VALUES:], ()
+    pending = (*pending, value)[-KEPT_VALUES:]
+    return (pending, ()) if len(pending) >= _ENOUGH and not metric.fails else (past[-KEPT_VALUES:], pending)
+
+
+def fail(result: Result, metrics: Iterable[Metric]) -> bool:
+    """Makes it red if one of its metrics says so."""
+    if reasons := [describe_regression(metric) for metric in metrics if metric.fails]:
+        result.outcome, result.cause, result.message = Outcome.FAILED, CAUSE, "\n".join(reasons)
+    return bool(reasons)
+
+
+def carried(earlier: EarlierMetrics, measured: Iterable[Metric], now: float) -> list[Metric]:
+    """Those of other cells, tests and GPU models, whose past must outlast this report."""
+    present = set(map(key_of, measured)) if earlier.metrics else set()
+    return [each for key, each in earlier.metrics.items() if key not in present and now - each.time < _CARRIED_SECONDS]
