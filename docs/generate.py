@@ -81,7 +81,9 @@ def _spelling(action: argparse.Action) -> str:
 def matrix_reference() -> str:
     """The introductions in reference/matrix.md.in, with each {{NAME}} filled in. A class's name stands for its keys."""
     title, _, text = (DOCS / "reference/matrix.md.in").read_text(encoding="utf-8").partition("\n")
-    known = {name: item for module in (model, metrics, image, ci, document, values) for name, item in vars(module).items()}
+    known = {
+        name: item for module in (model, metrics, image, ci, document, values) for name, item in vars(module).items()
+    }
     facts = _matrix_facts(re.findall(r"(?m)^## (.*)", text))
 
     def fill(found: re.Match[str]) -> str:

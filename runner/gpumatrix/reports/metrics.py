@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ def tolerance_listings(verdict: Verdict) -> list[Listing]:
     """A row may be of several kinds. The last listing has all."""
     rows = _rows(metric for metric in verdict.metrics if metric.name == TOLERANCE)
     rows.sort(key=lambda row: (is_over(furthest(row)), -furthest(row).value))
-    moved = sorted(_with(rows, "worse", "better"), key=lambda row: -max(m.value - (m.reference or 0) for m in row if m.change))
+    moved = sorted(_with(rows, "worse", "better"), key=lambda row: -max(map(_growth, row)))
     return [
         Listing("near", "near the limit", Tone.WARNING, [row for row in rows if any(map(is_near, row))]),
         Listing("moved", "moved since the baseline", Tone.WARNING, moved),
@@ -40,7 +41,7 @@ def tolerance_listings(verdict: Verdict) -> list[Listing]:
 
 def metric_listings(verdict: Verdict) -> list[Listing]:
     rows = _rows(metric for metric in verdict.metrics if metric.name != TOLERANCE)
-    rows.sort(key=lambda row: max((m.change == "worse", bool(m.change), _relative_change(m)) for m in row), reverse=True)
+    rows.sort(key=lambda row: max(map(_weight, row)), reverse=True)
     return [
         Listing("worse", "worse", Tone.BAD, _with(rows, "worse")),
         Listing("better", "better", Tone.GOOD, _with(rows, "better")),
@@ -69,25 +70,35 @@ def _with(rows: Sequence[Row], *changes: str) -> list[Row]:
     return [row for row in rows if any(metric.change in changes for metric in row)]
 
 
-def _relative_change(metric: Metric) -> float:
-    return abs(metric.value / metric.reference - 1) if metric.reference else 0.0
+def _growth(metric: Metric) -> float:
+    return metric.value - (metric.reference or 0) if metric.change else -math.inf
+
+
+def _weight(metric: Metric) -> tuple[bool, bool, float]:
+    share = abs(metric.value / metric.reference - 1) if metric.reference else 0.0
+    return metric.change == "worse", bool(metric.change), share
 
 
 def describe_row(row: Row) -> str:
     """Such as "ada 15 ms (+50%, worse), hopper 8 ms (no change)"."""
-    text = ", ".join(f"{m.target} {describe_value(m.name, m.value)}" + (f" ({r})" if (r := _remarks(m)) else "") for m in row)
+    text = ", ".join(map(_on_target, row))
     if row[0].name != TOLERANCE:
         return f"{row[0].name}: {text}"
     worst = furthest(row)
     return f"{text}; {f'on {worst.target} ' if row[1:] else ''}{describe_error(worst)}"
 
 
-def _remarks(metric: Metric) -> str:
+def _on_target(metric: Metric) -> str:
+    text = f"{metric.target} {describe_value(metric.name, metric.value)}"
+    return f"{text} ({said})" if (said := remarks(metric)) else text
+
+
+def remarks(metric: Metric) -> str:
     if metric.name == TOLERANCE:
-        remarks = [describe_growth(metric) if metric.change or is_over(metric) else ""]
+        words = [describe_growth(metric) if metric.change or is_over(metric) else None]
     else:
-        remarks = [describe_growth(metric), metric.change or "", f"not judged: {metric.unjudged}" if metric.unjudged else ""]
-    return ", ".join(filter(None, [*remarks, "reused" * metric.reused]))
+        words = [describe_growth(metric), metric.change, metric.unjudged and f"not judged: {metric.unjudged}"]
+    return ", ".join(filter(None, [*words, "reused" * metric.reused]))
 
 
 def describe_error(metric: Metric) -> str:

@@ -28,8 +28,8 @@ from gpumatrix.reuse.passes import Case, File, Passes, Situation
 from gpumatrix.reuse.records import VERSION, FileRecord, Pack, RecordedTest, Trace
 from gpumatrix.reuse.settings import first_difference
 from gpumatrix.reuse.store import Store
-from gpumatrix.scheduling.timed import may_be_timed
 from gpumatrix.scheduling.ports import Job, ReuseDecision
+from gpumatrix.scheduling.timed import may_be_timed
 
 _CLEAN = (Outcome.PASSED, Outcome.SKIPPED, Outcome.XFAILED, Outcome.UNFIT)
 # What stays true of a pass on another day.
@@ -39,6 +39,7 @@ _KEPT = (
     "setup_seconds",
     "message",
     "properties",
+    "tolerance",
     "peak_memory_mib",
     "warnings",
     "used_gpu",

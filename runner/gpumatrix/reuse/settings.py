@@ -33,7 +33,7 @@ def settings_of(matrix: Matrix, choice: Choice, arguments: Sequence[str]) -> dic
         "the target's `gpu`": choice.target.gpu,
         "`env`": (group.env, [entry.env for entry in group.entries], group.secrets),
         "the group": ([replace(entry, env={}) for entry in group.entries], group.setup, group.user, limits),
-        "`tolerances`": group.tolerances,
+        "`tolerances` or `metrics`": (group.tolerances, group.metrics),
         "pytest's command line": arguments_that_matter(arguments),
     }
     return {words: _digest(ascii(fact).replace(root, "").replace(top, "..")) for words, fact in facts.items()}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import combinations
 from statistics import median
 from typing import NamedTuple
 
@@ -17,10 +18,10 @@ from gpumatrix.verdict.runs import RunPart
 CAUSE = "regression"
 ADVICE = "If the change is meant, waive the test for one run of the default branch, and its new value becomes the past."
 DID_NOT_PASS = "the test did not pass"
-KEPT_VALUES = 10
+KEPT_VALUES = 20
 _ENOUGH = 3  # values to measure the noise between runs, or to show a new level
 _SIGMAS = 3
-_MAD_OF_NORMAL = 0.6745  # standard deviations
+_QN_TO_NORMAL, _MOST_SAMPLES = 2.219, 100
 _UNRULED_SHARE = 0.1
 _CARRIED_SECONDS = 30 * 24 * 3600
 
@@ -103,9 +104,10 @@ def _of_samples(values: Sequence[float]) -> _Measured:
 
 
 def _spread(values: Sequence[float]) -> float:
-    """A standard deviation that one outlier does not move."""
-    middle = median(values)
-    return median(abs(value - middle) for value in values) / _MAD_OF_NORMAL
+    """A standard deviation that outliers do not move: Rousseeuw and Croux's Qn, which errs high for few values."""
+    values = values[-_MOST_SAMPLES:]
+    gaps = sorted(abs(one - other) for one, other in combinations(values, 2))
+    return _QN_TO_NORMAL * gaps[math.comb(len(values) // 2 + 1, 2) - 1] if gaps else 0.0
 
 
 def _judge(metric: Metric, rule: RuleListing | None) -> None:
