@@ -165,6 +165,7 @@ def nights(values, *, fail=True, ruled=True):
     [
         ([10, 11, 10, 10], {}, "...."),  # exactly what is allowed
         ([10, 10, *[15] * 12, 10, 15], {}, f"..{'w' * 12}.w"),  # it stays red, and leaves no mark on the noise
+        ([10, 15, 15.1, 14.9, 15, 15.2, 10, 15], {}, ".wwwww.w"),  # even against a single earlier run
         ([10, 10, *[15] * 5], {"fail": False}, "..www.."),  # a report gets used to it
         ([10, 10, 5, 5, 5, 5, 7.5], {}, "..bbb.w"),  # a gain is kept
         ([10, 10, 5, 10, 10], {}, "..b.."),  # one lucky night is not
@@ -182,5 +183,4 @@ def test_noise_seldom_raises_an_alarm_and_a_real_change_does(noise, most_alarms)
     for _ in range(100):
         changes = nights([draw.gauss(level, noise) for level in [1] * 30 + [1 + max(0.5, 6 * noise)]])
         alarms, caught = alarms + changes[10:30].count("w"), caught + (changes[30] == "w")
-    print(alarms, caught)
     assert alarms <= most_alarms * 100 * 20 and caught >= 90, (alarms, caught)

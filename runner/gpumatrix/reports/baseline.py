@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from gpumatrix.events.json_files import Count, Records, Seconds, Time, read_report, reading
-from gpumatrix.events.types import Metric, Outcome, SessionKey
+from gpumatrix.events.types import PASSES, Metric, Outcome, SessionKey
 from gpumatrix.verdict import model
 from gpumatrix.verdict.compare import Baseline, environment_of, lasting_name, model_lookup
 from gpumatrix.verdict.metrics import EarlierMetrics, key_of

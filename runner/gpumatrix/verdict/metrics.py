@@ -115,8 +115,10 @@ def _judge(metric: Metric, rule: RuleListing | None) -> None:
         return
     # Until several runs show how much they differ, a run is taken to differ as much as its own samples do.
     within = metric.spread / math.sqrt(metric.samples if len(metric.past) >= _ENOUGH else 1)
-    if metric.samples > 1 or len(metric.past) > 1:
-        metric.noise = max(within, _spread(metric.past))
+    # A short past may be a lucky one, which shows when the values since then scatter widely.
+    since = metric.pending if len(metric.past) <= _ENOUGH <= len(metric.pending) else ()
+    if metric.samples > 1 or len(metric.past) > 1 or since:
+        metric.noise = max(within, _spread(metric.past), _spread(since))
     amount, is_share = (rule.by, rule.is_share) if rule else (_UNRULED_SHARE, True)
     metric.allowed = max(amount * (abs(metric.reference) if is_share else 1), _SIGMAS * (metric.noise or 0.0))
     growth = metric.value - metric.reference
@@ -136,13 +138,16 @@ def _learned(metric: Metric) -> tuple[tuple[float, ...], tuple[float, ...]]:
         return past, pending
     if metric.waived:
         return (value,), ()
-    differs = metric.change is not None and metric.reference is not None
-    if pending and not (differs and (pending[-1] > median(past or pending)) == (value > median(past or pending))):
-        past, pending = past + pending * (len(pending) == 1), ()
-    if not differs:
+    if metric.reference is None:
+        return (value,), ()
+    growth = median(pending) - metric.reference if pending else 0.0
+    if not (metric.change and (growth > 0) == (value > metric.reference)):
+        was_noise = len(pending) == 1 or abs(growth) <= (metric.allowed or 0.0)
+        past, pending = (past + pending * was_noise)[-KEPT_VALUES:], ()
+    if not metric.change:
         return (*past, value)[-KEPT_VALUES:], ()
     pending = (*pending, value)[-KEPT_VALUES:]
-    return (pending, ()) if len(pending) >= _ENOUGH and not metric.fails else (past[-KEPT_VALUES:], pending)
+    return (pending, ()) if len(pending) >= _ENOUGH and not metric.fails else (past, pending)
 
 
 def fail(result: Result, metrics: Iterable[Metric]) -> bool:
