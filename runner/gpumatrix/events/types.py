@@ -215,7 +215,7 @@ class Metric(Struct, omit_defaults=True, gc=False):
     reference: _Number | None = None  # the median of `past`
     noise: _Number | None = None  # a standard deviation; null until there are several values
     allowed: _Number | None = None  # by how much it may differ: what its rule says, or three times the noise
-    change: Literal["worse", "better", "moved"] | None = None  # moved is for one that has no rule
+    change: Unmasked[Literal["worse", "better", "moved"] | None] = None  # moved is for one that has no rule
     fails: bool = False  # it made its test red
     waived: bool = False  # and a waiver excused that, so that its past starts anew
     unjudged: Unmasked[str | None] = None  # why it was not judged

@@ -176,10 +176,11 @@ def _failures(
     else:
         lengths = itertools.repeat(limits.excerpt_lines, limits.tracebacks)
 
-    def mention(result: Result) -> Mention:
+    def mention(result: Result, is_first: bool) -> Mention:
+        """Failures of one kind mostly have one commit to find."""
         failed = len(failed_attempts(result))
         note = f"failed {failed} times" if failed > 1 and verdict.repeat == 1 else ""
-        return replace(_mention(result), note=note, repro=result.repro, bisect=result.bisect)
+        return replace(_mention(result), note=note, repro=result.repro, bisect=result.bisect if is_first else None)
 
     def item(group: Sequence[Result], named: Sequence[Result]) -> Item:
         cause, message = explanation(group[0])
@@ -198,7 +199,7 @@ def _failures(
             quoted,
             advised,
             group[0].advice_command if advised else None,
-            [mention(result) for result in named],
+            [mention(result, result is named[0]) for result in named],
         )
 
     return _bounded(title, groups, item, limits)
