@@ -23,6 +23,7 @@ BENCHMARK_NEEDS = {
     "gpu": ["--requirement", "tests/requirements.txt", "scikit-learn", "cupy-cuda13x"],
     "caches": ["--requirement", "tests/requirements.txt", "cupy-cuda13x"],
     "reuse": ["attrs", "click", "linkify-it-py", "pygments==2.19.2", "pytest-regressions"],
+    "tolerances": ["--requirement", "tests/requirements.txt"],
     "causes": [],
     "vllm_import": ["check-jsonschema"],
 }

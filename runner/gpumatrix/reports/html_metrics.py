@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from gpumatrix.events.types import Metric
@@ -34,15 +33,14 @@ def metric_views(verdict: Verdict) -> dict[str, object]:
 
 
 def _view(listings: Sequence[Listing]) -> dict[str, object]:
-    rows, places = {}, defaultdict[str, list[int]](list)
-    for listing in listings:
-        for row in listing.rows[:_MOST_ROWS]:
-            places[listing.kind].append(rows.setdefault(id(row), (len(rows), row))[0])
+    rows = {id(row): row for listing in listings for row in listing.rows[:_MOST_ROWS]}
+    places = {key: place for place, key in enumerate(rows)}
     kinds = [
-        {"kind": kind, "words": words, "tone": _TONES[tone], "count": len(members), "rows": places[kind]}
+        {"kind": kind, "words": words, "tone": _TONES[tone], "count": len(members)}
+        | {"rows": [places[id(row)] for row in members[:_MOST_ROWS]]}
         for kind, words, tone, members in listings
     ]
-    return {"kinds": kinds, "rows": [_row(row) for _, row in rows.values()]}
+    return {"kinds": kinds, "rows": [_row(row) for row in rows.values()]}
 
 
 def _row(row: Row) -> dict[str, object]:
@@ -66,6 +64,6 @@ def _on_target(metric: Metric) -> dict[str, object]:
         "tone": tone,
         "remarks": remarks(metric),
         "about": "; ".join(filter(None, (about, against and f"against {against}"))),
-        "series": series[1:] and [(float(f"{value:.4g}"), describe_value(metric.name, value)) for value in series],
+        "series": len(series) > 1 and [(float(f"{value:.4g}"), describe_value(metric.name, value)) for value in series],
     }
     return {name: value for name, value in fields.items() if value}
