@@ -3,9 +3,11 @@
 import gzip
 import json
 import shutil
+import signal
 
 import pytest
 
+from support.project import wait_for
 from support.reuse import Reusing, files, red_files
 from support.services import python_312
 from support.terminal import Watch
@@ -101,6 +103,40 @@ def test_a_part_of_a_file_does_not_stand_for_the_whole(project):
     reusing.run("-k", "one")
     assert files(reusing.run("-k", "two")) == {"suite"}
     assert reusing.reasons() == {}
+
+
+def test_a_skip_does_not_stand_for_a_test_that_is_now_asked_for(project):
+    project.suite("def test(request): assert not (request.config.option.markexpr or pytest.skip('only with -m'))")
+    reusing = Reusing(project)
+    assert reusing.run().outcomes == {"test": "skipped"}
+    assert reusing.run("-m", "not other").outcomes == {"test": "failed"}
+
+
+@pytest.mark.slow
+def test_the_callers_pytest_addopts_counts_wherever_it_reaches_the_tests(anywhere):
+    anywhere.suite("import warnings\ndef test(): warnings.warn('old')")
+    reusing = Reusing(anywhere)
+    assert reusing.run().code == 0
+    anywhere.env["PYTEST_ADDOPTS"] = "-Werror::UserWarning"
+    assert reusing.run().code == anywhere.run().code == (0 if anywhere.base_image else 1)
+    assert reusing.run("--env", "PYTEST_ADDOPTS").code == 1
+
+
+@pytest.mark.slow
+def test_a_resumed_run_keeps_its_reused_passes_and_records_no_more_than_it_ran(project):
+    reusing = two_files(project)
+    reusing.run()
+    waits = "Path('../begun').touch(); time.sleep(0 if os.path.exists('../go') else 100)"
+    project.suite(f"def test_red(): assert False\ndef test_waits(): {waits}", "tests/test_c.py")
+    project.suite("def test_later(): pass", "tests/test_d.py")
+    process = project.start("run", "--out", "out", "--reuse", reusing.folder)
+    wait_for((project.root.parent / "begun").exists)
+    process.send_signal(signal.SIGINT)
+    project.finish(process)
+    project.write("../go", "")
+    resumed = reusing.run("--resume")
+    assert (resumed.code, len(resumed.results), files(resumed), red_files(resumed)) == (1, 5, {"c", "d"}, {"c"})
+    assert reusing.reasons() == {"c": "it failed last time"}
 
 
 def test_nothing_is_reused_while_coverage_is_measured(project):

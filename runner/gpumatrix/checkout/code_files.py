@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import functools
-import hashlib
 import json
 import os
 import re
@@ -16,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
+from gpumatrix.checkout.digests import sha256_of
 from gpumatrix.checkout.git import tracked_files
 from gpumatrix.events.log import FILE_NAME
 
@@ -139,11 +139,7 @@ def _digest(path: str) -> str:
 
 @functools.cache
 def _read_digest(path: str, *signs_of_change: int) -> str:
-    digest = hashlib.sha256()
-    with open(path, "rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
+    return base64.urlsafe_b64encode(sha256_of(path).digest()).decode().rstrip("=")
 
 
 def _files_in(top: Path, visited: set[tuple[int, int]]) -> Iterator[str]:

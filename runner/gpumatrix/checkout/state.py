@@ -18,6 +18,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from gpumatrix.checkout.digests import sha256_of
 from gpumatrix.checkout.files import Listing, list_checkout
 from gpumatrix.events.types import Checkout, SourceFile
 from gpumatrix.matrix.model import Matrix
@@ -136,9 +137,7 @@ def _digest(root: Path, files: Iterable[str], commit: str) -> str:
         digest.update(os.fsencode(file) + b"\0")
         with contextlib.suppress(OSError):
             if (root / file).is_file():
-                with (root / file).open("rb") as opened:
-                    while block := opened.read(1 << 20):
-                        digest.update(block)
+                sha256_of(root / file, digest)
     return digest.hexdigest()[:16]
 
 

@@ -54,12 +54,13 @@ def with_reuse(
 def _log_reused(plan: PipelinePlan, request: Request, folder: Path) -> list[str]:
     assert request.reuse is not None
     matrix, store = request.load_matrix(), Store(request.reuse, note)
-    source, snapshot = read_state(matrix, is_report, untracked=False), Snapshot(matrix, is_report, untracked=False)
+    source = read_state(matrix, is_report, untracked=False)
+    snapshot = Snapshot(matrix, source)
     found: list[tuple[Choice, Forecast]] = []
     for choice in select(matrix, request.selection):
         # A job that takes no GPU may as well look at its own packages.
         if plan.is_due(*choice.key) and choice.target.gpu and choice.group.is_traced:
-            now = Situation(matrix, choice, source.commit, snapshot, settings_of(matrix, choice, ()), None)
+            now = Situation(matrix, choice, snapshot, settings_of(matrix, choice, (), snapshot.top), None)
             if isinstance(told := forecast(store, now), str):
                 note(f"reuse: {choice.label} needs its jobs: {told}")
             else:

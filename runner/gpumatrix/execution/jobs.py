@@ -7,8 +7,11 @@ from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 
 from gpumatrix.checkout.git import commit_of
+from gpumatrix.checkout.state import CheckoutState, read_state
+from gpumatrix.hardware.gpus import Inventory
 from gpumatrix.history import History
 from gpumatrix.matrix.model import Group, Matrix
+from gpumatrix.output.folder import is_report
 from gpumatrix.output.history import today
 from gpumatrix.planning.selection import Choice, Selection
 from gpumatrix.reports.stream import has_keyboard, is_ci, terminal_size
@@ -30,8 +33,11 @@ def jobs_for(
     selection: Selection,
     choices: Sequence[Choice],
     history: History,
+    inventory: Inventory,
     say: Callable[[str], None],
+    source: CheckoutState | None = None,
 ) -> list[Job]:
+    """`source` is for a caller that has read it already."""
     secrets = {group.name: secrets_of(group, say) for group in {c.group.name: c.group for c in choices}.values()}
     seed = int((commit_of(matrix.root) or "0")[:7], 16)
     day, run_id = datetime.now(timezone.utc).date(), os.urandom(16).hex()
@@ -68,7 +74,12 @@ def jobs_for(
         return jobs
     from gpumatrix.reuse.jobs import with_reuse
 
-    return with_reuse(jobs, request, matrix, say)
+    return with_reuse(jobs, request, matrix, source or source_of(request, matrix), inventory.driver, say)
+
+
+def source_of(request: Request, matrix: Matrix) -> CheckoutState:
+    # A pipeline's checkout is fresh, so all that git does not track is the job's own making.
+    return read_state(matrix, is_report, untracked=not request.in_pipeline)
 
 
 def terminal_for(selection: Selection) -> UserTerminal | None:

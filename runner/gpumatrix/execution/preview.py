@@ -37,12 +37,13 @@ Row = dict[str, Any]
 def show_plan(request: Request, *, as_json: bool) -> ExitCode:
     matrix = request.load_matrix()
     selection = request.selection_in(matrix)
-    choices = wanted_on(read_inventory(os.environ), matrix, selection)
+    inventory = read_inventory(os.environ)
+    choices = wanted_on(inventory, matrix, selection)
     with open_progress(sys.stderr, os.environ) as progress, stop_signals() as stop, record_activity(matrix):
         history = history_for(request.history, matrix, progress.say)
         jobs = [
             replace(job, plan_only=True, shard=request.shard or (1, job.choice.group.shards))
-            for job in jobs_for(request, matrix, selection, choices, history, progress.say)
+            for job in jobs_for(request, matrix, selection, choices, history, inventory, progress.say)
         ]
         masker = masker_for(matrix)
         journal = _PlanJournal(progress, masker)

@@ -19,7 +19,7 @@ from gpumatrix.caches.store import check_cache_settings
 from gpumatrix.causes.classify import Causes
 from gpumatrix.checkout.files import Listing
 from gpumatrix.checkout.pytest_settings import settings_of_run
-from gpumatrix.checkout.state import read_state, record_activity, state_folder
+from gpumatrix.checkout.state import record_activity, state_folder
 from gpumatrix.errors import InfrastructureError
 from gpumatrix.events.log import EventLog
 from gpumatrix.events.secrets import Masker, masker_for
@@ -35,7 +35,7 @@ from gpumatrix.events.types import (
 from gpumatrix.execution import rerun
 from gpumatrix.execution.elsewhere import OtherMachines, divide
 from gpumatrix.execution.header import run_header
-from gpumatrix.execution.jobs import jobs_for
+from gpumatrix.execution.jobs import jobs_for, source_of
 from gpumatrix.execution.loop import run_jobs
 from gpumatrix.hardware.gpus import Inventory
 from gpumatrix.hardware.inventory import read_inventory
@@ -150,10 +150,9 @@ def choose_work(inputs: RunInputs, earlier: EarlierRun) -> Work:
     inventory = read_inventory(os.environ) if request.may_run_here else Inventory()
     choices = divide(request, matrix, inventory, select(matrix, selection))
     selected = [choice for choice in choices if choice.state == "selected"]
-    jobs = jobs_for(request, matrix, selection, selected, inputs.history, inputs.progress.say)
+    source = source_of(request, matrix)
+    jobs = jobs_for(request, matrix, selection, selected, inputs.history, inventory, inputs.progress.say, source)
     jobs = rerun.narrowed_jobs(jobs, request, earlier.failures)
-    # A pipeline's checkout is fresh, so all that git does not track is the job's own making.
-    source = read_state(matrix, folder.is_report, untracked=not request.in_pipeline)
     header = run_header(request, matrix, selection, choices, inventory, source, earlier.failed_tests)
     if earlier.resumed:
         rerun.check_same_request(inputs.out, earlier.resumed, header)

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from gpumatrix.checkout.digests import sha256_of
 from gpumatrix.errors import UsageError
 from gpumatrix.images.entrypoint import Activation
 
@@ -96,10 +97,7 @@ def _describe(source: bytes | Path) -> str:
             return f"link to {os.readlink(source)}"
         if not stat.S_ISREG(mode):
             return "folder" if stat.S_ISDIR(mode) else "special"
-        digest = hashlib.sha256()
-        with source.open("rb") as stream:
-            while block := stream.read(1 << 20):
-                digest.update(block)
+        digest = sha256_of(source)
     except OSError as error:
         raise UsageError(f"cannot read {source}, which the image is built from: {error.strerror}.") from error
     return digest.hexdigest() + (" executable" if mode & stat.S_IXUSR else "")

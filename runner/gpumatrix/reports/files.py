@@ -15,7 +15,7 @@ JUNIT = "junit.xml"
 REPORT_FILES: tuple[str, ...] = (JSON, PAGE, MARKDOWN, JUNIT)
 
 
-def write_atomically(path: Path, pieces: Iterable[str]) -> None:
+def write_atomically(path: Path, pieces: Iterable[str] | bytes) -> None:
     if path.exists() and not path.is_file():  # such as /dev/null, which must not be replaced
         _write(path, pieces)
         return
@@ -28,6 +28,9 @@ def write_atomically(path: Path, pieces: Iterable[str]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _write(path: Path, pieces: Iterable[str]) -> None:
+def _write(path: Path, pieces: Iterable[str] | bytes) -> None:
+    if isinstance(pieces, bytes):
+        path.write_bytes(pieces)
+        return
     with path.open("w", 1 << 20, encoding="utf-8", newline="\n") as file:
         file.writelines(pieces)

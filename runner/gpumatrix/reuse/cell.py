@@ -223,9 +223,10 @@ class CellReuse:
         pack = Pack(
             version=VERSION,
             time=now.snapshot.taken,
-            commit=now.commit,
+            commit=now.snapshot.commit,
             sharded=job.shard[1] > 1,
             only=now.only,
+            expressions=self._masker.data(now.expressions),
             settings=now.settings,
             machine=self._machine,
             snapshot=now.snapshot.at_the_end(),

@@ -11,6 +11,7 @@ from typing import TypeVar
 from gpumatrix.agent.compilers import COMPILERS
 from gpumatrix.changed_since import takes_any
 from gpumatrix.checkout.imports import joined_by_imports
+from gpumatrix.checkout.pytest_settings import PYTEST_FILES
 from gpumatrix.images.project import NATIVE
 from gpumatrix.images.recipe import input_rules
 from gpumatrix.matrix.model import Matrix
@@ -31,7 +32,6 @@ _PROSE = re.compile(
     r"|(\.gitlab-ci|\.pre-commit-config|\.readthedocs|mkdocs)\.ya?ml)"
 )
 _BUILD_FILE = re.compile(r"(.*/)?(pyproject\.toml|setup\.(py|cfg)|CMakeLists\.txt|meson\.build|.*\.(cmake|lock))")
-_PYTEST_SETTINGS = re.compile(r"(.*/)?(\.?pytest\.(ini|toml)|tox\.ini)")  # one that is new was never looked for
 _FOUND_BY_PLACE = ("conftest.py", "__init__.py", "sitecustomize.py")
 
 
@@ -109,8 +109,8 @@ class Changes:
                 continue
             elif path.endswith((*NATIVE, ".so")) or _BUILD_FILE.fullmatch(path):
                 return f"{why}, and a build may read it"
-            elif _PYTEST_SETTINGS.fullmatch(path) and path not in self._pack.snapshot:
-                return why
+            elif posixpath.basename(path) in PYTEST_FILES and path not in self._pack.snapshot:
+                return why  # it was never looked for
             elif not (path in opened or _PROSE.fullmatch(path) or is_newly_listed):
                 return f"{why}, and no test was seen to read it"
         return next((why for path, why in self._impact.effects.items() if path in self._new_test_files), None)

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from gpumatrix.checkout.git import commit_of
-from gpumatrix.hardware.inventory import read_inventory
+from gpumatrix.checkout.state import CheckoutState
 from gpumatrix.matrix.model import Matrix
-from gpumatrix.output.folder import is_report
 from gpumatrix.request import Request
 from gpumatrix.reuse.cell import CellReuse
 from gpumatrix.reuse.passes import Situation
@@ -21,16 +18,23 @@ from gpumatrix.scheduling.ports import Job
 from gpumatrix.scheduling.sessions import named_tests
 
 
-def with_reuse(jobs: Sequence[Job], request: Request, matrix: Matrix, say: Callable[[str], None]) -> list[Job]:
+def with_reuse(
+    jobs: Sequence[Job],
+    request: Request,
+    matrix: Matrix,
+    source: CheckoutState,
+    driver: str | None,
+    say: Callable[[str], None],
+) -> list[Job]:
     assert request.reuse is not None
-    store, snapshot = Store(request.reuse, say), Snapshot(matrix, is_report, untracked=not request.in_pipeline)
-    driver, commit = read_inventory(os.environ).driver, commit_of(matrix.root)
+    store, snapshot = Store(request.reuse, say), Snapshot(matrix, source)
     # A test that has just failed must run, whatever the records say.
     in_full = request.full or request.failed
 
     def with_records(job: Job) -> Job:
-        choice, settings = job.choice, settings_of(matrix, job.choice, job.narrowing.args)
-        now = Situation(matrix, choice, commit, snapshot, settings, named_tests(job))
+        choice, narrowing = job.choice, job.narrowing
+        settings = settings_of(matrix, choice, narrowing.args, snapshot.top)
+        now = Situation(matrix, choice, snapshot, settings, named_tests(job), (narrowing.keyword, narrowing.markers))
         machine = functools.partial(machine_of, matrix, choice, driver) if choice.state == "selected" else None
         cell = CellReuse(store, now, machine, in_full=in_full)
         return replace(job, reuse=cell, timings=[{**a, **b} for a, b in zip(cell.seconds(), job.timings, strict=True)])

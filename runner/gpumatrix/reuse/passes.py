@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gpumatrix.events.types import Attempt, Reused
+from gpumatrix.events.types import Attempt, Outcome, Reused
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.selection import Choice
 from gpumatrix.reports.wording import duration
@@ -30,10 +30,10 @@ class Situation(NamedTuple):
 
     matrix: Matrix
     choice: Choice
-    commit: str | None
     snapshot: Snapshot
     settings: dict[str, str]
     only: list[str] | None  # the paths that narrow its collection
+    expressions: tuple[str, str] = ("", "")  # of -k and -m
 
 
 class Passes:
@@ -72,7 +72,9 @@ class Passes:
                 why = why or against
                 continue
             reused = Reused(pack.commit, pack.time)
-            for test in record.tests:
+            # A conftest may skip some tests unless -k or -m asks for them.
+            is_alike = pack.expressions == self._now.expressions
+            for test in (test for test in record.tests if is_alike or test.attempt.outcome is not Outcome.SKIPPED):
                 case = test.function, test.case
                 case = case if case in cases else by_id.get(test.id, case)
                 found.setdefault(case, replace(test.attempt, reused=reused))

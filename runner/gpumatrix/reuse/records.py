@@ -67,3 +67,4 @@ class Pack(Struct):
     files: list[FileRecord]
     facts: list[ImageEvent | PackagesEvent | GpuUseEvent]  # what the tests ran on, for a report that starts no job
     deselected: list[str] = []  # likewise, the tests that the group's own arguments left out
+    expressions: tuple[str, str] = ("", "")  # of -k and -m

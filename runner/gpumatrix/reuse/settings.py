@@ -8,9 +8,9 @@ import posixpath
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from gpumatrix import __version__
-from gpumatrix.checkout.git import top_of_checkout
 from gpumatrix.matrix.model import Group, Matrix
 from gpumatrix.planning.command_lines import arguments_that_matter, calls_in
 from gpumatrix.planning.selection import Choice
@@ -21,10 +21,10 @@ _READS_NO_FILE = ("export", "unset", "set", "cd", "pwd", "ls", "echo", "true", "
 _INSTALLS = re.compile(r"(pip[\d.]*|(uv|python[\d.]* -m) pip) (un)?install( (-[qUy]|--[\w-]+|\w[\w.,=<>!~\[\]-]*))+")
 
 
-def settings_of(matrix: Matrix, choice: Choice, arguments: Sequence[str]) -> dict[str, str]:
+def settings_of(matrix: Matrix, choice: Choice, arguments: Sequence[str], checkout: Path) -> dict[str, str]:
     """These are known on any machine. A secret counts only by its name."""
     group, root = choice.group, ascii(str(matrix.root))[1:-1]
-    top = ascii(str(top_of_checkout(matrix.root) or matrix.root))[1:-1]  # each runner has the checkout elsewhere
+    top = ascii(str(checkout))[1:-1]  # each runner has the checkout elsewhere
     image = replace(group.images[choice.target.name], refresh=None, follows_registry=False)
     limits = group.timeout, group.memory_limit, group.gpus, group.isolate, group.sanitizer, group.sanitizer_args
     facts = {
@@ -44,6 +44,7 @@ def machine_of(matrix: Matrix, choice: Choice, driver: str | None, runtime: str,
         "the GPU": (sorted({(gpu.name, gpu.memory_mib) for gpu in choice.gpus}), platform.machine()),
         "the driver": driver if choice.gpus else None,
         "the runtime": runtime,
+        "the user": os.geteuid() == 0,  # root may do what others may not
         "the set of packages" if runtime == "process" else "the image": image,
         "the set of secrets": [name for name in choice.group.secrets if name in os.environ],
     }

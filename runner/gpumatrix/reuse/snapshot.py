@@ -6,10 +6,9 @@ import hashlib
 import os
 import stat
 import time
-from collections.abc import Callable
-from pathlib import Path
 
-from gpumatrix.checkout.state import CODE, read_state
+from gpumatrix.checkout.digests import sha256_of
+from gpumatrix.checkout.state import CODE, CheckoutState
 from gpumatrix.matrix.model import Matrix
 
 UNSTEADY = "unsteady"  # for a file that changed while the tests ran; it equals no digest
@@ -22,9 +21,9 @@ def digest_of(content: bytes) -> str:
 class Snapshot:
     """Those that git does not ignore, without reports and what tests have written. Paths are from the matrix."""
 
-    def __init__(self, matrix: Matrix, is_report: Callable[[Path], bool], *, untracked: bool = True) -> None:
-        self._root, state = matrix.root.resolve(), read_state(matrix, is_report, untracked=untracked)
+    def __init__(self, matrix: Matrix, state: CheckoutState) -> None:
         listing, loose = state.listing, state.checkout.files
+        self._root, self.top, self.commit = matrix.root.resolve(), listing.top, state.commit
         # Other runs' logs, and the like, are absent there.
         own = (name for name in listing.untracked if name in loose)
         names = [*listing.tracked, *(name for name in own if name.endswith(CODE) or not loose[name].written)]
@@ -59,11 +58,8 @@ class Snapshot:
         try:
             if not os.path.isfile(self._root / path):
                 return digest_of(os.fsencode(os.readlink(self._root / path)))
-            digest = hashlib.sha256()
-            with open(self._root / path, "rb") as file:
-                while block := file.read(1 << 20):
-                    digest.update(block)
-                is_program = os.fstat(file.fileno()).st_mode & stat.S_IXUSR and not path.endswith(".py")
+            digest = sha256_of(self._root / path)
+            is_program = os.stat(self._root / path).st_mode & stat.S_IXUSR and not path.endswith(".py")
         except OSError:  # a submodule, whose files are listed too
             return None
         return digest.hexdigest()[:20] + "x" * bool(is_program)

@@ -17,6 +17,7 @@ import msgspec
 from gpumatrix.errors import UsageError
 from gpumatrix.matrix.model import LONGEST_REUSE
 from gpumatrix.planning.selection import CellKey
+from gpumatrix.reports.files import write_atomically
 from gpumatrix.reuse.records import VERSION, Pack
 from gpumatrix.reuse.snapshot import digest_of
 
@@ -53,12 +54,14 @@ class Store:
             self._say(f"reuse: {'/'.join(cell)} is not recorded in {self._given}: {error.strerror}")
 
     def _add(self, cell: CellKey, pack: Pack, sources: Iterable[bytes]) -> None:
-        _write(self._folder / ".gitignore", b"*\n")
+        write_atomically(self._folder / ".gitignore", b"*\n")
         name = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime(pack.time))}-{os.urandom(4).hex()}.json.gz"
-        _write(self._cell_folder(cell) / name, gzip.compress(json.dumps(msgspec.to_builtins(pack)).encode(), 6))
+        write_atomically(
+            self._cell_folder(cell) / name, gzip.compress(json.dumps(msgspec.to_builtins(pack)).encode(), 6)
+        )
         for text in sources:
             if self.source(digest := digest_of(text)) is None:
-                _write(self._source_path(digest), gzip.compress(text, 6))
+                write_atomically(self._source_path(digest), gzip.compress(text, 6))
 
     def tidy(self) -> None:
         """Removes what newer packs have made needless, and whatever a damaged one has put in doubt."""
@@ -114,13 +117,3 @@ def _read(path: Path) -> Pack | None:
         return None
     is_whole = all(0 <= place < len(pack.traces) for record in pack.files for place in record.traces)
     return pack if pack.version == VERSION and is_whole and all(f.traces for f in pack.files if f.tests) else None
-
-
-def _write(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{os.urandom(6).hex()}.tmp")
-    try:
-        draft.write_bytes(content)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

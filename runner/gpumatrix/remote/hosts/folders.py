@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpumatrix.checkout.digests import sha256_of
 from gpumatrix.reports.files import write_atomically
 
 if TYPE_CHECKING:
@@ -69,11 +70,7 @@ class Index:
             return f"{LINK} {target}"
         if not stat.S_ISREG(mode):
             return None
-        digest = hashlib.sha256()
-        with open(path, "rb", buffering=0) as file:
-            while block := file.read(1 << 18):
-                digest.update(block)
-        return f"{mode & 0o777:o} {digest.hexdigest()[:20]}"
+        return f"{mode & 0o777:o} {sha256_of(path).hexdigest()[:20]}"
 
 
 def in_buckets(files: Files) -> list[dict[str, str]]:

@@ -228,7 +228,9 @@ class _Server:
 
     def _jobs(self, order: m.Start, choices: list[Choice]) -> list[Job]:
         request, mine = self._request, [choice for choice in choices if choice.key in order.cells]
-        jobs = jobs_for(request, self._matrix, request.selection, mine, order.history, self._progress.say)
+        jobs = jobs_for(
+            request, self._matrix, request.selection, mine, order.history, self._inventory, self._progress.say
+        )
         jobs = [_as_share(replace(job, terminal=order.terminal), order.cells[job.choice.key]) for job in jobs]
         if order.splits_by_history:
             jobs = [replace(job, durations=job.timings) for job in jobs]
