@@ -165,6 +165,12 @@ def test_every_edit_runs_the_file_that_it_breaks_and_no_other(reusing):
 def test_only_the_files_that_ran_a_function_depend_on_its_body(traced):
     project = traced.project
     project.write("lib.py", "import functools\n@functools.cache\ndef cached(): return 1\ndef plain(): return 1\n")
+    told = "T = int\ndef f(): 'one'\ndef hinted(x: T): pass\n"
+    project.write("told.py", told + "def show(g): return g.__doc__\ndef of_f(): return show(f)\n")
+    case(project, "its_text", "assert told.of_f() == 'one'", "import told")
+    project.write("hints.py", "import inspect, told\ndef shown(g): return str(inspect.signature(g))\n")
+    case(project, "its_hint", "assert 'int' in hints.shown(told.hinted)", "import hints, told")
+    case(project, "other_text", "assert told.show(len)", "import told")
     for name in ("first", "second"):
         case(project, name, "assert lib.cached() == 1", "import lib")
     case(project, "plain", "assert lib.plain() == 1", "import lib")
@@ -175,6 +181,8 @@ def test_only_the_files_that_ran_a_function_depend_on_its_body(traced):
     assert traced.reasons() == {}
     traced.edit("lib.py", "return 1", "return 2")
     assert traced.reasons() == dict.fromkeys(["first", "second"], "cached in lib.py changed")
+    traced.edit("told.py", "int\ndef f(): 'one'", "str\ndef f(): 'two'")
+    assert traced.reasons().keys() == {"first", "second", "its_text", "its_hint"}
 
 
 @pytest.mark.slow

@@ -7,13 +7,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
-from gpumatrix.reuse.outline import ANYTHING, DESCRIPTIONS, MODULE, OWN_MODULE, TEXT, Chain, Import, Outline
+from gpumatrix.reuse.outline import ANNOTATIONS, ANYTHING, DOCSTRINGS, MODULE, OWN_MODULE, TEXT, Chain, Import, Outline
 
 # A module, as its file's path without .py or /__init__.py, and a name at its top.
 Name = tuple[str, str]
 WHOLE = "*"  # as a name: any in the module, or in one within it
 EVERY_MODULE = ""  # with a file's name in the place of a name, it stands for that file
-DESCRIBED: Name = (EVERY_MODULE, DESCRIPTIONS)
 _LEAD_TO_ANY_NAME = ("__dict__", "__name__", "__getattribute__")
 _ENDINGS = (".py", "/__init__.py")
 
@@ -76,8 +75,8 @@ class Modules:
                 first, *rest = chain[1].replace(":", ".").split(".")
                 for module in self.named((first,)):
                     found |= self._within(module, tuple(rest))
-            elif chain[0] == DESCRIPTIONS:
-                found.add(DESCRIBED)
+            elif chain[0] in (DOCSTRINGS, ANNOTATIONS):
+                found.add((EVERY_MODULE, chain[0]))
             elif chain[0] in (ANYTHING, OWN_MODULE):
                 found |= {(EVERY_MODULE, WHOLE)} if chain[0] == ANYTHING else self._within(module_of(path), ())
             else:

@@ -15,8 +15,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 
 from msgspec import Struct
 
-from gpumatrix.reuse.modules import DESCRIBED, EVERY_MODULE, WHOLE, Modules, Name, module_of, packages_of
-from gpumatrix.reuse.outline import Class, Effect, Outline, Statement
+from gpumatrix.reuse.modules import EVERY_MODULE, WHOLE, Modules, Name, module_of, packages_of
+from gpumatrix.reuse.outline import ANNOTATIONS, DOCSTRINGS, Class, Effect, Outline, Statement
 
 _NOTHING = Outline("")
 # What a star import does for pytest and for reflection, which take its names without naming them.
@@ -60,7 +60,7 @@ class Impact:
             name = self._waiting.pop()
             for path, user in self._users_of(name):
                 if user is None:
-                    self._mark(DESCRIBED, self.names[name])
+                    self._mark((EVERY_MODULE, ANNOTATIONS), self.names[name])
                 elif isinstance(user, str):
                     self._function_changed(path, user, self.names[name])
                 else:
@@ -72,8 +72,9 @@ class Impact:
         for name, function in before.functions.items():
             if name not in now.functions or now.functions[name].text != function.text:
                 self._function_changed(path, name, f"{name} in {path} changed")
-            if name in now.functions and now.functions[name].docstring != function.docstring:
-                self._mark(DESCRIBED, f"{name} in {path} changed")
+            # Only a method's, since any other is part of its statement and so is followed by name.
+            if name != function.owner and now.functions.get(name, function).docstring != function.docstring:
+                self._mark((EVERY_MODULE, DOCSTRINGS), f"{name} in {path} changed")
         in_both = {each.text for each in before.statements} & {each.text for each in now.statements}
         acts = any(each.effect is Effect.CERTAIN for each in now.statements)
         for statement in self._edited[path]:

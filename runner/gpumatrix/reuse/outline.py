@@ -16,7 +16,7 @@ from typing import NamedTuple
 Chain = tuple[str, ...]  # a name, and the attributes that follow it; an empty one for a name that is only imported
 # Each starts a chain. The last two are followed by a string, which may name a file or a module, or which surely does.
 ANYTHING, OWN_MODULE, TEXT, MODULE = "<anything>", "<own module>", "<text>", "<module>"
-DESCRIPTIONS = "<descriptions>"  # as a chain: the docstrings and annotations of any function
+DOCSTRINGS, ANNOTATIONS = "<docstrings>", "<annotations>"  # as chains: those of any function
 
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef
 # As decorators, these leave a function to the interpreter.
@@ -34,7 +34,10 @@ _HARMLESS = re.compile(
 _HARMLESS_BUILTINS = set(dir(builtins)) - {"setattr", "delattr", "exec", "eval", "open", "print", "__import__", "next"}
 _REGISTERS = re.compile(r"register|custom_op|triton_op|impl\b")
 _SEES_ANYTHING = {"eval", "exec", "__import__", "getmodule", "__globals__", "f_globals", "__subclasses__"}
-_SEES_DESCRIPTIONS = {"__doc__", "getdoc", "__annotations__", "annotation", "get_annotations", "get_type_hints"}
+_READERS = {
+    DOCSTRINGS: {"__doc__", "getdoc"},
+    ANNOTATIONS: {"__annotations__", "annotation", "get_annotations", "get_type_hints", "signature", "getfullargspec"},
+}
 _SEES_ITS_SCOPE = {("locals",), ("vars",), ("dir",)}
 _NAME_IN_TEXT = re.compile(r"[\w.:-]*\w[.:]\w+")
 
@@ -285,8 +288,8 @@ def _uses(nodes: Iterable[ast.AST]) -> set[Chain]:
         if chain[0] in _SEES_ANYTHING or not _SEES_ANYTHING.isdisjoint(set(attributes) - {"eval", "exec"}):
             found.add((ANYTHING,))
         read = chain[:-1] if is_set else chain
-        if not _SEES_DESCRIPTIONS.isdisjoint(read) and read not in (("annotation",), ("__doc__",)):
-            found.add((DESCRIPTIONS,))
+        if read not in (("annotation",), ("__doc__",)):
+            found.update((what,) for what, words in _READERS.items() if not words.isdisjoint(read))
         if chain == ("globals",):
             found.add((OWN_MODULE,))
         if isinstance(node, ast.Subscript | ast.Call):
