@@ -42,9 +42,7 @@ def check(folder: Path, out: Path) -> bool:
         true[test] = max(share, true.get(test, 0.0))
     reported = {each["test"]: each["value"] for each in json.loads((out / "report.json").read_text())["metrics"]}
     wrong = [test for test, share in true.items() if not math.isclose(share, reported.get(test, math.nan))]
-    print(
-        f"{len(true) - len(wrong)} of {len(true)} distances are the suite's own; the largest is {max(true.values()):.1%}"
-    )
+    print(f"{len(true) - len(wrong)} of {len(true)} distances are true; the largest is {max(true.values()):.1%}")
     for test in wrong:
         print(f"  {test}: {reported.get(test)} reported, and {true[test]} true")
     return not wrong

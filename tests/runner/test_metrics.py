@@ -84,6 +84,9 @@ def test_a_timing_that_is_judged_has_its_gpu_to_itself(project):
             time.sleep(0.1)
             with open("spans", "a") as file: print(request.node.name, started, time.time(), file=file)
         def test_hidden(request): request.node.user_properties.append(("latency_ms", 1))
+        @pytest.mark.xdist_group("pair")
+        @pytest.mark.parametrize("n", range(2))
+        def test_tied(request, n): request.node.user_properties.append(("latency_tied", 1))
         def test_loss(request): request.node.user_properties.append(("loss", 0.5))
         def test_property(record_property): record_property("latency_ms", 1)
         def test_benchmark(benchmark):
@@ -100,10 +103,11 @@ def test_a_timing_that_is_judged_has_its_gpu_to_itself(project):
         _, start, end = [span for span in spans if span[0] == timed][-1]
         assert [name for name, began, ended in spans if began < end and ended > start] == [timed]
     tries = {name: result["attempts"] for name, result in finished.results.items() if "filler" not in name}
-    assert tries == {"test_hidden": 2, "test_loss": 1, "test_property": 1, "test_benchmark": 1}
+    assert {name: count for name, count in tries.items() if count != 1} == {"test_hidden": 2}
     metrics = {each["name"]: each for each in finished.report["metrics"]}
     assert metrics["benchmark"]["value"] >= 0.001 and metrics["benchmark"]["samples"] >= 5
-    assert metrics["tflops"]["value"] == 700 and not any("unjudged" in each for each in metrics.values())
+    assert metrics["tflops"]["value"] == 700
+    assert {name for name in metrics if "unjudged" in metrics[name]} == {"latency_tied"}
     assert project.run().results["test_hidden"]["attempts"] == 1, "history knows it now"
 
 

@@ -50,6 +50,8 @@ def test_numpy_comparisons_give_their_worst_share_of_what_was_allowed(project):
             assert_allclose(1.3, 1, atol=1, rtol=0)
             with pytest.raises(AssertionError): assert_allclose(9, 1, atol=1, rtol=0)
             assert False
+        @pytest.mark.xfail
+        def test_known(): assert_allclose(1.1, 1, atol=1); assert_allclose(9, 1)
         def test_other_shapes(): assert_allclose([1, 2, 3], [1, 2])
         """
     )
@@ -68,7 +70,7 @@ def test_numpy_comparisons_give_their_worst_share_of_what_was_allowed(project):
         "test_too_far": 97.5,
     }
     assert shares(finished) == pytest.approx(expected)
-    red = {name for name, outcome in finished.outcomes.items() if outcome != "passed"}
+    red = {name for name, outcome in finished.outcomes.items() if outcome == "failed"}
     assert red == {"test_too_far", "test_fails_for_another_reason", "test_other_shapes"}
     assert "hopper" not in finished.output and "gpumatrix_agent" not in finished.log("test_too_far")
     assert "cpu 98%; off by 0.0098 where 0.01 is allowed, at tests/test_suite.py:10" in finished.output
@@ -145,6 +147,12 @@ def test_the_functions_are_the_same_objects():
             return "handled" if function is torch.allclose else NotImplemented
     assert torch.allclose(torch.ones(1).as_subclass(Knows), torch.ones(1)) == "handled"
     assert pickle.loads(pickle.dumps(torch.allclose)) is allclose
+@pytest.mark.filterwarnings("error")
+def test_a_librarys_own_kernel_is_the_one_that_runs():
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("allclose", lambda *args, **kwargs: True, on(0).device.type.upper())
+    assert allclose(on([1.0]), on([2.0]))
+    library._destroy()
 @pytest.mark.filterwarnings("error")
 def test_compiled_code_is_left_alone():
     graphs = []

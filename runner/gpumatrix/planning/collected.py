@@ -27,7 +27,7 @@ class Test(Struct, frozen=True):
     fixture: int = 0  # alike for tests of one entry that share their main fixture
     func_only: bool = False  # its own timeout leaves out its fixtures
     no_reuse: str | None = None  # why its file always runs
-    measures: Sequence[str] = ()  # the fixtures by which it may record a timing
+    measures: tuple[str, ...] = ()  # the fixtures by which it may record a timing
     settled: TryResult | None = None  # its result, where that is known without running it
 
     @property
@@ -89,7 +89,7 @@ def _test(entry: int, node_id: str, case: str, details: CaseDetails, fixture: in
         fixture=fixture,
         func_only=details.get("func_only", False),
         no_reuse=details.get("no_reuse"),
-        measures=details.get("measures", ()),
+        measures=tuple(details.get("measures", ())),
     )
     try:
         return replace(test, need=_need(details), timeout=_timeout(details.get("timeout")))

@@ -143,8 +143,8 @@ def summary_sections(verdict: Verdict, limits: Limits) -> list[Section]:
         _environment_changes(verdict, limits),
         _failures(CHANGE_TITLES[ChangeKind.STILL_FAILING], old, verdict, advice, shorter if new else limits),
         *_other_changes(verdict, limits),
-        _measurements("Metrics", metric_listings(verdict), limits, usual=limits.items),
-        _measurements("Tolerances", tolerance_listings(verdict), limits, usual=1),
+        _measurements("Metrics", metric_listings(verdict), limits),
+        _measurements("Tolerances", tolerance_listings(verdict), limits, closest_only=True),
         _repeats([*red, *flaky, *waived], verdict.repeat, limits),
         _flaky(flaky, limits),
         _waived(waived, limits),
@@ -242,17 +242,20 @@ def _absences(absences: Sequence[AbsentTest], limits: Limits) -> Section:
     return _bounded(CHANGE_TITLES[ChangeKind.NO_LONGER_RUNS], groups, item, fewer)
 
 
-def _measurements(title: str, listings: Sequence[Listing], limits: Limits, *, usual: int) -> Section:
-    """The rows that stand out. Where none does, the first `usual` of all."""
+def _measurements(title: str, listings: Sequence[Listing], limits: Limits, *, closest_only: bool = False) -> Section:
+    """The rows that stand out. Where none does, the first of all."""
 
     def mention(row: Row) -> Mention:
         return Mention(row[0].test, "/".join(filter(None, (row[0].group, row[0].entry))), details=describe_row(row))
 
     *kinds, every = listings
-    notable = [(each, limits.items) for each in kinds if each.rows]
+    notable = [each for each in kinds if each.rows]
+    if closest_only and every.rows and not notable:
+        return Section(title, [Item(f"{len(every.rows):,} measured; the closest is", tests=[mention(every.rows[0])])])
+    most = limits.items
     items = [
         Item(f"{len(rows):,} {words}", tone, tests=[*map(mention, rows[:most])], more_tests=len(rows[most:]))
-        for (_, words, tone, rows), most in notable or [(every, usual)]
+        for _, words, tone, rows in notable or [every]
         if rows
     ]
     return Section(title, items)

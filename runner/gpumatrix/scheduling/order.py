@@ -308,6 +308,10 @@ class TestOrder:
         memory = greatest(map(self._memory, taken)) if self._packing.is_auto else None
         return TestBatch(taken, affinity, memory, limit, limit_set_at)
 
+    def is_tied(self, place: int) -> bool:
+        """Whether it runs together with other tests."""
+        return place in self._locks
+
     def _is_lone(self, unit: Unit) -> bool:
         return len(unit.tests) == 1 and unit.tests[0] not in self._locks
 

@@ -15,8 +15,9 @@ from gpumatrix.events.types import RED, Outcome
 from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.matrix.model import Group
 from gpumatrix.scheduling.container import HeldTest, PendingRetry, WorkerState
+from gpumatrix.scheduling.order import TestOrder
 from gpumatrix.scheduling.ports import World
-from gpumatrix.scheduling.queue import Unit, WorkQueue
+from gpumatrix.scheduling.queue import Unit
 from gpumatrix.scheduling.sessions import Sessions
 from gpumatrix.scheduling.timed import was_timed
 
@@ -67,10 +68,11 @@ class Reruns:
     """Finds the reason, if any, to run one of a cell's tests again, and follows its rule."""
 
     def __init__(
-        self, sessions: Sessions, world: World, queue: WorkQueue, budget: RetryBudget, newest_worker: Callable[[], int]
+        self, sessions: Sessions, world: World, order: TestOrder, budget: RetryBudget, newest_worker: Callable[[], int]
     ) -> None:
         self._sessions, self._job, self._group = sessions, sessions.job, sessions.job.choice.group
-        self._world, self._queue, self._newest_worker = world, queue, newest_worker
+        self._world, self._queue, self._newest_worker = world, order.queue, newest_worker
+        self._is_tied = order.is_tied
         self._retries = RetryCounts(self._group, world.causes, budget)
         self._is_stopped = False
         self._checks: dict[int, bool] = {}  # the tests that had CHECK_ALONE, and whether that is still to come
@@ -135,7 +137,8 @@ class Reruns:
             return RerunReason.NOT_IMPORTED
         if reason := self._blame_sharing(worker, test, result, cause):
             return reason
-        if _had_company(worker, test) and was_timed(self._group, result):
+        # One that runs together with others may not pass a second time, or without them.
+        if _had_company(worker, test) and was_timed(self._group, result) and not self._is_tied(test.place):
             return RerunReason.TIMED
         # A clean try disproves no finding of a sanitizer.
         if Outcome(result["outcome"]) not in RED or self._job.repeat > 1 or cause == "sanitizer":

@@ -42,7 +42,7 @@ class RunningTests:
         self.queue = self._order.queue
         count = WorkerCount(self._job.choice.group, self._estimates, packing, self._order, world.clock)
         self._dispatcher = Dispatcher(sessions, packing, self._order, count, self._catalogs, containers, world.clock)
-        self._reruns = Reruns(sessions, world, self.queue, budget, lambda: count.newest)
+        self._reruns = Reruns(sessions, world, self._order, budget, lambda: count.newest)
         self.results = Results(sessions, world, self._tests, self._reruns)
 
     def enqueue(self, places: Sequence[int]) -> None:

@@ -54,13 +54,13 @@ class Comparisons:
                 self._ended_there = True
             traceback = traceback.tb_next
 
-    def take(self, *, has_failed: bool) -> ToleranceUse | None:
+    def take(self, outcome: str) -> ToleranceUse | None:
         found = [self._worst] if self._worst else []
         if written := read_file(self._path):
             found += [message["use"] for message in MessageReader[Any]().feed(written.encode())]
             os.remove(self._path)
-        if has_failed:  # its worst so far would say that all was well
-            found = [self._failure.use] if self._failure and self._ended_there else []
+        if outcome != "passed":  # its worst so far would say that all was well
+            found = [self._failure.use] if outcome == "failed" and self._failure and self._ended_there else []
         return max(found, key=lambda use: use["share"], default=None)
 
     def add(self, measure: _Measure, *values: Any, held: bool, asserts: bool = True) -> None:
@@ -91,15 +91,17 @@ class Comparisons:
     @contextlib.contextmanager
     def around(self, measure: _Measure, *values: Any) -> Iterator[None]:
         """For a comparison that raises if it fails."""
-        held = False
+        __tracebackhide__ = True
         try:
             yield
-            held = True
-        finally:
-            self.add(measure, *values, held=held)
+        except Exception:
+            self.add(measure, *values, held=False)
+            raise
+        self.add(measure, *values, held=True)
 
     def _hook_numpy(self, utils: Any) -> None:
-        original = utils.assert_array_compare
+        if (original := getattr(utils, "assert_array_compare", None)) is None:
+            return
 
         @functools.wraps(original)
         def compare(*args: Any, **kwargs: Any) -> Any:
@@ -129,7 +131,7 @@ class _TorchHooks:
 
     def install(self, torch: Any) -> None:
         around, self._torch = self._comparisons.around, torch
-        with contextlib.suppress(AttributeError):  # a release that lacks them is left as it is
+        with contextlib.suppress(AttributeError, RuntimeError):  # a release that lacks them is left as it is
             pairs = torch.testing._comparison
             tensors, numbers = pairs.TensorLikePair._compare_regular_values_close, pairs.NumberPair.compare
 
@@ -151,7 +153,7 @@ class _TorchHooks:
 
     def hide_from_dynamo(self, dynamo: Any) -> None:
         """Or it would compile the hooks, where a compiled function compares."""
-        if self._methods:
+        if self._library is not None:
             self._attach(dynamo.disable)
 
     def _attach(self, wrap: Callable[[Any], Any]) -> None:
@@ -159,8 +161,8 @@ class _TorchHooks:
             setattr(owner, name, wrap(method))
         self._library = None
         self._library = self._torch.library.Library("aten", "IMPL")
-        for backend in ("CPU", "CUDA"):
-            self._library.impl("allclose", wrap(self._allclose), backend)
+        # This key goes before torch's own kernel, and leaves each backend's to a library that brings one.
+        self._library.impl("allclose", wrap(self._allclose), "CompositeExplicitAutogradNonFunctional")
 
     def _allclose(
         self, actual: Any, expected: Any, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: Any = False

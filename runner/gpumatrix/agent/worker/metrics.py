@@ -51,5 +51,5 @@ class TestMetrics:
             }
             if timed["extra_info"]:
                 result["properties"] = [*result.get("properties", ()), *properties_as_text(timed["extra_info"].items())]
-        if self._comparisons and (worst := self._comparisons.take(has_failed=result["outcome"] == "failed")):
+        if self._comparisons and (worst := self._comparisons.take(result["outcome"])):
             result["tolerance"] = worst
