@@ -31,6 +31,7 @@ _COMPILERS: tuple[tuple[str, str, _Describe], ...] = (
 class _Turns:
     folder = ""  # the session's
     test: Any = None  # the running item
+    records_timing = False
 
 
 def take_turns(folder: str) -> None:
@@ -40,8 +41,8 @@ def take_turns(folder: str) -> None:
     after_import("triton.runtime.autotuner", _tune_in_turn)
 
 
-def begin_test(item: object) -> None:
-    _Turns.test = item
+def begin_test(item: object, *, records_timing: bool) -> None:
+    _Turns.test, _Turns.records_timing = item, records_timing
 
 
 @contextlib.contextmanager
@@ -75,7 +76,7 @@ def _tune_in_turn(module: Any) -> None:
     def describe(tuner: Any, config: object, meta: dict[str, Any]) -> object:
         """None where one process would time it again too, and for a test that measures speed."""
         marker = _Turns.test.get_closest_marker("needs_gpu")
-        if "<locals>" in tuner.base_fn.__qualname__ or (marker and marker.kwargs.get("exclusive")):
+        if "<locals>" in tuner.base_fn.__qualname__ or _Turns.records_timing or (marker and marker.kwargs.get("exclusive")):
             return None
         given = {name: value for name, value in {**tuner.nargs, **meta}.items() if name in tuner.arg_names}
         function = tuner.fn

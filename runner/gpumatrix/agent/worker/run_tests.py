@@ -25,7 +25,7 @@ from .debugger import Debugger
 from .display import ReportExtras, WarningLog
 from .leaks import Leaks
 from .memory_use import MemoryMeter
-from .metrics import TestMetrics
+from .metrics import TestMetrics, metric_fixtures
 from .next_test import Lookahead, RetryInPlace
 from .results import ResultBuilder, error_chain, first_line_of
 
@@ -110,7 +110,7 @@ class TestLoop:
         self._channel.subject = items[place].nodeid
         self._capture.begin_test()
         self._resetter.prepare(items[place])
-        kernel_turns.begin_test(items[place])
+        kernel_turns.begin_test(items[place], records_timing=bool(metric_fixtures(items[place])))
         self._metrics.begin_test(items[place])
         self._channel.send({"op": "start", "worker": self._channel.worker, "test": index})
         if self._lockstep:
