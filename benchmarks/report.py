@@ -18,7 +18,7 @@ from timing import scratch_folder
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "runner"))
 
-from support.browser import chromium
+from support.browser import launched
 
 STORED_LOG = Path(__file__).parents[1] / "tests/runner/data/stored/1/run/events.jsonl"
 TARGETS = ("ada", "hopper", "blackwell")
@@ -91,7 +91,7 @@ def show(label: str, runs: Sequence[tuple[float, float, float]]) -> None:
 
 def measure_page(path: Path) -> None:
     print(f"report.html: {path.stat().st_size / 1e6:.0f} MB")
-    with chromium() as browser:
+    with launched("chromium") as browser:
         page = browser.new_page()
         page.goto("about:blank")
         steps = [

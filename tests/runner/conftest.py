@@ -1,4 +1,5 @@
 import compileall
+import contextlib
 import os
 import re
 import signal
@@ -93,3 +94,21 @@ def either_way(request, project):
     if request.param == "collecting in each worker":
         project.write("conftest.py", "def pytest_sessionfinish(): pass\n")
     return project
+
+
+@pytest.fixture(scope="module", params=["chromium", pytest.param("firefox", marks=pytest.mark.slow)])
+def browser(request):
+    from support.browser import launched
+
+    with launched(request.param) as browser:
+        yield browser
+
+
+@pytest.fixture
+def visit(browser, tmp_path):
+    """Opens a real run's page, or that of a verdict built by hand. A console message or a request fails the test."""
+    from support.browser import Visits
+
+    with contextlib.closing(Visits(browser, tmp_path)) as visits:
+        yield visits.open
+    assert visits.trouble == []

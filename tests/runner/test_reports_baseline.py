@@ -64,17 +64,20 @@ def test_every_format_says_what_changed_since_the_report_that_the_run_replaces(p
             "passed on H100 80GB HBM3 in the baseline, now fails on L4",
             "GPU: H100 80GB HBM3 -> L4",
             "driver: 580.95.05 -> 590.1",
-            "has never passed",
+            "has never passed on this target",
             "had been failing since",
             "test_vanishes",
-            "s -> 2.",
+            "s in the baseline, now 2.",
         ):
             assert fact in " ".join(text.split())
     markdown = (run.out / "report.md").read_text()
     assert markdown.index("| Group |") < markdown.index("### New failures") < markdown.index("### Still failing")
 
     merged = project.merge("out", "--baseline", "out")
-    assert (merged.code, merged.output.splitlines()[-1]) == (1, "Failed: 2 of 4 tests on any failed (none new).")
+    assert (merged.code, merged.output.splitlines()[-1]) == (
+        1,
+        "Failed: 2 of 4 tests that ran on any failed (none new).",
+    )
     assert merged.results["test_breaks"]["past"] == run.results["test_breaks"]["past"]  # one run counts once
 
 
@@ -124,10 +127,13 @@ def test_images_and_packages_that_changed_are_listed_with_the_likeliest_first(tm
     [
         (["passed", "passed"], ""),
         (["passed", "failed"], "passed in the baseline"),
-        (["waived", "failed"], "was waived in the baseline; failing since commit c0 of 2023-11-14; has never passed"),
+        (
+            ["waived", "failed"],
+            "was waived in the baseline; failing since commit c0 of 2023-11-14; has never passed on this target",
+        ),
         (["passed", "failed", "skipped", "crashed"], "failing since commit c1 of 2023-11-15"),
         (["passed"] + ["failed"] * 30, "failing since commit c1 of 2023-11-15"),
-        (["failed"] * 30, "failing since commit c0 of 2023-11-14; has never passed"),
+        (["failed"] * 30, "failing since commit c0 of 2023-11-14; has never passed on this target"),
         (["flaky"] * 9 + ["passed"] * 17, "flaky in 3 of 20 runs"),
         (["failed", "passed", "timeout"], "passed in the baseline; failed in 2 of 3 runs"),
         (["passed", "failed", "missing", "passed"], "had been failing since commit c1 of 2023-11-15"),

@@ -1,4 +1,4 @@
-"""report.html in real Chromium. Every test also fails on a console message or a request."""
+"""report.html in real Chromium, and at night in Firefox too."""
 
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
@@ -7,24 +7,15 @@ import pytest
 from playwright.sync_api import expect
 
 from gpumatrix.events.types import TimeSpent
-from gpumatrix.reports.formats import write_reports
-from gpumatrix.verdict.model import WarningKind
+from gpumatrix.verdict.model import Finding, FindingKind, WarningKind
 from support import verdicts
-from support.baselines import hostile_with_baseline
-from support.browser import chromium
+from support.baselines import hostile_with_baseline, nights
 from support.project import Project
 from support.verdicts import attempt, passes, result, verdict
 
 STORED = Path(__file__).parent / "data/stored/1"
 VIEWS = ("", "tests", "timeline", "audit", "environment")
 PHONE = {"width": 360, "height": 740}
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture(scope="module")
@@ -33,29 +24,6 @@ def night(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("night"))
     (project.root / "matrix.yaml").unlink()
     return project.merge(STORED / "run", "--baseline", STORED / "baseline.json")
-
-
-@pytest.fixture
-def visit(browser, tmp_path):
-    """Opens a real run's page, or that of a verdict built by hand."""
-    trouble, pages = [], []
-
-    def open_page(source, choice="", **options):
-        folder = getattr(source, "out", tmp_path)
-        if folder is tmp_path:
-            write_reports(source, folder)
-        address = (folder / "report.html").as_uri()
-        pages.append(page := browser.new_page(offline=True, **options))
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", lambda error: trouble.append(error.stack))
-        page.on("request", lambda request: request.url.startswith(address) or trouble.append(request.url))
-        page.goto(f"{address}#{choice}")
-        return page
-
-    yield open_page
-    for page in pages:
-        page.close()
-    assert trouble == []
 
 
 def choice_in(page):
@@ -98,14 +66,15 @@ def test_the_page_has_the_warnings_and_the_command_that_is_advised(visit):
 def test_the_first_screen_has_the_verdict_and_the_grid(visit, night):
     page = visit(night, viewport={"width": 1280, "height": 720})
     expect(page.locator("h1")).to_have_text(
-        "Failed: 6 of 45 tests on ada, hopper and blackwell failed (5 new); 1 fixed; none ran on rtx."
+        "Failed: 4 of 15 tests that ran on ada, hopper and blackwell failed (6 of 45 results, 5 new); 1 fixed; "
+        "none ran on rtx."
     )
     expect(page.locator(".grid thead th").first).to_have_text("adaL4driver 590.44.01")
     expect(page.locator(".grid .status")).to_have_text(["failed"] * 3 + ["unavailable", "failed", "passed", "passed"])
     expect(page.locator(".grid")).to_be_in_viewport(ratio=1)
     expect(page.locator(".shifts")).to_contain_text("driver: 580.95.05 → 590.44.01")
     page.locator(".square.failed").last.click()
-    expect(page.get_by_role("status")).to_have_text("6 of 17 tests")
+    expect(page.get_by_role("status")).to_have_text("6 of 17 tests, 6 of 51 results")
     assert choice_in(page) == {"view": "tests", "target": "ada", "group": "models"}
 
 
@@ -116,7 +85,9 @@ def test_failures_are_grouped_with_their_pattern_cause_and_advice(visit, night):
     memory = page.locator("details", has_text="cuda-oom")
     expect(memory.locator(".badge")).to_have_text("2 failed")
     expect(memory.locator(".advice")).to_contain_text("needs_gpu(memory=...)")
-    expect(page.locator("section", has_text="Still failing").last).to_contain_text("has never passed")
+    closed = page.locator("details:not([open]) summary")
+    expect(closed).to_contain_text("has never passed on blackwell", use_inner_text=True)
+    expect(closed).to_contain_text("test_gemm", use_inner_text=True)
 
 
 def test_five_hundred_failures_with_one_root_are_one_entry(visit):
@@ -136,8 +107,8 @@ def test_five_hundred_failures_with_one_root_are_one_entry(visit):
     [
         ("Outcome", "flaky", ["test_download"]),
         ("Outcome", "red", ["test_gemm", "test_generate[16]", "test_generate[32]", "test_rope"]),
-        ("Cause", "wrong-arch", ["test_gemm"]),
-        ("Change", "fixed", ["test_softmax"]),
+        ("Cause", "cuda-oom", ["test_generate[16]", "test_generate[32]"]),  # and not [8], which passed alone
+        ("Change", "never-passed", ["test_gemm", "test_sparse"]),
     ],
 )
 def test_a_filter_narrows_the_table_and_survives_a_reload(visit, night, label, value, names):
@@ -154,13 +125,15 @@ def test_filters_and_search_combine(visit, night):
     page.get_by_label("Differs between targets").check()
     page.get_by_label("Group").select_option("kernels")
     assert rows(page) == ["test_gemm", "test_sparse"]
+    page.get_by_role("searchbox").fill("wrong-arch")
+    assert rows(page) == ["test_gemm"]
     page.get_by_role("searchbox").fill("KERNEL image")
     assert rows(page) == ["test_gemm"]
     assert choice_in(page) == {"view": "tests", "differs": "1", "group": "kernels", "q": "KERNEL image"}
     page.get_by_label("Target", exact=True).select_option("ada")
     expect(page.get_by_text("No test matches.")).to_be_visible()
     page.get_by_text("Clear filters").click()
-    expect(page.get_by_role("status")).to_have_text("17 tests")
+    expect(page.get_by_role("status")).to_have_text("17 tests, 51 results")
 
 
 def test_a_test_opens_to_all_that_is_known_of_it(visit, night):
@@ -196,6 +169,102 @@ def test_the_keyboard_alone_finds_opens_and_closes_a_test(visit, night):
     assert choice_in(page) == {"view": "tests", "q": "download"}
 
 
+@pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)
+def test_one_press_of_back_undoes_one_step(visit):
+    page = visit(verdicts.many_failures(100, targets=3))
+    dialog, cards = page.get_by_role("dialog"), page.locator("details.entry")
+    look = "[scrollY, [...document.querySelectorAll('main details')].map(each => each.open)]"
+
+    def back(**choice):
+        page.evaluate("new Promise(done => { addEventListener('popstate', done); history.back() })")
+        assert choice_in(page) == choice
+
+    page.get_by_role("button", name="Show more").click()
+    cards.nth(30).locator("summary").click()
+    for close in (dialog.get_by_role("button", name="Close").dblclick, lambda: page.keyboard.press("Escape")):
+        cards.nth(30).locator(".mentions a").click()
+        close()
+        page.wait_for_function("() => !location.hash.includes('test=')")
+    left = page.evaluate(look)
+    assert left[0] > 1000 and left[1][30]
+    page.keyboard.press("/")
+    page.keyboard.type("big[1")
+    page.get_by_label("Group").select_option("dcp")
+    page.get_by_role("link", name="Timeline").click()
+    page.get_by_role("link", name="Tests").click()
+    filters = {"q": "big[1", "group": "dcp"}
+    expect(page.get_by_role("status")).to_have_text("3 of 1,300 tests")
+    page.locator("table.tests th a").first.click()
+    page.reload()
+    expect(dialog).to_be_visible()
+    back(view="tests", **filters)
+    expect(dialog).to_be_hidden()
+    back(view="timeline", **filters)
+    back(view="tests", **filters)
+    back(view="tests", q="big[1")
+    expect(page.get_by_label("Group")).to_have_value("")
+    back(view="tests")
+    expect(page.get_by_role("searchbox")).to_have_value("")
+    back()
+    assert page.evaluate(look) == left
+
+
+def test_the_panel_adds_no_step_and_outlasts_a_drag_and_the_theme_a_reload(visit, night):
+    page = visit(night, "view=tests&order=memory")
+    dialog, steps = page.get_by_role("dialog"), page.evaluate("history.length")
+    expect(page.locator("table.tests tbody tr").first).to_contain_text("29.9 GiB")
+    alone = page.locator("tr", has_text="test_generate[8]")
+    expect(alone).to_contain_text("ran out of memory beside other tests, and then passed")
+    expect(alone).to_contain_text("peak GPU memory was 4.5 GiB in the baseline, now 19.1 GiB")
+    alone.locator("th a").click()
+    expect(page.locator("tr:has-text('test_generate[8]') .bad, dialog .bad")).to_have_count(0)
+    for target in ("hopper", "blackwell"):
+        dialog.get_by_role("link", name=target).click()
+    dialog.locator(".command code").hover()
+    page.mouse.down()
+    page.mouse.move(20, 300)
+    page.mouse.up()
+    assert (choice_in(page)["on"], page.evaluate("history.length")) == ("blackwell", steps + 1)
+    page.mouse.click(20, 300)
+    expect(dialog).to_be_hidden()
+    page.get_by_role("button", name="Dark").click()
+    page.reload()
+    expect(page.locator("body")).to_have_css("background-color", "rgb(14, 17, 23)")
+
+
+def test_what_is_said_of_one_target_is_not_said_of_another(visit, tmp_path):
+    def far(target, error):
+        message = f"AssertionError: Tensor-likes are not close!\n\nGreatest absolute difference: {error}"
+        return result("k.py::test_norm", "failed", target=target, message=message, traceback="k.py:3: Error")
+
+    def both():
+        old = result("k.py::test_moe", "failed", target="ada", message="OldError")
+        return [old, result("fp8.py::test_a[1]"), result("k.py::test_ok"), result("k.py::test_ok", target="ada")]
+
+    first = verdict([*both(), result("k.py::test_moe"), result("fp8.py::test_a[1]", target="ada")])
+    unimported = result("fp8.py", "failed", target="ada", cause="collection", message="ImportError")
+    new = [far("ada", 0.011), far("hopper", 97.5), result("k.py::test_moe", "failed", message="NewError"), unimported]
+    absent = [verdicts.cell("rtx", "dcp", "unavailable", "no such GPU")]
+    audit = (Finding(FindingKind.OTHER_CUDA, None, "correct `cuda`, or this ` one", "ada", "dcp"),)
+    page = visit(nights(tmp_path, first, verdict([*both(), *new], absent, audit=audit)), viewport=PHONE)
+    numbers = ["ada Greatest absolute difference: 0.011", "hopper Greatest absolute difference: 97.5"]
+    expect(page.locator("summary", has_text="test_norm").locator(".headline")).to_contain_text(numbers)
+    expect(page.locator("summary", has_text="fp8.py").locator(".pattern")).to_have_text("only on ada (L4)")
+    expect(page.locator("#absences")).to_contain_text("its file cannot be imported")
+    markdown = (tmp_path / "report.md").read_text()
+    assert "For example, on ada:" in markdown and "(`hopper/dcp`, `Greatest absolute difference: 97.5;" in markdown
+    go(page, "tests")
+    page.get_by_label("Differs between targets").check()
+    assert rows(page) == ["fp8.py", "test_a[1]", "test_moe"]
+    squares = page.locator("tr:has-text('fp8.py') td")
+    shown = ["failed", "imported", "unavailable", "import failed", "passed", "unavailable"]
+    expect(squares.filter(visible=True)).to_contain_text(shown)
+    remarks = page.locator("tr", has_text="test_moe").locator(".about")
+    expect(remarks).to_have_text(["hoppernew failureNewError", "adastill failingnever passedOldError"])
+    go(page, "audit")
+    expect(page.locator("td", has_text="correct")).to_have_text("correct cuda, or this ` one")
+
+
 def test_page_and_summary_say_where_the_time_went_and_give_each_advice_once(visit, tmp_path):
     def cell(target, tests, advice=None):
         spent = TimeSpent(image=30, tests=tests, workers=1, cores=16, cores_busy=1, gpu_busy=0.04, advice=advice)
@@ -216,6 +285,11 @@ def test_the_timeline_has_a_track_for_each_gpu(visit, night):
     expect(page.locator(".track h3")).to_have_text(["L4", "H100 80GB HBM3", "B200"])
     expect(page.locator("section", has_text="smallest card")).to_contain_text("19.1 GiB, 85% of L4")
     expect(page.locator("section", has_text="Hungriest").locator("li").first).to_contain_text("29.9 GiB")
+    said = set()
+    for track in (0, 2):  # the shortest, and a longer one
+        page.locator("canvas").nth(track).hover(position={"x": 560, "y": 10})
+        said.add(page.locator(".readout").nth(track).inner_text().split("s ", 1)[1])
+    assert said == {"between kernels and models"}
     page.locator("canvas").first.focus()
     page.keyboard.press("ArrowRight")
     page.keyboard.press("Enter")
@@ -227,13 +301,16 @@ def test_a_bar_lies_where_its_test_ran_and_can_be_zoomed_into(visit):
         tried = attempt("passed", started=start, duration=seconds, gpus=("GPU-1111",))
         return result(name, attempts=(tried,), duration=seconds, gpus=tried.gpus)
 
-    page = visit(verdict([ran("first", 0, 10), ran("second", 10, 80), ran("third", 90, 10)]), "view=timeline")
-    box = page.locator("canvas").bounding_box()
+    short = attempt("passed", started=500, duration=10, gpus=("GPU-2222",))
+    other = result("other", target="ada", attempts=(short,), duration=10, gpus=short.gpus)
+    page = visit(verdict([ran("first", 0, 10), ran("second", 10, 80), ran("third", 90, 10), other]), "view=timeline")
 
-    def point_at(share):
+    def point_at(share, track=0):
+        box = page.locator("canvas").nth(track).bounding_box()
         page.mouse.move(box["x"] + share * box["width"], box["y"] + 10)
-        return page.locator(".readout").inner_text()
+        return page.locator(".readout").nth(track).inner_text()
 
+    assert [point_at(share, track=1) for share in (0.05, 0.3)] == ["other · passed · 10s", ""]
     assert [point_at(share) for share in (0.05, 0.3, 0.95)] == [
         "first · passed · 10s",
         "second · passed · 1m20s",
@@ -243,6 +320,10 @@ def test_a_bar_lies_where_its_test_ran_and_can_be_zoomed_into(visit):
     page.mouse.down()
     point_at(0.15)
     page.mouse.up()
+    assert point_at(0.3).startswith("first") and point_at(0.3, track=1).startswith("other")
+    page.get_by_role("link", name="Audit").click()
+    page.go_back()
+    expect(page.locator("canvas[width]")).to_have_count(2)
     assert point_at(0.3).startswith("first")
 
 
@@ -299,9 +380,14 @@ def test_a_runs_own_page_gives_a_command_that_repeats_an_awkward_test(visit, pro
 
 
 def test_an_address_that_makes_no_sense_still_gives_a_page(visit):
-    page = visit(verdicts.red(), "view=tests&page=99&order=constructor&test=gone&%zz")
-    expect(page.get_by_role("status")).to_have_text("65 tests")
-    expect(page.get_by_role("dialog")).to_be_hidden()
+    page = visit(verdicts.green(), "view=tests&page=99&order=constructor&test=gone&%zz")
+    expect(page.get_by_role("dialog")).to_contain_text("This report has no such test.")
+    page.get_by_role("button", name="Close").click()
+    expect(page.get_by_role("status")).to_have_text("143 tests, 203 results")
+    page.evaluate("location.hash = 'view=tests&cause=gone&test=tests/test_ok.py::test_ok[1]&on=ada'")
+    expect(page.get_by_role("dialog")).to_contain_text("no result of it on ada. Here is the one on hopper.")
+    page.keyboard.press("Escape")
+    expect(page.get_by_label("Cause", exact=True)).to_have_value("gone")
 
 
 def test_without_scripts_it_shows_the_summary(visit):

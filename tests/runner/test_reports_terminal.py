@@ -35,7 +35,7 @@ Audit
     tests/test_moe.py::test_fp4
 
 Report: out/report.html
-Passed: 202 tests ran on hopper and cpu; none ran on ada or blackwell."""
+Passed: 142 tests ran on hopper and cpu (202 results); none ran on ada or blackwell."""
 
 
 def test_a_green_run():
@@ -92,6 +92,7 @@ def test_eight_targets_and_a_thousand_failures_fit(width):
         (("failed", "alike"), ("failed", "alike"), "2 failed on every target: alike"),
         (("failed", "alike"), ("passed", None), "1 failed only on ada (L4): alike"),
         (("failed", "alike"), ("crashed", "other"), "1 failed on ada (L4); fails in another way on hopper: alike"),
+        (("failed", "alike"), ("waived", "alike"), "1 failed on ada (L4); fails under a waiver on hopper: alike"),
         (("failed", "alike"), ("skipped", "why"), "1 failed on ada (L4); ran on no other target: alike"),
     ],
 )
@@ -99,6 +100,20 @@ def test_a_failure_says_where_it_happens(ada, hopper, pattern):
     fates = {"ada": ada, "hopper": hopper}
     results = [result("t", outcome, target=target, message=message) for target, (outcome, message) in fates.items()]
     assert pattern in summary(verdict([*results, *passes(1)]))
+
+
+def test_tests_that_fail_alike_on_different_targets_do_not_fail_on_every_target():
+    def fares(test, target):
+        return result(test, "failed", target=target, message="alike") if test == target else result(test, target=target)
+
+    results = [fares(test, target) for test in ("ada", "hopper") for target in ("ada", "hopper")]
+    assert "2 failed on ada, hopper, but not each test on each" in summary(verdict(results))
+
+
+def test_a_test_whose_file_cannot_be_imported_elsewhere_does_not_fail_only_here():
+    unimported = result("k/a.py", "failed", target="ada", cause="collection", message="ImportError")
+    text = summary(verdict([unimported, result("k/a.py::C::test_b[x/y::z]", "failed", message="wrong")]))
+    assert "(collection) only on ada" in text and "; cannot be imported on ada" in text
 
 
 def test_assertions_in_different_places_are_different_failures():
@@ -183,7 +198,7 @@ def test_a_cell_names_its_gpu_where_a_column_has_several():
         ),
         (
             verdict(passes(3, target="cpu"), [cell(f"gpu{number}", "dcp", "unavailable") for number in range(9)]),
-            "Passed: 3 tests ran on cpu; none ran on gpu0, gpu1 or 7 other targets.",
+            "Passed: 3 tests ran on cpu, and no GPU was used; none ran on gpu0, gpu1 or 7 other targets.",
         ),
         (
             verdict([result("t", "missing")], interrupted=True),

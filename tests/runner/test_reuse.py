@@ -41,7 +41,7 @@ def test_a_reused_pass_says_so_in_every_report(anywhere):
     assert reused["commit"] == first.report["commit"] != finished.report["commit"]
     assert reused["time"] == pytest.approx(first.report["runs"][0]["started"], abs=30)
     assert (finished.cell["counts"], finished.cell["reused"]) == ({"passed": 2}, {"passed": 1})
-    assert "Passed: 1 test ran on cpu; 1 reused on cpu." in finished.output
+    assert "Passed: 1 test ran on cpu, and no GPU was used; 1 reused on cpu." in finished.output
     for text in (finished.output, (finished.out / "report.md").read_text().replace("\xa0", " ")):
         assert "1 passed, 1 reused" in text
     assert f'name="reused" value="commit {reused["commit"][:10]}' in (finished.out / "junit.xml").read_text()

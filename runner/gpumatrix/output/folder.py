@@ -23,7 +23,7 @@ _COVERAGE_FILES = r"coverage\.(sqlite(-\w+)?|xml|json|lcov|md)|(html|annotated)/
 _BEGINNINGS = {
     JSON: rb'\{\s*"version":\s*\d+,\s*"status":\s*"\w+",\s*"exit_code":\s*\d+,\s*"interrupted":',
     PAGE: rb"<!DOCTYPE html>\n.*content=\"default-src 'none'; style-src 'sha256-.*img-src data:; base-uri 'none'",
-    MARKDOWN: rb"## (Passed|Failed|Incomplete|Interrupted): (no|[\d,]+( of [\d,]+)?) tests? (ran|had|failed|on )",
+    MARKDOWN: rb"## (Passed|Failed|Incomplete|Interrupted): (no|[\d,]+( of [\d,]+)?) tests? (ran|had|failed|on |that)",
     JUNIT: rb'<\?xml [^>]*>\s*<testsuites name="gpumatrix" ',
     "plan.json": rb'\{\s*"version": \d+,\s*"groups": \[',
 }

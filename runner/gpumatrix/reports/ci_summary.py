@@ -68,7 +68,7 @@ def _annotations(verdict: Verdict, folder: str) -> Iterator[str]:
         first = group[0]
         cause, message = explanation(first)
         kind = "New failure" if has_change(first, ChangeKind.NEW_FAILURE) else first.outcome.value.capitalize()
-        others = f" and {plural(len(group) - 1, 'other')}" if len(group) > 1 else ""
+        others = f" on {first.target}, and {plural(len(group) - 1, 'more result')}" if len(group) > 1 else ""
         advice = verdict.advice.get(cause or "")
         lines = [f"{first.test}{others}", shorten(message or "", 1000), result_details(first), advice or ""]
         lines.append(pasteable(first.advice_command or ""))

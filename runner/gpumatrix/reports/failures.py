@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import sys
 import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
-from gpumatrix.events.types import NOT_RUN, RED, Attempt, Display
+from gpumatrix.events.types import NOT_RUN, RED, Attempt, Display, Outcome
 from gpumatrix.reports.escaping import readable, shorten
+from gpumatrix.reports.wholes import wholes_around
 from gpumatrix.reports.wording import gpu_names, has_change, listing
+from gpumatrix.verdict.amounts import TestKey, key_of
 from gpumatrix.verdict.model import ChangeKind, Result, Verdict
 
 T = TypeVar("T")
@@ -20,6 +23,7 @@ _NUMBER = re.compile(r"0x[0-9a-fA-F]+|GPU-[0-9a-f-]+|-?\d+(?:\.\d+)?(?:e[-+]?\d+
 _FRAME = re.compile(r"^\S+\.py:\d+(?=:)")
 _MESSAGE_LINES = 4
 _MESSAGE_LENGTH = 400
+_OWN_LINES = 3
 _LONGEST_LINE = 1000
 _DUMP_LINES = 12  # beyond these, a stack dump has only pytest's own frames
 _DUMP = "(most recent call first):"
@@ -53,7 +57,7 @@ def shown_attempt(result: Result) -> Attempt | None:
 
 def explanation(result: Result) -> tuple[str | None, str | None]:
     """Its cause and message. A flaky result may have neither, and then those of its failure are taken."""
-    if result.message is None and (attempt := shown_attempt(result)):
+    if result.message is None and (attempt := shown_attempt(result)) and not attempt.crowded:
         return result.cause or attempt.cause, attempt.message
     return result.cause, result.message
 
@@ -90,7 +94,24 @@ def largest_first(members: Iterable[T], key: Callable[[T], Hashable]) -> list[li
 def failure_groups(results: Iterable[Result]) -> list[list[Result]]:
     """The red results by signature: first the new failures, and then those that the baseline had too."""
     groups = largest_first((r for r in results if r.outcome in RED), lambda r: (signature(r), is_old(r)))
-    return sorted(groups, key=lambda group: is_old(group[0]))
+    return sorted(map(targets_in_turn, groups), key=lambda group: is_old(group[0]))
+
+
+def targets_in_turn(results: Sequence[Result]) -> list[Result]:
+    """So that the first few, which reports name, are not all of one target."""
+    turns = itertools.zip_longest(*grouped(results, lambda result: result.target))
+    return [result for turn in turns for result in turn if result is not None]
+
+
+def own_words(group: Sequence[Result]) -> list[str]:
+    """For each of these alike failures, the lines of its message that not all of them have, such as its numbers."""
+    messages = [explanation(result)[1] for result in group]
+    if len(set(messages)) == 1:
+        return [""] * len(group)
+    lines = {message: dict.fromkeys(map(str.strip, _lines((message or "")[:2000]))) for message in set(messages)}
+    having = Counter(line for each in lines.values() for line in each)
+    own = {message: [line for line in each if having[line] < len(lines)] for message, each in lines.items()}
+    return [shorten("; ".join(own[message][:_OWN_LINES]), _MESSAGE_LENGTH) for message in messages]
 
 
 def where_they_fail(groups: Sequence[Sequence[Result]], verdict: Verdict) -> list[str]:
@@ -98,26 +119,60 @@ def where_they_fail(groups: Sequence[Sequence[Result]], verdict: Verdict) -> lis
     active = {cell.target for cell in verdict.cells if cell.counts.keys() - NOT_RUN}
     if len(active) < 2 or not groups:
         return [""] * len(groups)
-    wanted = {result.test for group in groups for result in group}
-    by_test: defaultdict[tuple[str, str | None, str], list[Result]] = defaultdict(list)
-    for result in verdict.results:
-        if result.test in wanted and result.outcome not in NOT_RUN:
-            by_test[result.group, result.entry, result.test].append(result)
+    related = _related({key_of(result) for group in groups for result in group}, verdict.results)
     models = {target: listing(gpu_names(c for c in verdict.cells if c.target == target)) for target in active}
 
     def describe(group: Sequence[Result]) -> str:
-        ran = [other for result in group for other in by_test[result.group, result.entry, result.test]]
-        failing = list(dict.fromkeys(result.target for result in group))
-        others = [result for result in ran if result.target not in failing]
+        failing = [target for target in verdict.targets if any(result.target == target for result in group)]
+        members, tests = set(map(id, group)), dict.fromkeys(map(key_of, group))
+        rest = [pair for key in tests for pair in related[key] if id(pair[0]) not in members]
         names = listing(failing) + (f" ({models[failing[0]]})" if len(failing) == 1 and models.get(failing[0]) else "")
-        if others:
-            differently = listing(result.target for result in others if result.outcome in RED)
-            return f"on {names}; fails in another way on {differently}" if differently else f"only on {names}"
+        elsewhere = [result for result, counts in rest if counts and result.target not in failing]
+        troubles = grouped(((_trouble(other, group[0]), other.target) for other in elsewhere), lambda pair: pair[0])
+        if also := [f"{same[0][0]} on {listing(target for _, target in same)}" for same in troubles if same[0][0]]:
+            return "; ".join([f"on {names}", *also])
+        if any(result.target not in failing for result, _ in rest):
+            return f"only on {names}"
+        if rest:
+            return f"on {names}, but not each test on each" if len(failing) > 1 else f"on {names}"
         if len(failing) == 1:
             return f"on {names}; ran on no other target"
         return "on every target" if len(failing) == len(verdict.targets) else f"on every target that ran it: {names}"
 
     return [describe(group) for group in groups]
+
+
+def _related(wanted: set[TestKey], results: Sequence[Result]) -> dict[TestKey, list[tuple[Result, bool]]]:
+    """The results that tell how each fares, and whether their outcome counts.
+
+    A file's failure counts for its tests. A test's result only shows that its file could be imported.
+    """
+    related: dict[TestKey, list[tuple[Result, bool]]] = {key: [] for key in wanted}
+    names, around = {test for _, _, test in wanted}, wholes_around(results)
+    inside = defaultdict(list)
+    for key in wanted:
+        for whole in around(key) if around else ():
+            inside[whole].append(key)
+    names.update(test for _, _, test in inside)
+    for result in results:
+        if result.test in names and result.outcome not in NOT_RUN:
+            for key in {key_of(result), *inside.get(key_of(result), ())} & wanted:
+                related[key].append((result, True))
+        for whole in around(key_of(result)) if around else ():
+            if whole in wanted:
+                related[whole].append((result, False))
+    return related
+
+
+def _trouble(other: Result, failure: Result) -> str:
+    """How the same test went wrong on another target, if it did."""
+    if other.outcome not in RED:
+        return {Outcome.WAIVED: "fails under a waiver", Outcome.FLAKY: "flaky"}.get(other.outcome, "")
+    if other.test != failure.test and other.cause == "collection" != failure.cause:
+        return "cannot be imported"
+    if signature(other) != signature(failure):
+        return "fails in another way"
+    return "was already failing" if is_old(other) else "newly fails"
 
 
 def first_lines(text: str | None) -> list[str]:
@@ -158,14 +213,18 @@ def quotation(attempt: Attempt, display: Display, count: int) -> list[str]:
     if display.traceback == "line" and _FRAME.match(last := traceback.rpartition("\n")[2]):
         return _lines(last)
     count = sys.maxsize if display.full_trace else count
-    # pytest strips the first line of its indent.
-    lines = _whole_lines("    " * traceback.startswith(("def ", "async def ", "@")) + traceback)
+    lines = _whole_lines(indented(traceback))
     if not display.full_trace and (_DUMP in traceback or traceback.startswith(_SANITIZER_HEADING)):
         lines = excerpt(traceback, min(count, _DUMP_LINES))
     elif len(lines) > count:
         lines = excerpt(traceback, count) if count <= 2 * _DUMP_LINES else _without_middle(lines, count)
     output = _captured(attempt.output or "", display.show_capture)
     return lines + _without_middle(output, count)
+
+
+def indented(traceback: str) -> str:
+    """pytest strips the first line of its indent."""
+    return "    " * traceback.startswith(("def ", "async def ", "@")) + traceback
 
 
 def _captured(output: str, wanted: str) -> list[str]:

@@ -20,6 +20,8 @@ from gpumatrix.reports.escaping import pasteable, readable, shorten, visible
 from gpumatrix.reports.grid import legend
 from gpumatrix.reports.terminal import render_summary
 from gpumatrix.reports.time_spent import describe_time
+from gpumatrix.reports.wholes import wholes_around
+from gpumatrix.verdict.amounts import TestKey
 from gpumatrix.verdict.model import LETTERS, OUTCOMES, CellVerdict, Result, Verdict
 
 K = TypeVar("K", bound=Hashable)
@@ -32,6 +34,7 @@ _ALL_QUOTES = 10_000_000  # characters; the logs have the rest
 _SHORT_MESSAGE = 200
 _LEFT_OUT = "(left out to keep the page small: see the log)"
 _MOST_EXCERPTS = 200
+_NEVER_PASSED = "never-passed"  # the page filters by it as by a change
 _BATCH = 500  # results that are encoded at a time
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -94,6 +97,7 @@ def _head(verdict: Verdict, origin: float, groups: Sequence[Sequence[Result]]) -
         "gpumatrix": __version__,
         "status": verdict.status,
         "sentence": wording.verdict_sentence(verdict),
+        "caveat": wording.NO_GPU,
         "commit": verdict.commit,
         "started": origin,
         "letters": OUTCOMES,
@@ -124,7 +128,7 @@ def _cell(cell: CellVerdict, package_set: int) -> dict[str, object]:
 def _signatures(groups: Sequence[Sequence[Result]], verdict: Verdict) -> Iterator[dict[str, object]]:
     for number, (group, pattern) in enumerate(zip(groups, failures.where_they_fail(groups, verdict), strict=True)):
         attempt = failures.shown_attempt(group[0]) if number < _MOST_EXCERPTS else None
-        lines = failures.excerpt(attempt.traceback or attempt.output, 12) if attempt else []
+        lines = failures.excerpt(failures.indented(attempt.traceback or "") or attempt.output, 12) if attempt else []
         yield {"pattern": pattern, "old": failures.is_old(group[0]), "excerpt": "\n".join(lines)}
 
 
@@ -132,15 +136,22 @@ def _baseline(verdict: Verdict) -> dict[str, object] | None:
     comparison, titles = verdict.comparison, wording.CHANGE_TITLES
     if comparison is None:
         return None
+    kinds = {kind.value: {"title": title, "count": comparison.counts.get(kind, 0)} for kind, title in titles.items()}
+    if never := sum(map(_never_passed, verdict.results)):
+        kinds[_NEVER_PASSED] = {"title": "Never passed on their target", "count": never}
     return {
         "name": wording.describe_run(comparison.baseline),
-        "kinds": {kind: {"title": title, "count": comparison.counts.get(kind, 0)} for kind, title in titles.items()},
+        "kinds": kinds,
         "shifts": [
             [wording.describe_change(change), wording.cell_names(change.cells, verdict.cells)]
             for change in comparison.environment_changes
         ],
         "absences": [[absence.test, wording.place_of(absence), absence.reason] for absence in comparison.absences],
     }
+
+
+def _never_passed(result: Result) -> bool:
+    return result.past is not None and not result.past.ever_passed and wording.never_passed(result.past)
 
 
 def _readable(value: object) -> object:
@@ -166,7 +177,9 @@ class Columns:
         self._origin = origin
         self._cells = {cell.key: number for number, cell in enumerate(verdict.cells)}
         self._signatures = {id(result): number for number, group in enumerate(groups) for result in group}
-        self._tests = Numbered[tuple[str, str | None, str]]()
+        self._own = {id(r): own for group in groups for r, own in zip(group, failures.own_words(group), strict=True)}
+        self._around = wholes_around(verdict.results)
+        self._tests = Numbered[TestKey]()
         self._gpu_sets = Numbered[tuple[str, ...]]()
         self._commands = Numbered[str]()
         self._texts = Numbered[str | None]({None: 0})
@@ -225,11 +238,12 @@ class Columns:
         fields = {
             "cause": cause and readable(cause),
             "message": self._quote(message, _SHORT_MESSAGE),
+            "own": self._quote(self._own.get(id(result)) or None, _SHORT_MESSAGE),
             "story": self._texts[wording.result_details(result) or None],
             "reused": bool(result.reused),
             "waiver": self._texts[result.waiver],
             "advised": self._texts[result.advice_command and pasteable(result.advice_command)],
-            "changes": result.change and result.change.kinds,
+            "changes": [*(result.change.kinds if result.change else ()), *[_NEVER_PASSED] * _never_passed(result)],
             "tries": failures.has_notable_attempts(result) and [self._attempt(attempt) for attempt in result.attempts],
         }
         kept: dict[str, object] = {name: value for name, value in fields.items() if value}
@@ -239,7 +253,10 @@ class Columns:
 
     def tables(self) -> dict[str, Sequence[object]]:
         """The shared values. Call this last, since the other methods fill the tables."""
+        around, tests = self._around, self._tests
+        inside = [(at, tests[whole]) for key, at in tests.items() for whole in around(key)] if around else []
         return {
+            "inside": inside,  # pairs of a test, and a file around it that is a result on some target
             "ids": [visible(test) for _, _, test in self._tests],
             "entries": [self._texts[entry] for _, entry, _ in self._tests],
             "gpuSets": [[readable(uuid) for uuid in uuids] for uuids in self._gpu_sets],

@@ -99,7 +99,8 @@ def _item(item: Item) -> Iterator[str]:
 
 
 def _mention(mention: Mention) -> str:
-    asides = (_code(mention.where), mention.note, _code(mention.details), mention.log and f"log {_code(mention.log)}")
+    log = mention.log and f"log {_code(mention.log)}"
+    asides = (_code(mention.where), mention.note, _code(mention.details, 700), log)
     aside = ", ".join(filter(None, asides))
     text = f"- {_code(mention.test)}" + (f" ({aside})\n" if aside else "\n")
     if len(mention.repro) > _LONGEST_REPRO:

@@ -18,9 +18,11 @@ from gpumatrix.reports.failures import (
     grouped,
     is_old,
     largest_first,
+    own_words,
     quotation,
     shown_attempt,
     signature,
+    targets_in_turn,
     where_they_fail,
 )
 from gpumatrix.reports.metrics import Listing, Row, describe_row, metric_listings, tolerance_listings
@@ -30,6 +32,7 @@ from gpumatrix.reports.wording import (
     STATUS_TONES,
     Tone,
     cell_names,
+    describe_amount,
     describe_change,
     has_change,
     listing,
@@ -37,6 +40,7 @@ from gpumatrix.reports.wording import (
     plural,
     result_details,
 )
+from gpumatrix.verdict.amounts import amount_of
 from gpumatrix.verdict.model import (
     AbsentTest,
     CellStatus,
@@ -176,11 +180,11 @@ def _failures(
     else:
         lengths = itertools.repeat(limits.excerpt_lines, limits.tracebacks)
 
-    def mention(result: Result, is_first: bool) -> Mention:
+    def mention(result: Result, own: str, is_first: bool) -> Mention:
         """Failures of one kind mostly have one commit to find."""
         failed = len(failed_attempts(result))
         note = f"failed {failed} times" if failed > 1 and verdict.repeat == 1 else ""
-        return replace(_mention(result), note=note, repro=result.repro, bisect=result.bisect if is_first else None)
+        return replace(_mention(result, own), note=note, repro=result.repro, bisect=result.bisect if is_first else None)
 
     def item(group: Sequence[Result], named: Sequence[Result]) -> Item:
         cause, message = explanation(group[0])
@@ -190,16 +194,17 @@ def _failures(
         said = first_lines(message)
         if said[1:] and any(said[1].removesuffix(" ...").strip() in line for line in quoted):
             del said[1:]
+        own = own_words(group)
         advised = advice.pop(cause, None) if cause else None
         return Item(
             _label(group, cause),
             Tone.BAD,
             next(places) or ("on " + listing(result.target for result in group) if len(named) < len(group) else ""),
-            said,
+            _as_example(said, group[0], own),
             quoted,
             advised,
             group[0].advice_command if advised else None,
-            [mention(result, result is named[0]) for result in named],
+            [mention(result, own[at], at == 0) for at, result in enumerate(named)],
         )
 
     return _bounded(title, groups, item, limits)
@@ -235,7 +240,7 @@ def _largest(kind: ChangeKind, changed: Sequence[Result], count: int) -> Section
 def _absences(absences: Sequence[AbsentTest], limits: Limits) -> Section:
     def item(group: Sequence[AbsentTest], named: Sequence[AbsentTest]) -> Item:
         tests = [Mention(absence.test, place_of(absence)) for absence in named]
-        return Item(plural(len(group), "test"), Tone.WARNING, message=[one_line(group[0].reason)], tests=tests)
+        return Item(describe_amount(amount_of(group)), Tone.WARNING, message=[one_line(group[0].reason)], tests=tests)
 
     groups = largest_first(absences, lambda absence: absence.reason)
     fewer = replace(limits, items=limits.items // 2, tests=limits.tests // 2)
@@ -277,10 +282,11 @@ def _share_that_failed(result: Result) -> str:
 def _flaky(results: Sequence[Result], limits: Limits) -> Section:
     def item(group: Sequence[Result], named: Sequence[Result]) -> Item:
         cause, message = explanation(group[0])
-        tests = [_mention(result) for result in named]
-        return Item(_label(group, cause), Tone.WARNING, message=first_lines(message), tests=tests)
+        own = own_words(group)
+        said = _as_example(first_lines(message), group[0], own)
+        return Item(_label(group, cause), Tone.WARNING, message=said, tests=list(map(_mention, named, own)))
 
-    return _bounded("Flaky", largest_first(results, signature), item, limits)
+    return _bounded("Flaky", list(map(targets_in_turn, largest_first(results, signature))), item, limits)
 
 
 def _waived(results: Sequence[Result], limits: Limits) -> Section:
@@ -343,10 +349,12 @@ def _reuse_check(verdict: Verdict) -> Section:
     reusable = sum(cell.reusable for cell in verdict.cells)
     if not reusable:
         return Section("", [])
-    ran = [(result.duration, result.attempts[-1].reusable) for result in verdict.results if result.attempts]
+    tried = [result for result in verdict.results if result.attempts]
+    ran = [(result.duration, result.attempts[-1].reusable) for result in tried]
+    noun = "test" if amount_of(tried).tests == len(tried) else "result"
     share = sum(seconds for seconds, spared in ran if spared) / (sum(seconds for seconds, _ in ran) or 1)
     misses = sum(finding.kind is FindingKind.REUSE_MISS for finding in verdict.audit)
-    text = f"--reuse would have left out {reusable:,} of {plural(len(ran), 'test')}, with {share:.0%} of their time."
+    text = f"--reuse would have left out {reusable:,} of {plural(len(ran), noun)}, with {share:.0%} of their time."
     label = f"{misses:,} missed" if misses else "no miss"
     return Section("Reuse", [Item(label, Tone.BAD if misses else Tone.GOOD, message=[text])])
 
@@ -412,9 +420,14 @@ def _label(group: Sequence[Result], cause: str | None = None) -> str:
     return f"{len(group):,} {group[0].outcome.value}" + (f" ({one_line(cause, 40)})" if cause else "")
 
 
-def _mention(result: Result) -> Mention:
-    attempt = shown_attempt(result)
-    return Mention(result.test, place_of(result), log=attempt.log if attempt else None, details=result_details(result))
+def _as_example(said: Sequence[str], result: Result, own: Sequence[str]) -> Sequence[str]:
+    """One failure's numbers must not pass for those of all."""
+    return [f"For example, on {one_line(result.target)}:", *said] if any(own) else said
+
+
+def _mention(result: Result, own: str) -> Mention:
+    attempt, details = shown_attempt(result), "; ".join(filter(None, (own, result_details(result))))
+    return Mention(result.test, place_of(result), log=attempt.log if attempt else None, details=details)
 
 
 def _bounded(

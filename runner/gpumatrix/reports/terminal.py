@@ -98,7 +98,7 @@ class _Layout:
         else:
             yield self.line(indent + test)
             yield from self.wrapped(f"({aside})", indent + "  ")
-        yield from self.wrapped(one_line(mention.details), indent + "  ")
+        yield from self.wrapped(one_line(mention.details, 700), indent + "  ")
         if mention.log:
             yield self.line(f"{indent}  log: {openable(self.out / mention.log if self.out else Path(mention.log))}")
         for command in filter(None, (mention.repro, mention.bisect)):

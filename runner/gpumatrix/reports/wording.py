@@ -12,10 +12,12 @@ from enum import Enum
 from gpumatrix.events.types import NOT_RUN, RED, Outcome
 from gpumatrix.reports.escaping import one_line
 from gpumatrix.verdict import model
+from gpumatrix.verdict.amounts import Amount, amount_of
 from gpumatrix.verdict.model import OUTCOMES, CellStatus, CellVerdict, ChangeKind, Result, RunStatus, Verdict
 
 Quote = Callable[[str, int], str]  # makes a name inert, and no longer than this
 _NAMED_TARGETS, _LONGEST_NAME = 3, 30  # in each half of the last line
+NO_GPU = "no GPU was used"
 _WORST_FIRST = sorted(Outcome, key=lambda outcome: (outcome not in RED, outcome is not Outcome.MISSING))
 
 
@@ -67,6 +69,11 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def describe_amount(amount: Amount) -> str:
+    results = f" ({plural(amount.results, 'result')})" if amount.results != amount.tests else ""
+    return plural(amount.tests, "test") + results
+
+
 def count_phrases(counts: Mapping[Outcome, int]) -> list[str]:
     return [f"{counts[outcome]:,} {outcome.value}" for outcome in _WORST_FIRST if counts.get(outcome)]
 
@@ -111,26 +118,20 @@ def verdict_sentence(verdict: Verdict, quote: Quote = one_line) -> str:
     for cell in verdict.cells:
         counts.update(cell.fresh)
     reused = sum(count for cell in verdict.cells for count in cell.reused.values())
-    ran = sum(count for outcome, count in counts.items() if outcome not in NOT_RUN)
+    ran = verdict.ran.results
     red = sum(counts[outcome] for outcome in RED)
     passed = verdict.status is RunStatus.PASSED
     changes = verdict.comparison.counts if verdict.comparison else {}
     tested = {cell.target for cell in verdict.cells if cell.counts.keys() - NOT_RUN}
-    busy, idle = ([name for name in verdict.targets if (name in tested) is wanted] for wanted in (True, False))
-    active = {cell.target for cell in verdict.cells if cell.fresh.keys() - NOT_RUN}
-    where = _where([name for name in busy if name in active], verdict, quote)
-    if red:
-        new = f"{changes[ChangeKind.NEW_FAILURE]:,}" if ChangeKind.NEW_FAILURE in changes else "none"
-        remark = f" ({new} new)" if verdict.comparison else ""
-        clauses = [f"{red:,} of {plural(ran, 'test')} on {where} failed{remark}"]
-    elif ran:
-        excused = count_phrases({outcome: counts[outcome] for outcome in (Outcome.FLAKY, Outcome.WAIVED)})
-        clauses = [f"{plural(ran, 'test')} ran on {where}" + (f" ({', '.join(excused)})" if excused and passed else "")]
+    idle = [name for name in verdict.targets if name not in tested]
+    if ran:
+        clauses = [_what_ran(verdict, counts, quote)]
     else:
         clauses = ["no test had to run" if reused else "no test ran on any target"]
     if reused:
         targets = [name for name in verdict.targets if any(c.reused and c.target == name for c in verdict.cells)]
-        clauses.append(f"{reused:,} reused on {_where(targets, verdict, quote)}")
+        amount = plural(reused, "result") if len(targets) > 1 else f"{reused:,}"
+        clauses.append(f"{amount} reused on {_where(targets, verdict, quote)}")
     if ChangeKind.FIXED in changes:
         clauses.append(f"{changes[ChangeKind.FIXED]:,} fixed")
     if counts[Outcome.MISSING]:
@@ -147,6 +148,29 @@ def verdict_sentence(verdict: Verdict, quote: Quote = one_line) -> str:
             clauses.append(plural(blocking, "audit finding"))
     word = "interrupted" if verdict.interrupted else verdict.status.value
     return f"{word.capitalize()}: {'; '.join(clauses)}."
+
+
+def _what_ran(verdict: Verdict, counts: Mapping[Outcome, int], quote: Quote) -> str:
+    """It counts tests. Where one ran on several targets, it counts results too."""
+    ran, red = verdict.ran, amount_of([result for result in verdict.results if result.outcome in RED])
+    cells = [cell for cell in verdict.cells if cell.fresh.keys() - NOT_RUN]
+    where = _where([name for name in verdict.targets if any(cell.target == name for cell in cells)], verdict, quote)
+    asides = [plural(ran.results, "result")] if ran.results != ran.tests else []
+    ending = ""
+    if red.results:
+        is_all = ran.results == len(verdict.results)
+        words = f"{red.tests:,} of {plural(ran.tests, 'test')}{'' if is_all else ' that ran'} on {where} failed"
+        asides = [f"{red.results:,} of {results}" for results in asides]
+        if verdict.comparison:
+            new = verdict.comparison.counts.get(ChangeKind.NEW_FAILURE)
+            asides.append(f"{new:,} new" if new else "none new")
+    else:
+        words = f"{plural(ran.tests, 'test')} ran on {where}"
+        if verdict.status is RunStatus.PASSED:
+            asides += count_phrases({outcome: counts[outcome] for outcome in (Outcome.FLAKY, Outcome.WAIVED)})
+            untouched = {(f.target, f.group) for f in verdict.audit if f.kind is model.FindingKind.NO_GPU_USE}
+            ending = "" if any(cell.gpus and cell.key not in untouched for cell in cells) else f", and {NO_GPU}"
+    return words + (f" ({', '.join(asides)})" if asides else "") + ending
 
 
 def _where(targets: Sequence[str], verdict: Verdict, quote: Quote) -> str:
@@ -204,6 +228,9 @@ def result_details(result: Result) -> str:
     """What is known of a result beyond its message. It may hold users' text."""
     # A remark is what the runner found out about a failure, such as that it passes alone.
     phrases = [next((attempt.remark for attempt in reversed(result.attempts) if attempt.remark), None)]
+    if result.outcome is Outcome.PASSED and (crowded := [each for each in result.attempts if each.crowded]):
+        lacked = "time" if crowded[-1].outcome is Outcome.TIMEOUT else "memory"
+        phrases.append(f"ran out of {lacked} beside other tests, and then passed")
     if result.reused:
         phrases.append(f"reused from {describe_run(model.RunStamp(result.reused.commit, result.reused.time))}")
     if result.change is not None:
@@ -216,7 +243,7 @@ def result_details(result: Result) -> str:
 def _describe_difference(kind: ChangeKind, change: model.Change, result: Result) -> str | None:
     before = change.before
     if before is None:
-        return "not in the baseline"
+        return "no such failure in the baseline" if result.cause == "collection" else "not in the baseline"
     match kind:
         case ChangeKind.NEW_FAILURE:
             did = "passed" if before.outcome is Outcome.PASSED else f"was {before.outcome.value}"
@@ -232,10 +259,18 @@ def _describe_difference(kind: ChangeKind, change: model.Change, result: Result)
         case ChangeKind.NO_LONGER_RUNS:
             return "ran in the baseline"
         case ChangeKind.SLOWER:
-            return f"{duration(before.seconds)} -> {duration(result.duration - result.setup_seconds)}"
+            was, now = duration(before.seconds), duration(result.duration - result.setup_seconds)
+            return f"took {was} in the baseline, now {now}"
         case ChangeKind.HUNGRIER:
-            return f"{memory(before.peak_memory_mib or 0)} -> {memory(result.peak_memory_mib or 0)}"
+            was, now = memory(before.peak_memory_mib or 0), memory(result.peak_memory_mib or 0)
+            return f"peak GPU memory was {was} in the baseline, now {now}"
     return None
+
+
+def never_passed(past: model.Past) -> bool:
+    """It fails now, and that is not its first failure."""
+    failed = [OUTCOMES[letter] in RED or OUTCOMES[letter] is Outcome.WAIVED for letter in past.outcomes]
+    return not past.ever_passed and sum(failed) > 1 and failed[-1]
 
 
 @functools.cache
@@ -246,8 +281,8 @@ def describe_past(past: model.Past) -> str:
     phrases = []
     if past.failing_since and streaks and streaks[-1] > 1:
         phrases.append(f"failing since {describe_run(past.failing_since)}")
-        if not past.ever_passed:
-            phrases.append("has never passed")
+    if never_passed(past):
+        phrases.append("has never passed on this target")
     if len(ran) > 1 and Outcome.FLAKY in ran:
         phrases.append(f"flaky in {ran.count(Outcome.FLAKY)} of {len(ran)} runs")
     if len(streaks) > 1:

@@ -138,7 +138,7 @@ def _without_result(
         elif cell.whole:
             # A file that could not be imported was a result itself, and its tests have taken its place.
             files = {name.partition("::")[0] for name in present} if ran else set()
-            absences += [AbsentTest(*session, name, "no longer collected") for name in ran if name not in files]
+            absences += [AbsentTest(*session, name, _why_gone(name, present)) for name in ran if name not in files]
         else:
             if not cell.counts and cell.status is not model.CellStatus.DESELECTED:
                 recent = (name for name in ran if lacking[name].carried_since is None)
@@ -148,6 +148,12 @@ def _without_result(
             if kept := dict(_carried(lacking, baseline.stamp, now)):
                 carried[session] = kept
     return absences, carried
+
+
+def _why_gone(name: str, present: Mapping[str, Result]) -> str:
+    if file := present.get(name.partition("::")[0]):
+        return "its file now skips on import" if file.outcome is Outcome.SKIPPED else "its file cannot be imported"
+    return "no longer collected"
 
 
 def _carried(

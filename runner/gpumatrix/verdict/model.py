@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -26,6 +27,7 @@ from gpumatrix.events.types import (
     TimeSpent,
     WaiverListing,
 )
+from gpumatrix.verdict.amounts import Amount, amount_of
 
 KEPT_RUNS = 20  # of a test's past
 LETTERS = {outcome: "k" if outcome is Outcome.FLAKY else outcome.value[0] for outcome in Outcome}
@@ -335,6 +337,11 @@ class Verdict:
     metrics: Sequence[Metric] = ()
     carried_metrics: Sequence[Metric] = ()  # the baseline's that were not measured now
     only_failed: bool = False  # --failed or --lf left out the rest of the selection
+
+    @cached_property
+    def ran(self) -> Amount:
+        """Without what was reused."""
+        return amount_of([result for result in self.results if result.outcome not in NOT_RUN and not result.reused])
 
     @property
     def displays(self) -> dict[tuple[str, str], Display]:

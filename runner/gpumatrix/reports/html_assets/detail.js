@@ -8,37 +8,55 @@ const dialog = h("dialog", {
   onpointerdown: (event) => (outside = event.target === dialog),
   onpointerup: (event) => (outside &&= event.target === dialog),
   onclick: (event) => outside && event.target === dialog && closeTest(),
-  oncancel: (event) => {
-    event.preventDefault();
-    closeTest();
-  },
+  onclose: () => !dialog.open && chosen().test && closeTest(),
 });
 
 function showTest({ test, in: group, entry = "", on: target }) {
-  const isWanted = ([first]) =>
-    idOf(first) === test && (!group || cellOf(first).group === group) && entryOf(first) === entry;
-  const row = test && allRows().filter(isWanted).flat();
-  if (!row?.length) return dialog.close();
-  const there = row.filter((result) => cellOf(result).target === target);
-  const candidates = there.length ? there : row;
-  const result = candidates.find((each) => RED.has(outcomeOf(each))) ?? candidates[0];
-  const choices = row.map((each) => {
-    const link = resultLink(each, h("strong", cellOf(each).target), badge(shownAs(each)));
-    link.setAttribute("aria-current", each === result);
-    return link;
-  });
+  if (!test) return dialog.close();
+  const named = allRows().filter(([first]) => idOf(first) === test);
+  const row = named.find(([first]) => !group || (cellOf(first).group === group && entryOf(first) === entry));
   const close = h("button", { type: "button", onclick: closeTest }, "Close");
   const head = h("header", h("h2", { id: "opened-test" }, testName(test)), close);
-  dialog.replaceChildren(
-    h("div.sheet", head, h("nav.choices", { "aria-label": "Targets" }, choices), resultDetail(result)),
-  );
-  keep(dialog.firstChild, () => dialog.scrollTop, (top) => requestAnimationFrame(() => (dialog.scrollTop = top)));
+  const sheet = h("div.sheet", head, row ? testDetail(row, target) : absentTest(test, group, named));
+  dialog.replaceChildren(keep(sheet, () => dialog.scrollTop, (top) => (dialog.scrollTop = top)));
   if (!dialog.open) dialog.showModal();
-  dialog.querySelector("[aria-current=true]").focus();
+  dialog.scrollTop = 0;
+  (dialog.querySelector("[aria-current=true]") ?? close).focus();
+}
+
+function testDetail(row, target) {
+  const there = row.filter((result) => cellOf(result).target === target);
+  const [result] = worstFirst(there.length ? there : row);
+  function choice(cell) {
+    const { results, ...why } = standing(row, cell);
+    const name = h("strong", cell.target);
+    if (!results.length) return lacking(why, name);
+    const link = resultLink(results[0], name, results.map(resultBadge));
+    link.setAttribute("aria-current", results.includes(result));
+    return link;
+  }
+  const instead = `This report has no result of it on ${target}. Here is the one on ${cellOf(result).target}.`;
+  return [
+    h("nav.choices", { "aria-label": "Targets" }, cellsOf(row).map(choice)),
+    target && !there.length && h("p.message.warn", instead),
+    resultDetail(result),
+  ];
+}
+
+// A link from another night's report may name a test that this one lacks.
+function absentTest(test, group, elsewhere) {
+  const absences = report.baseline?.absences.filter(([id]) => id === test) ?? [];
+  const name = test.split("[")[0].split("::").at(-1);
+  return [
+    h("p.message.warn", `This report has no such test${elsewhere.length ? ` in the group ${group}` : ""}.`),
+    absences.map(([, place, reason]) => h("p", `It ran on ${place} in the baseline: `, prose(reason), ".")),
+    h("ul.mentions", elsewhere.map(([first]) => mention(first))),
+    h("p", h("a", { href: testsAddress({ q: name }) }, `Search for ${name}`)),
+  ];
 }
 
 function resultDetail(result) {
-  const { cause, message, waiver, tries = [] } = moreOf(result);
+  const { message, waiver, tries = [] } = moreOf(result);
   const cards = report.gpuSets[report.gpuSet[result]].map((uuid) => gpus.get(uuid)).filter(Boolean);
   const [peak, ram] = [report.peak[result], report.ram[result]];
   const inherited =
@@ -55,7 +73,7 @@ function resultDetail(result) {
           h("div", dotted(modelOf(gpu), gpu.host, `driver ${gpu.driver}`), h("div.small.id", gpu.uuid)),
         ),
     ],
-    ["Cause", tag(cause, "bad")],
+    ["Cause", causeTag(result)],
     ["Waiver", text(waiver)],
     ["Recent runs", text(report.past[result]).length > 1 && pastStrip(text(report.past[result]))],
   ].filter(([, value]) => value);
@@ -91,16 +109,17 @@ function fileLink(path, label) {
 function attempts(tries) {
   const telling = tries.findLast((each) => RED.has(each.outcome) && !each.crowded) ?? tries.at(-1);
   function draw(tried) {
+    const shown = tried.crowded ? "crowded" : tried.outcome;
     const facts = dotted(
       duration(tried.ms ?? 0),
-      tried.peak && memory(tried.peak),
+      tried.peak && `${memory(tried.peak)} of GPU memory`,
       tried.crowded && "shared its GPU, so this does not count",
       text(tried.remark),
     );
     const head = h(
       "div.head",
       h("strong", `#${tries.indexOf(tried) + 1}`),
-      badge(tried.outcome),
+      badge(shown, tried.outcome),
       h("span.small", facts),
     );
     const links = [
@@ -114,7 +133,7 @@ function attempts(tries) {
       quote("Output", text(tried.output)),
       links.some(Boolean) && h("p.links", links),
     );
-    const card = `card.entry.${toneOf(tried.outcome)}`;
+    const card = `card.entry.${toneOf(shown)}`;
     return body.hasChildNodes()
       ? h(`details.${card}`, { open: tried === telling }, h("summary", head), body)
       : h(`div.${card}`, head);

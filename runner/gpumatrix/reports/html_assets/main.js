@@ -43,11 +43,23 @@ function setTheme(wanted) {
   main.querySelectorAll("canvas").forEach((canvas) => canvas.dispatchEvent(new Event("redraw")));
 }
 
+// The headline counts what ran, so the rest is set apart here.
+function allCounts() {
+  const link = (outcome) =>
+    h("a", { href: testsAddress({ outcome }) }, badge(outcome, `${number(totals[outcome])} ${outcome}`));
+  const present = SHOWN.filter((outcome) => totals[outcome]);
+  const parts = groupBy(present, (outcome) => (NOT_RUN.has(outcome) || outcome === "reused" ? "did not run" : "ran"));
+  function part(words) {
+    const outcomes = parts.get(words) ?? [];
+    const count = outcomes.reduce((sum, outcome) => sum + totals[outcome], 0);
+    return count > 0 && h("span", parts.size > 1 && h("span.small", `${number(count)} ${words}:`), outcomes.map(link));
+  }
+  return resultCount > 0 && h("div.totals", h("strong", wholeAmount()), part("ran"), part("did not run"));
+}
+
 function banner() {
   const [word, rest] = report.sentence.split(/(?<=:) (.*)/);
-  const counts = SHOWN.filter((outcome) => totals[outcome]).map((outcome) =>
-    h("a", { href: testsAddress({ outcome }) }, badge(outcome, `${number(totals[outcome])} ${outcome}`)),
-  );
+  const sentence = unbroken(rest).split(report.caveat).flatMap((piece, at) => [at > 0 && h("mark.warn", report.caveat), piece]);
   const facts = dotted(
     report.commit && `commit ${report.commit.slice(0, 10)}`,
     report.started && moment(report.started),
@@ -64,7 +76,7 @@ function banner() {
     h(
       "div.verdict",
       h("span.seal", icon(report.status)),
-      h("div", h("h1", h("span", word), " ", unbroken(rest)), h("div.totals", counts)),
+      h("div", h("h1", h("span", word), " ", sentence), allCounts()),
     ),
     h("nav.tabs", { "aria-label": "Views" }, [...tabs.values()]),
   );

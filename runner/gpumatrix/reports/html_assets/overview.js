@@ -8,10 +8,10 @@ function overview() {
   const blocking = report.audit.filter((finding) => finding.blocking).length;
   const strictly = h(
     "a",
-    { href: address({ view: "audit" }) },
+    { href: changed({ view: "audit" }) },
     `${plural(blocking, "audit finding")} that --strict does not allow`,
   );
-  const problems = blocking ? [...report.problems, strictly] : report.problems;
+  const problems = blocking ? [...report.problems.map(prose), strictly] : report.problems.map(prose);
   return [
     problems.length > 0 && section("Problems with the run", list("div", problems, problem, 5)),
     grid(),
@@ -64,7 +64,7 @@ function grid() {
         cell.seconds > 0 && h("span.small", duration(cell.seconds * 1000)),
       ),
       cell.summary && h("span.counts", unbroken(cell.summary)),
-      cell.reason && h("span.small.reason", { title: cell.reason }, cell.reason),
+      cell.reason && h("span.small.reason", { title: cell.reason }, prose(cell.reason)),
       own !== models(cells) && h("span.small", own),
       outcomeBar(cell.shown),
     ];
@@ -95,10 +95,11 @@ const COVERAGE_TONES = { reached: "good", missed: "bad", unknown: "warn" };
 
 function coverage({ status, summary, notes, files }) {
   const links = Object.entries(files).map(([kind, path]) => fileLink(kind === "html" ? `${path}/index.html` : path, kind));
-  const head = h("div.head", tag(status, COVERAGE_TONES[status]), h("span.lines", summary), links);
+  const head = h("div.head", tag(status, COVERAGE_TONES[status]), h("span.lines", prose(summary)), links);
   return section("Coverage", h("div.card.padded", head, notes.map((words) => note(prose(words)))));
 }
 
+const [GONE, NEVER_PASSED] = ["no-longer-runs", "never-passed"];
 const CHANGE_TONES = { "new-failure": "bad", "still-failing": "bad", fixed: "good" };
 const changeTone = (kind) => CHANGE_TONES[kind] ?? "warn";
 
@@ -108,7 +109,7 @@ function sinceBaseline() {
     const content = [h("strong", number(count)), title];
     if (!count) return h("div.figure", content);
     // Tests that are gone have no row in the table, so their figure leads to their own list.
-    if (kind !== "no-longer-runs")
+    if (kind !== GONE)
       return h(`a.figure.${changeTone(kind)}`, { href: testsAddress({ change: kind }) }, content);
     const onclick = () => document.getElementById("absences").scrollIntoView();
     return h("button.figure.warn", { type: "button", onclick }, content);
@@ -128,41 +129,64 @@ function failures(title, signatures, opened) {
   return signatures.length > 0 && section(title, list("div", signatures, draw, 20));
 }
 
-function failure([at, results], open) {
-  const { pattern, excerpt } = report.signatures[at];
+// The first of each target come first, so that a few stand for all.
+function targetsInTurn(results) {
+  const byTarget = [...groupBy(results, (result) => cellOf(result).target).values()];
+  const turns = byTarget.flatMap((each) => each.map((result, turn) => [turn, result]));
+  return turns.sort(([one], [other]) => one - other).map(([, result]) => result);
+}
+
+// Closed, a card still names its tests, and says whose each message is.
+function failureSummary(results, pattern) {
   const [first] = results;
-  const { cause, message } = moreOf(first);
-  const headline = text(message).trim().split("\n")[0] || outcomeOf(first);
-  const summary = h(
+  const rest = (members, shown, noun) => members.length > shown && h("div.small", `and ${plural(members.length - shown, noun)}`);
+  const tests = [...groupBy(results, (result) => report.test[result]).values()];
+  const never = results.filter((result) => moreOf(result).changes?.includes(NEVER_PASSED));
+  const neverWords = never.length < results.length ? `${number(never.length)} never` : tests.length > 1 ? "have never" : "has never";
+  const headlines = distinct(results.map(headlineOf));
+  const versions = [...groupBy(results, (result) => text(moreOf(result).own))];
+  const shown = Math.max(3, new Set(results.map((result) => cellOf(result).target)).size);
+  const version = ([own, alike]) => h("div.headline", h("strong", targetsOf(alike)), " ", own || headlineOf(alike[0]));
+  return h(
     "summary",
     h(
       "div.head",
       badge(outcomeOf(first), `${number(results.length)} ${outcomeOf(first)}`),
-      tag(cause, "bad"),
-      h("strong.pattern", pattern || `on ${cellOf(first).target}`),
+      causeTag(first),
+      h("strong.pattern", pattern || `on ${targetsOf(results)}`),
+      never.length > 0 && tag(`${neverWords} passed on ${targetsOf(never)}`, "warn"),
     ),
-    h("div.headline", headline),
+    h("div.names", tests.slice(0, 3).map(([result]) => testName(idOf(result))), rest(tests, 3, "more test")),
+    (headlines.length === 1 || versions.length === 1) && h("div.headline", headlineOf(first)),
+    versions.length > 1 && [versions.slice(0, shown).map(version), rest(versions, shown, "other message")],
   );
+}
+
+function failure([at, members], open) {
+  const { pattern, excerpt } = report.signatures[at];
+  const results = targetsInTurn(members);
+  const [first] = results;
+  const several = results.some((result) => report.test[result] !== report.test[first]);
   const all =
     results.length > 5 &&
     h("p", h("a", { href: testsAddress({ failure: at + 1 }) }, `All ${number(results.length)} in the table`));
   const body = h(
     "div.body",
-    advice(moreOf(first)),
-    excerpt && quoted(excerpt),
-    h(
-      "ul.mentions",
-      results.slice(0, 5).map((result) => mention(result)),
-    ),
+    h("ul.mentions", results.slice(0, 5).map((result) => mention(result, several && text(moreOf(result).own)))),
     all,
+    advice(moreOf(first)),
+    results.length > 1 && h("h4", `The first of these, on ${placeOf(first)}`),
+    excerpt && quoted(excerpt),
     command(reproOf(first)),
   );
-  return h("details.card.entry.bad", { open }, summary, body);
+  return h("details.card.entry.bad", { open }, failureSummary(results, pattern), body);
 }
 
 function mention(result, words) {
   const story = storyOf(result) && h("span.story", storyOf(result));
-  return h("li", h("div.head", resultLink(result), tag(placeOf(result)), story), words && h("div.small.reason", words));
+  const cause = !RED.has(outcomeOf(result)) && causeTag(result); // a failure's card has its cause
+  const head = h("div.head", resultLink(result), tag(placeOf(result)), cause, story);
+  return h("li", head, words && h("div.small.reason", words));
 }
 
 function mentions(title, results, words = () => "") {
@@ -184,9 +208,9 @@ function otherChanges() {
       kinds[kind].title,
       notable.filter((result) => moreOf(result).changes?.includes(kind)),
     );
-  const values = ([id, place, reason]) => [testName(id), place, reason];
+  const values = ([id, place, reason]) => [testName(id), place, prose(reason)];
   const gone =
-    absences.length > 0 && section(kinds["no-longer-runs"].title, table(["Test", "Where", "Why"], absences, values));
+    absences.length > 0 && section(kinds[GONE].title, table(["Test", "Where", "Why"], absences, values));
   if (gone) gone.id = "absences";
   return [changed("fixed"), gone, changed("slower"), changed("hungrier")];
 }
@@ -208,16 +232,10 @@ function cellNotes(title, statuses) {
   const alike = [...groupBy(cells, (cell) => JSON.stringify([cell.status, cell.reason, cell.detail])).values()];
   function draw(same) {
     const { status, reason, detail } = same[0];
-    const missing = same.reduce((sum, cell) => sum + (cell.counts.missing ?? 0), 0);
-    const link =
+    const link = ({ target, group, counts: { missing } }) =>
       missing > 0 &&
-      h("a", { href: testsAddress({ outcome: "missing" }) }, `${plural(missing, "test")} without a result`);
-    const head = h(
-      "div.head",
-      badge(status),
-      h("strong", same.map((cell) => `${cell.target}/${cell.group}`).join(", ")),
-      link,
-    );
+      h("a", { href: testsAddress({ outcome: "missing", target, group }) }, `${plural(missing, "test")} without a result`);
+    const head = h("div.head", badge(status), same.map((cell) => [h("strong", `${cell.target}/${cell.group}`), link(cell)]));
     return h(
       `div.card.entry.${toneOf(status)}`,
       head,

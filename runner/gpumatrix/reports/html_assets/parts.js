@@ -25,6 +25,7 @@ const LOOKS = {
   timeout: ["bad", RING + "M8 4.7V8l2.3 1.5"],
   missing: ["warn", "M5.5 5.5a2.5 2.5 0 1 1 3.7 2.2C8.4 8.2 8 8.6 8 9.7M8 12.8v.1"],
   incomplete: ["warn", "M8 2L1.5 13.5h13zM8 6.5v3M8 11.5v.1"],
+  crowded: ["warn", "M4 4l8 8M12 4l-8 8"], // an attempt that is not held against its test
   flaky: ["odd", "M1.5 9.5C3 4.5 5.5 4.5 8 8s5 3.5 6.5-1.5"],
   waived: ["odd", "M4 14V2.5h8.5l-2 3 2 3H4"],
   skipped: ["quiet", "M3 4l4 4-4 4M9 4l4 4-4 4"],
@@ -65,8 +66,15 @@ const badge = (word, label = word) => h(`span.badge.${toneOf(word)}`, icon(word)
 const tag = (label, tone = "quiet") => label && h(`span.tag.${tone}`, label);
 const note = (...content) => h("p.note", content);
 const section = (title, ...content) => h("section", h("h2", title), content);
+// Reuse must not make a skip look like a pass.
+const resultBadge = (result) =>
+  moreOf(result).reused && outcomeOf(result) !== "passed" ? badge("reused", `reused: ${outcomeOf(result)}`) : badge(shownAs(result));
+const causeTag = (result) => tag(moreOf(result).cause, toneOf(outcomeOf(result)));
+// A test on three targets is one test, and three results. Both are given wherever they differ.
+const wholeAmount = () =>
+  plural(report.ids.length, "test") + (resultCount > report.ids.length ? `, ${plural(resultCount, "result")}` : "");
 // In gpumatrix's own sentences, backticks mark code.
-const prose = (sentence) => sentence.split("`").map((piece, at) => (at % 2 ? h("code", piece) : piece));
+const prose = (sentence) => sentence.split(/`([^`\n]+)`/).map((piece, at) => (at % 2 ? h("code", piece) : piece));
 const advice = ({ cause, advised }) =>
   adviceFor(cause) && [
     h("p.advice", h("strong", "Advice "), prose(adviceFor(cause))),
@@ -82,11 +90,20 @@ function testName(id) {
 const resultLink = (result, ...content) =>
   h("a.result", { href: resultAddress(result) }, content.length ? content : testName(idOf(result)));
 
+// Stands where a test has no result, and leads to that of its file if that is why.
+function lacking({ words, because }, label) {
+  if (because === undefined) return h("span.lacking", label, words);
+  return h(`a.lacking.${toneOf(outcomeOf(because))}`, { href: resultAddress(because) }, label, words);
+}
+
 // Each of these stands for one key of the address. A menu's options are pairs of a value and its words.
 const onChoice = (event) => choose(event.target);
-const searchBox = (name, placeholder) =>
-  h("input", { type: "search", name, "aria-label": "Search", autocomplete: "off", placeholder, oninput: onChoice });
 const tick = (name, label) => h("label", h("input", { type: "checkbox", name, onchange: onChoice }), label);
+
+function searchBox(name, placeholder) {
+  const events = { oninput: onChoice, onchange: endTyping };
+  return h("input", { type: "search", name, "aria-label": "Search", autocomplete: "off", placeholder, ...events });
+}
 
 function menu(name, label, options) {
   const drawn = options.map(([value, words]) => h("option", { value }, words));

@@ -8,12 +8,13 @@ const FINDINGS = {
   "hidden-skip": "These skipped in a way that pytest takes for a pass.",
   "stale-waiver": "These waivers can go, or need renewing.",
   leak: "These left a process running.",
+  "reuse-miss": "These failed, and --reuse would have left them out.",
 };
 
 function auditView() {
   const finding = ({ test, target, group, detail, blocking }) => [
     [test && testName(test), h("div.small", [target, group].filter(Boolean).join("/"))],
-    [blocking && tag("blocks --strict", "bad"), " ", detail],
+    [blocking && tag("blocks --strict", "bad"), " ", prose(detail)],
   ];
   const kinds = [...groupBy(report.audit, (each) => each.kind)].map(([kind, findings]) => {
     findings.sort((one, other) => other.blocking - one.blocking);
@@ -23,12 +24,18 @@ function auditView() {
       table(["What", "Detail"], findings, finding),
     );
   });
+  // A result only has its waiver's reason, so the table cannot tell two with one reason apart.
+  function covered(reason, count) {
+    const words = count ? plural(count, "failure") : "no failure";
+    const alike = report.waivers.filter((each) => each.reason === reason && each.waived);
+    return count && alike.length === 1 ? h("a", { href: testsAddress({ waiver: reason }) }, words) : words;
+  }
   const waiver = ({ test, reason, targets, groups, until, expired, waived }) => [
     testName(test),
-    reason,
+    prose(reason),
     dotted(targets.join(", "), groups.join(", ")) || "everywhere",
     [until ?? "no end", " ", expired && tag("expired", "bad")],
-    waived ? h("a", { href: testsAddress({ outcome: "waived" }) }, plural(waived, "failure")) : "no failure",
+    covered(reason, waived),
   ];
   return [
     kinds.length ? kinds : section("Audit", h("div.card.empty", "The audit found nothing.")),

@@ -66,13 +66,15 @@ function follow(event) {
   (link.closest("dialog nav") ? revise : go)(link.getAttribute("href"));
 }
 
-// All that is typed into one box is one step.
+// All that is typed into a box is one step, until the reader presses Enter or leaves it.
 function choose(control, value = control.type === "checkbox" ? control.checked && "1" : control.value) {
   if (afterBack) return afterBack.push(() => choose(control, value));
   const [to, typed] = [changed({ [control.name]: value }), control.type === "search" && control.name];
   if (typed && history.state?.typed === typed) revise(to);
   else go(to, { typed });
 }
+
+const endTyping = () => history.replaceState({ ...history.state, typed: false }, "");
 
 const keepers = new WeakMap();
 let saving;

@@ -5,7 +5,7 @@ const AXIS_HEIGHT = 20;
 
 const allTracks = once(() => {
   const tracks = new Map();
-  function add(result, { outcome, start = 0, ms = 0, gpus: set = 0, worker = 0, peak = 0 }) {
+  function add(result, { outcome, start = 0, ms = 0, gpus: set = 0, worker = 0, peak = 0, crowded }, again) {
     const { target } = cellOf(result);
     const uuids = report.gpuSets[set];
     if (!uuids.length && cellOf(result).gpus.length) return; // it was settled without running
@@ -14,7 +14,8 @@ const allTracks = once(() => {
       tracks.get(key).targets.add(target);
       tracks.get(key).bars.push({
         result,
-        outcome,
+        outcome: crowded ? "crowded" : outcome,
+        again,
         start,
         end: start + ms,
         ms,
@@ -32,7 +33,7 @@ const allTracks = once(() => {
       report.peak[result],
     ];
     const waived = outcomeOf(result) === "waived" && { outcome: "waived" };
-    if (tries) tries.forEach((tried) => add(result, { ...tried, ...waived }));
+    if (tries) tries.forEach((tried, at) => add(result, { ...tried, ...(RED.has(tried.outcome) && waived) }, at > 0));
     else if (start !== null)
       add(result, { outcome: outcomeOf(result), start, ms, gpus: report.gpuSet[result], worker, peak });
   }
@@ -51,8 +52,11 @@ function laidOut(track) {
   bars.sort((one, other) => one.start - other.start);
   const laneEnds = [];
   const from = bars[0].start;
-  let [to, busy] = [from, 0];
+  const gaps = [];
+  let [to, busy, last] = [from, 0, bars[0]];
   for (const bar of bars) {
+    if (bar.start > to) gaps.push({ start: to, end: bar.start, before: last, after: bar });
+    if (bar.end >= to) last = bar;
     const free = laneEnds.findIndex((end) => end <= bar.start);
     bar.lane = free < 0 ? laneEnds.length : free;
     laneEnds[bar.lane] = bar.end;
@@ -66,16 +70,42 @@ function laidOut(track) {
       [bar.end, -bar.peak],
     ]);
   steps.sort((one, other) => one[0] - other[0] || one[1] - other[1]);
-  return { ...track, from, to: Math.max(to, from + 1), busy, lanes: laneEnds.length, steps };
+  return { ...track, from, to: Math.max(to, from + 1), busy, lanes: laneEnds.length, steps, gaps };
 }
 
-function trackCard(track) {
-  const { gpu, bars, lanes, steps } = track;
+function describeGap({ start, end, before, after }) {
+  const [ended, begun] = [before, after].map((bar) => cellOf(bar.result));
+  const name = (cell) => (ended.target === begun.target ? cell.group : `${cell.target}/${cell.group}`);
+  const when =
+    (ended !== begun && `between ${name(ended)} and ${name(begun)}`) ||
+    (after.again && "before a retry") ||
+    { crashed: "after a crash", timeout: "after a timeout" }[before.outcome];
+  return `${duration(end - start)} ${when || "between tests"}`;
+}
+
+// The tracks share one stretch of time, which is counted from the start of each.
+function timeline(tracks) {
+  const longest = tracks.reduce((most, track) => Math.max(most, track.to - track.from), 0);
+  const scale = {
+    start: 0,
+    span: longest,
+    show(start, span) {
+      scale.span = Math.min(Math.max(span, 1), longest);
+      scale.start = Math.max(0, Math.min(start, longest - scale.span));
+      element.querySelectorAll("canvas").forEach((canvas) => canvas.dispatchEvent(new Event("redraw")));
+    },
+  };
+  const element = h("div", list("div", tracks, (track) => trackCard(track, scale), 16));
+  return keep(element, () => [scale.start, scale.span], (shown) => scale.show(...shown));
+}
+
+function trackCard(track, scale) {
+  const { gpu, bars, lanes, steps, gaps } = track;
   const laneHeight = Math.max(4, Math.min(22, Math.floor(220 / lanes)));
   const barsHeight = lanes * laneHeight;
   const height = barsHeight + (steps.length ? MEMORY_HEIGHT + 8 : 0) + AXIS_HEIGHT;
   const name = gpu ? modelOf(gpu) : "No GPU";
-  let [from, to, picked, drag] = [track.from, track.to, null, null];
+  let from, to, picked, drag;
 
   const readout = h("p.small.readout", { "aria-live": "polite" });
   const label = `${name}: ${plural(bars.length, "attempt")} over time. Arrow keys pick a test, and Enter opens it.`;
@@ -95,6 +125,7 @@ function trackCard(track) {
 
   function draw() {
     const width = canvas.clientWidth;
+    [from, to] = [track.from + scale.start, track.from + scale.start + scale.span];
     if (!width) return;
     [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
     const pen = canvas.getContext("2d");
@@ -110,6 +141,7 @@ function trackCard(track) {
     pen.font = `11px ${style.fontFamily}`;
     pen.textBaseline = "middle";
     drawAxis(view, track.from, height - AXIS_HEIGHT);
+    drawGaps(view, gaps, track.to, barsHeight);
     drawBars(view, bars, laneHeight);
     if (steps.length) drawMemory(view, steps, gpu?.memory_mib, barsHeight + 8);
     pen.strokeStyle = colours.ink;
@@ -125,21 +157,21 @@ function trackCard(track) {
     if (drag) pen.fillRect(drag.from, 0, drag.to - drag.from, height - AXIS_HEIGHT);
   }
 
-  function pick(bar) {
+  function pick(bar, time) {
+    const gap = !bar && gaps.find((each) => each.start <= time && time <= each.end);
+    const outcome = bar?.outcome === "crowded" ? "failed beside other tests, which does not count" : bar?.outcome;
+    const next = gap && cellOf(gap.after.result) !== cellOf(gap.before.result) && cellOf(gap.after.result);
+    readout.textContent = dotted(
+      ...(bar ? [idOf(bar.result), outcome, duration(bar.ms), bar.peak && memory(bar.peak)] : []),
+      gap && `No test ran for ${describeGap(gap)}`,
+      next?.time_words && `${next.group}: ${next.time_words}`,
+    );
     if (bar === picked) return;
     picked = bar;
-    readout.textContent = bar
-      ? dotted(idOf(bar.result), bar.outcome, duration(bar.ms), bar.peak && memory(bar.peak))
-      : "";
     draw();
   }
 
-  function show(start, span) {
-    span = Math.min(Math.max(span, 1), track.to - track.from);
-    from = Math.max(track.from, Math.min(start, track.to - span));
-    to = from + span;
-    draw();
-  }
+  const show = (start, span) => scale.show(start - track.from, span);
 
   function zoom(factor) {
     const span = (to - from) * factor;
@@ -168,7 +200,7 @@ function trackCard(track) {
   }
 
   function onpointermove(event) {
-    if (!drag) return pick(barAt(event));
+    if (!drag) return pick(barAt(event), timeAt(event.offsetX));
     drag.to = event.offsetX;
     draw();
   }
@@ -217,6 +249,24 @@ function drawAxis({ pen, colours, width, from, to, x }, origin, bottom) {
     const words = step < 1000 || time < 60_000 ? `${time / 1000}s` : duration(time);
     if (x(origin + time) + pen.measureText(words).width < width) pen.fillText(words, x(origin + time), bottom + 12);
   }
+}
+
+function drawGaps({ pen, colours, width, x }, gaps, end, height) {
+  function label(left, right, ...choices) {
+    const words = choices.find((each) => pen.measureText(each).width <= right - left - 6);
+    if (words) pen.fillText(words, (left + right - pen.measureText(words).width) / 2, height / 2);
+  }
+  pen.fillStyle = colours.quiet;
+  for (const gap of gaps) {
+    const [left, right] = [Math.max(0, x(gap.start)), Math.min(width, x(gap.end))];
+    if (right - left < 4) continue;
+    pen.globalAlpha = 0.12;
+    pen.fillRect(left, 0, right - left - 1, height - 1);
+    pen.globalAlpha = 1;
+    const time = duration(gap.end - gap.start);
+    label(left, right, describeGap(gap), `no test for ${time}`, time);
+  }
+  label(Math.max(0, x(end)), width, "no more tests");
 }
 
 function drawBars({ pen, colours, width, from, to, x }, bars, laneHeight) {

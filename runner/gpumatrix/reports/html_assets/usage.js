@@ -14,15 +14,16 @@ function timelineView() {
   const tracks = allTracks();
   if (!tracks.length) return h("div.card.empty", "No test ran.");
   const legend =
-    "Each track starts with its first test. Taller bars failed. Memory is the sum of the running tests' peaks. Drag to zoom, and click a bar to open it.";
+    "All tracks have one scale, and each starts with its first test. Taller bars failed, and no test ran where it is " +
+    "shaded. Memory is the sum of the running tests' peaks. Drag to zoom, and click a bar to open it.";
   return [
     timeSpent(),
-    section("Timeline", note(legend), list("div", tracks, trackCard, 16)),
+    section("Timeline", note(legend), timeline(tracks)),
     nearlyFull(),
     h(
       "div.pair",
       ranking("Slowest", (result) => report.ms[result], duration),
-      ranking("Hungriest", ownPeakOf, memory),
+      ranking("Hungriest, by peak GPU memory", ownPeakOf, memory),
     ),
   ];
 }

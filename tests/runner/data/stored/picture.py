@@ -9,9 +9,9 @@ sys.path.insert(0, str(HERE.parents[1]))
 
 from nights import two_nights  # noqa: E402
 
-from support.browser import chromium  # noqa: E402
+from support.browser import launched  # noqa: E402
 
-with tempfile.TemporaryDirectory() as folder, chromium() as browser:
+with tempfile.TemporaryDirectory() as folder, launched("chromium") as browser:
     _, run = two_nights(Path(folder))
     page = browser.new_page(viewport={"width": 1100, "height": 800}, color_scheme="light")
     page.goto((run.out / "report.html").as_uri())
