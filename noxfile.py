@@ -29,11 +29,18 @@ BENCHMARK_NEEDS = {
 }
 
 
+def install(session, *arguments):
+    """With uv, in a fifth of pip's time. nox's own uv backend would set variables that reach the tests' uv."""
+    uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", session.virtualenv.location]
+    session.run_install(*uv, *arguments, external=True)
+
+
 @nox.session(default=False, reuse_venv=True)
 def selftest(session):
     """Test the runner itself. Arguments after -- go to pytest."""
-    session.install("--quiet", "--editable", ".[test]")
+    install(session, "--compile-bytecode", "--editable", ".[test]")
     workers = min(8, 2 * (os.cpu_count() or 1))  # the tests spend much of their time waiting
+    session.env["PYTHONDONTWRITEBYTECODE"] = None  # or every process rewrites the plugins' assertions again
     session.run("pytest", "-rfEs", "--no-fold-skipped", f"-n{workers}", "--dist=worksteal", *session.posargs)
 
 
@@ -59,7 +66,7 @@ def parity(session):
 @nox.session(default=False, reuse_venv=True)
 def lint(session):
     """Check style, types and the direction of imports."""
-    session.install("--quiet", "--editable", ".[lint]")
+    install(session, "--editable", ".[lint]")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")

@@ -3,11 +3,12 @@ import contextlib
 import os
 import re
 import signal
+from importlib.util import find_spec
 
 import pytest
 
-import gpumatrix
 from support.engine import require_engine
+from support.marks import slow
 from support.project import Project
 from support.services import apptainer_env, use_podman
 
@@ -31,9 +32,19 @@ def pytest_configure():
 
 
 def pytest_sessionstart(session):
-    """Under PYTHONDONTWRITEBYTECODE, each of the hundreds of runs would compile the package anew."""
+    """The runs write no bytecode, so each of them would compile these anew."""
     if not hasattr(session.config, "workerinput"):
-        compileall.compile_dir(gpumatrix.__path__[0], quiet=2)
+        for package in filter(None, map(find_spec, ("gpumatrix", "pip"))):
+            compileall.compile_dir(os.path.dirname(package.origin), quiet=2)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compiled_pip(tmp_path_factory):
+    """New environments link to one compiled pip. A copy of their own would be compiled each time that it starts."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VIRTUALENV_OVERRIDE_APP_DATA", str(tmp_path_factory.mktemp("virtualenv")))
+        patch.setenv("VIRTUALENV_SYMLINK_APP_DATA", "1")
+        yield
 
 
 @pytest.fixture
@@ -80,7 +91,7 @@ def anywhere(request):
     return project_in(request.param, request)
 
 
-@pytest.fixture(params=["process", "docker", pytest.param("apptainer", marks=pytest.mark.slow)])
+@pytest.fixture(params=["process", "docker", slow("apptainer")])
 def in_each_runtime(request):
     """Its matrix names the runtime."""
     project = project_in(request.param, request)

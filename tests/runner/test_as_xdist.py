@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from support.marks import slow
 from support.plugins import in_two_shards, take_trace, use_plugins
 
 # Each test waits for the other, so that they are in two workers.
@@ -151,7 +152,7 @@ def test_the_files_that_plugins_write_hold_every_test(project, gpus, group):
     assert [(timing["name"], timing["stats"]["rounds"]) for timing in timings] == [(f"test_{n}", 2) for n in "abc"]
 
 
-@pytest.mark.parametrize(("limit", "code"), [(4, 1), (5, 0)])
+@pytest.mark.parametrize(("limit", "code"), [(4, 1), slow(5, 0)])
 def test_warnings_are_added_up_over_workers_and_shards(project, limit, code):
     project.matrix(workers=2, args=f"--max-warnings {limit}")
     project.suite("""

@@ -340,6 +340,7 @@ def test_numba_calls_an_edited_helper(project):
     assert found(project) == ["101"]
 
 
+@pytest.mark.slow
 def test_an_untracked_file_that_the_build_reads_installs_the_project_again(project):
     project.matrix({"image": {"install": {"options": "--no-build-isolation"}}})
     project.write("pyproject.toml", '[build-system]\nrequires = []\nbuild-backend = "hatchling.build"\n' + PACKAGING)

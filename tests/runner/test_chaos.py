@@ -5,6 +5,7 @@ import random
 
 import pytest
 
+from support.marks import slow
 from support.project import wait_for
 
 HEALTHY = [
@@ -61,7 +62,7 @@ def run_shard(project, rng, shard, out):
     return project.run(*arguments, out=out)
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAOS_SEEDS", "6"))))
+@pytest.mark.parametrize("seed", [0, 1, *(slow(seed) for seed in range(2, int(os.environ.get("CHAOS_SEEDS", "6"))))])
 def test_every_test_gets_its_one_right_result(project, seed):
     rng = random.Random(seed)
     project.with_gpus(*["H100"] * rng.randint(1, 2))

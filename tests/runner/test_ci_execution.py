@@ -6,6 +6,7 @@ from support.ci.buildkite import Buildkite, DynamicBuildkite
 from support.ci.github import Github
 from support.ci.gitlab import Gitlab
 from support.ci.site import commit_all, git
+from support.marks import slow
 
 KERNELS = [("kernels", case, runner, "-") for case in range(4) for runner in ("h100", "l4")]
 PAIR, SLOW = ("pair", 0, "h100x2", "sesame"), ("slow", 0, "l4", "-")
@@ -66,7 +67,7 @@ def test_only_the_default_branch_renews_the_cache_and_the_night_starts_afresh(si
     assert site.compiled() == [] and "cache: restored 5 entries" in morning.log and "restored 10" not in morning.log
 
 
-@on(Github, Gitlab, DynamicBuildkite)
+@on(Github, slow(Gitlab), DynamicBuildkite)
 def test_a_change_that_touches_no_group_is_green(site):
     site.propose("src/kernels/notes.md")
     request = site.run("pull_request")
@@ -74,7 +75,7 @@ def test_a_change_that_touches_no_group_is_green(site):
     assert (site.executed(), set(request.statuses.values())) == ([], {"deselected"})
 
 
-@on(Github, Gitlab, Buildkite)
+@on(Github, slow(Gitlab), slow(Buildkite))
 def test_a_lost_job_fails_the_last_one(site):
     site.propose("src/kernels/add.cu")
     request = site.run("pull_request", lose=("l4", 2))

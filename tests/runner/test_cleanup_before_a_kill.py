@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from support.marks import SLOW_IN_DOCKER
 from support.project import wait_for
 
 LOCKING = """
@@ -22,6 +23,7 @@ def locks(project):
     return sorted(path.name for path in project.root.glob("*.lock"))
 
 
+@SLOW_IN_DOCKER
 def test_a_test_that_times_out_unwinds_with_its_fixtures_and_children(anywhere):
     anywhere.matrix(timeout=3)
     anywhere.write("locking.py", LOCKING)

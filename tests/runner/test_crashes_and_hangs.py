@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from support.marks import SLOW_IN_DOCKER, slow
+
 HEALTHY = {"test_before": "passed", "test_after": "passed"}
 
 
@@ -29,13 +31,23 @@ def test_a_crash_names_its_signal_stack_and_output(anywhere):
     assert re.search(r'test_suite.py", line \d+ in test_segfault.*last words', run.log("test_segfault"), re.DOTALL)
 
 
-@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize(
+    ("either_way", "workers"),
+    [
+        ("forked after collection", 3),
+        slow("forked after collection", 1),
+        slow("collecting in each worker", 3),
+        ("collecting in each worker", 1),
+    ],
+    indirect=["either_way"],
+)
 def test_twenty_crashes_in_forty_tests_give_forty_results(either_way, workers):
     either_way.suite('@pytest.mark.parametrize("n", range(40))\ndef test_n(n): n % 2 and ctypes.string_at(0)')
     run = either_way.run("--workers", workers)
     assert run.outcomes == {f"test_n[{n}]": "crashed" if n % 2 else "passed" for n in range(40)}
 
 
+@SLOW_IN_DOCKER
 def test_a_file_that_cannot_be_imported_costs_that_file(anywhere):
     anywhere.matrix(collect_timeout=10, workers=2)
     anywhere.write("conftest.py", "def pytest_sessionfinish(): pass\n")
@@ -53,6 +65,7 @@ def test_a_file_that_cannot_be_imported_costs_that_file(anywhere):
     assert "not_installed" in run.results["tests/test_raise.py"]["message"]
 
 
+@SLOW_IN_DOCKER
 def test_a_broken_conftest_fails_the_cell_once(anywhere):
     anywhere.write("tests/conftest.py", "open('imports', 'a').write('x\\n')\nraise ValueError('bad conftest')")
     anywhere.between_healthy_tests("")
@@ -69,6 +82,7 @@ def test_pytests_own_complaint_is_shown(project, group, said):
     assert (run.code, said in run.cell["detail"], said in run.output) == (1, True, True)
 
 
+@SLOW_IN_DOCKER
 def test_a_hang_in_c_that_ignores_signals_times_out_with_a_stack(anywhere):
     anywhere.between_healthy_tests("""
         @pytest.mark.timeout(0.5)
@@ -126,6 +140,7 @@ def test_a_process_is_there_until_its_last_thread_ends(project):
     assert (run.code, list(run.findings("leak"))) == (0, ["tests/test_suite.py::test_leaks"])
 
 
+@SLOW_IN_DOCKER
 def test_a_process_with_an_owner_is_no_leak(anywhere):
     anywhere.suite("""
         import multiprocessing
@@ -167,6 +182,7 @@ def test_a_test_cannot_disturb_the_agents_streams(anywhere):
     assert (run.code, set(run.outcomes.values()), len(run.outcomes)) == (0, {"passed"}, 7), run
 
 
+@SLOW_IN_DOCKER
 def test_a_flood_of_output_keeps_its_head_and_tail(anywhere):
     anywhere.between_healthy_tests("""
         def test_flood():
@@ -185,7 +201,9 @@ def test_a_flood_of_output_keeps_its_head_and_tail(anywhere):
     assert "\x1b" not in run.output
 
 
-@pytest.mark.parametrize("group", [{"workers": 3}, {"isolate": "test"}, {"workers": 2, "isolate": "test"}], ids=str)
+@pytest.mark.parametrize(
+    "group", [slow({"workers": 3}), slow({"isolate": "test"}), {"workers": 2, "isolate": "test"}], ids=str
+)
 @pytest.mark.parametrize(
     "folder",
     [

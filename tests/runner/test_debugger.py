@@ -7,6 +7,7 @@ from subprocess import PIPE
 
 import pytest
 
+from support.marks import SLOW_IN_DOCKER
 from support.project import wait_for
 from support.terminal import Terminal
 
@@ -74,7 +75,7 @@ def test_pdb_is_a_real_prompt_in_the_cell(anywhere):
     assert project.processes() == {}
 
 
-@pytest.mark.parametrize("anywhere", ["process", pytest.param("docker", marks=pytest.mark.slow)], indirect=True)
+@SLOW_IN_DOCKER
 def test_breakpoints_take_turns_while_time_stands_still(anywhere):
     project = anywhere
     project.matrix(workers=2, timeout="4s")

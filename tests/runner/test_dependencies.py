@@ -21,6 +21,7 @@ from gpumatrix.images.recipe import make_recipe
 from gpumatrix.images.torch_index import MIRROR_ARGUMENT, torch_index
 from gpumatrix.matrix.image import ImageSpec
 from gpumatrix.matrix.load import load_matrix
+from support.marks import SLOW_IN_DOCKER
 from support.services import local_registry
 
 # A build backend that needs no download. It takes the dependencies from a file, as vLLM's setup.py does.
@@ -101,7 +102,7 @@ def seen(project, *arguments):
     return set(project.lines("seen"))
 
 
-@pytest.mark.parametrize("anywhere", ["process", pytest.param("docker", marks=pytest.mark.slow)], indirect=True)
+@SLOW_IN_DOCKER
 def test_several_packages_get_their_dependencies_once_and_none_of_ours(anywhere, index):
     for name in ("gm_heavy", "gm_extra"):
         index.release(name, "1.0")

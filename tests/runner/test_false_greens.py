@@ -2,9 +2,12 @@
 
 import pytest
 
+from support.marks import SLOW_IN_DOCKER, slow
+
 HEALTHY = {"test_before": "passed", "test_after": "passed"}
 
 
+@SLOW_IN_DOCKER
 def test_a_test_that_ends_the_process_or_the_session_is_red(anywhere):
     anywhere.between_healthy_tests("""
         def test_os_exit(): os._exit(0)
@@ -34,7 +37,16 @@ def test_an_exit_handler_cannot_hide_a_failure(either_way):
 @pytest.mark.parametrize(
     ("handler", "reason"), [("ctypes.string_at, 0", "SIGSEGV"), ("time.sleep, 1000", "hung"), ("os._exit, 7", "code 7")]
 )
-@pytest.mark.parametrize("registered", ["on import", "in a test"])
+@pytest.mark.parametrize(
+    ("either_way", "registered"),
+    [
+        ("forked after collection", "on import"),
+        slow("forked after collection", "in a test"),
+        slow("collecting in each worker", "on import"),
+        ("collecting in each worker", "in a test"),
+    ],
+    indirect=["either_way"],
+)
 def test_trouble_at_exit_fails_the_cell(either_way, handler, reason, registered):
     either_way.matrix(timeout=5)
     line = f"import atexit; atexit.register({handler})"
@@ -116,6 +128,7 @@ def test_every_phase_and_subtest_counts(project):
     assert run.results["test_teardown"]["message"] == "in teardown: ValueError: late"
 
 
+@SLOW_IN_DOCKER
 def test_a_skip_in_a_forked_child_does_not_count_as_a_run(anywhere):
     anywhere.between_healthy_tests("""
         def forked(test):
@@ -137,6 +150,7 @@ def test_a_skip_in_a_forked_child_does_not_count_as_a_run(anywhere):
     assert (run.code, anywhere.run("--strict").code) == (0, 3)
 
 
+@SLOW_IN_DOCKER
 def test_a_forked_child_does_not_run_the_rest_of_the_suite(anywhere):
     anywhere.suite("""
         @pytest.mark.parametrize("how", ["return", "raise", "exit"])

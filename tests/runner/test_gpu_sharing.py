@@ -5,6 +5,8 @@ import os
 
 import pytest
 
+from support.marks import SLOW_IN_DOCKER
+
 needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="`auto` gives each worker a core")
 
 MEETING = """
@@ -94,6 +96,7 @@ def test_groups_on_one_gpu_run_at_once_but_leave_an_exclusive_test_alone(project
 
 
 @pytest.mark.parametrize("when", ["on import", "in the test"])
+@SLOW_IN_DOCKER
 def test_workers_have_their_own_names_and_ports_and_one_folder_for_locks(anywhere, when):
     anywhere.matrix(workers=3, timeout=60)
     read = "os.environ['PYTEST_XDIST_WORKER'], os.environ['MASTER_PORT'], os.environ['GPUMATRIX_PORT']"

@@ -5,9 +5,12 @@ import xml.etree.ElementTree as ElementTree
 
 import pytest
 
+from support.marks import SLOW_IN_DOCKER
+
 SECRET = "hf_s3cr3t/Value-0123456789abcdefghijklmnopqrstuvwxyz"
 
 
+@SLOW_IN_DOCKER
 def test_setup_runs_once_and_its_exports_and_servers_reach_the_tests(anywhere):
     setup = ["echo ran >> ../setups", "export FROM_SETUP=$LITERAL", "sleep 1000 & export SERVER=$!", "cd /"]
     anywhere.matrix(setup=setup, env={"LITERAL": "$HOME"}, workdir="tests", workers=2, isolate="test")
@@ -22,6 +25,7 @@ def test_setup_runs_once_and_its_exports_and_servers_reach_the_tests(anywhere):
     assert run.results["test_n[0]"]["test"] == "tests/test_suite.py::test_n[0]"
 
 
+@SLOW_IN_DOCKER
 def test_a_failed_setup_fails_the_cell(anywhere):
     anywhere.matrix(setup=["echo no such wheel; false | true", "touch later"])
     anywhere.suite("def test_ok(): pass")
@@ -51,6 +55,7 @@ def test_entries_run_one_test_under_two_settings(project):
     assert [(r["entry"], r["outcome"]) for r in again.report["results"]] == [("mode b", "failed")]
 
 
+@SLOW_IN_DOCKER
 def test_commands_keep_their_state_and_go_on_after_a_failure(anywhere):
     check = 'test "$A $(basename "$PWD")" = "1 tests"'
     commands = ["export A=1; B=2; cd tests", "test $B = 2", "false | true", check, "exit 4", check, "sleep 1000", check]
@@ -118,6 +123,7 @@ def test_a_users_own_junit_file_holds_every_workers_tests(project):
     assert (first, second) == tuple({"<speed>": n, "key": "***", "run": first["run"]} for n in "01")
 
 
+@SLOW_IN_DOCKER
 def test_shell_opens_where_the_tests_run(anywhere):
     anywhere.matrix(setup="export B=2", env={"A": "1"}, workdir="tests")
     anywhere.suite("")

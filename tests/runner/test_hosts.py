@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 from support.hosts import Hosts, script
+from support.marks import SLOW_IN_DOCKER
 from support.project import wait_for
 from support.services import require_service
 from support.terminal import Terminal, Watch
@@ -21,9 +22,6 @@ LAPTOP = "without_linux"
 SECRET = "a-token-for-nobody"
 TARGETS = {name: {"gpu": name} for name in ("ada", "hopper", "blackwell")}
 HOPPER = {"targets": {"hopper": {"gpu": "hopper"}}}
-ALSO_IN_DOCKER = pytest.mark.parametrize(
-    "anywhere", ["process", pytest.param("docker", marks=pytest.mark.slow)], indirect=True
-)
 # Tests leave their marks in a folder that both sides can see.
 GATES = """
     def note(name):
@@ -266,6 +264,7 @@ def test_hosts_of_one_kind_share_a_cell_and_one_takes_over_from_the_other(projec
     assert project.merge("out", "--all").code == 0
 
 
+@SLOW_IN_DOCKER
 def test_a_silently_dead_link_is_noticed_at_both_ends_and_loses_no_result(anywhere, hosts):
     project, box, gates = anywhere, hosts.add("gpu1", "H100"), gated(anywhere, hosts)
     project.env["GPUMATRIX_LINK_TIMEOUT"] = "4"
@@ -439,7 +438,7 @@ def test_gpus_doctor_and_shell_answer_from_the_host(project, hosts):
     wait_for(lambda: not is_leased(box))
 
 
-@ALSO_IN_DOCKER
+@SLOW_IN_DOCKER
 def test_pdb_gives_a_prompt_on_the_host(anywhere, hosts):
     project, _ = anywhere, hosts.add("gpu1", "H100")
     gates = gated(project, hosts)
@@ -458,7 +457,7 @@ def test_pdb_gives_a_prompt_on_the_host(anywhere, hosts):
     assert (done.code, done.outcomes["test_a"]) == (130, "failed"), done
 
 
-@ALSO_IN_DOCKER
+@SLOW_IN_DOCKER
 def test_a_watch_keeps_its_link_and_containers_and_outlives_a_cut(anywhere, hosts):
     project, box = anywhere, hosts.add("gpu1", "H100")
     gates = gated(project, hosts, setup='echo >> "$GATES/setups"')

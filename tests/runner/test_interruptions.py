@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from gpumatrix.images.engine import connect
+from support.marks import SLOW_IN_DOCKER
 from support.project import wait_for
 
 BLOCKS_ONCE = """
@@ -57,6 +58,7 @@ def test_a_test_that_gets_sigterm_just_before_the_run_has_not_crashed(project):
     assert (run.code, run.outcomes) == (130, {"test_a": "missing"})
 
 
+@SLOW_IN_DOCKER
 def test_ctrl_c_through_nox_waits_for_the_reports(anywhere):
     anywhere.write("noxfile.py", "import gpumatrix.nox\ngpumatrix.nox.sessions()\n")
     process = blocked_run(anywhere, "--", "--out", "out", program="nox", start_new_session=True)
@@ -102,6 +104,7 @@ def test_a_removed_container_is_replaced(in_docker):
     assert sorted(in_docker.lines("ran")) == ["0", "1", "2", "2", "3"]
 
 
+@pytest.mark.slow
 def test_when_the_engine_goes_the_finished_results_are_kept(in_docker):
     if os.geteuid():
         pytest.skip("no Docker engine to spare: starting a second one needs root")

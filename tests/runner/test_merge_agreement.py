@@ -7,6 +7,7 @@ import sysconfig
 import pytest
 
 from support.ci.site import commit_all
+from support.marks import SLOW_IN_DOCKER, slow
 from support.project import wait_for
 
 TWO = "def test_a(): pass\n@pytest.mark.slow\ndef test_b(): pass"
@@ -31,11 +32,11 @@ def refused(project, *arguments):
     "narrowing",
     [
         "-- -k test_a",
-        "-- -m slow",
-        "--test tests/test_suite.py::test_a",
-        "-- --deselect tests/test_suite.py::test_b",
-        "-- --ignore tests/test_suite.py",
         "--entry rest",
+        slow("-- -m slow"),
+        slow("--test tests/test_suite.py::test_a"),
+        slow("-- --deselect tests/test_suite.py::test_b"),
+        "-- --ignore tests/test_suite.py",
     ],
 )
 def test_all_needs_every_test(project, narrowing):
@@ -93,8 +94,7 @@ def test_an_optional_group_that_could_not_run_does_not_defer_the_threshold(proje
 
 
 @pytest.mark.parametrize("in_git", [True, False])
-@pytest.mark.parametrize("name", ["lib.py", "data/golden.json", ".env", "tests/dist/cases.txt"])
-def test_an_edit_anywhere_in_the_checkout_is_seen(project, in_git, name):
+def test_an_edit_anywhere_in_the_checkout_is_seen(project, in_git):
     project.matrix(tests="../tests", workdir="..")
     project.write("ci/matrix.yaml", (project.root / "matrix.yaml").read_text())
     (project.root / "matrix.yaml").unlink()
@@ -102,13 +102,20 @@ def test_an_edit_anywhere_in_the_checkout_is_seen(project, in_git, name):
     project.write("lib.py", "x = 1")
     if in_git:
         commit_all(project.root)
-    project.write(name, "x = 2")
+    names = ["data/golden.json", ".env", "tests/dist/cases.txt", "lib.py"]
+    for name in names:
+        project.write(name, "x = 2")
     assert project.run("--matrix", "ci", "--shard", "1/2", out="runs/1").code == 0
-    project.write(name, "x = 3")
-    assert f"({name};" in refused(project, "--matrix", "ci")
+    for name in names[:-1]:
+        project.write(name, "x = 3")
+        resumed = project.run("--matrix", "ci", "--shard", "1/2", "--resume", out="runs/1")
+        assert (resumed.code, f"({name}" in said(resumed)) == (2, True), resumed
+        project.write(name, "x = 2")
+    project.write("lib.py", "x = 3")
+    assert "(lib.py;" in refused(project, "--matrix", "ci")
 
 
-@pytest.mark.parametrize("change", ["edit", "untracked", "commit"])
+@pytest.mark.parametrize("change", ["edit", slow("untracked"), slow("commit")])
 def test_a_change_in_a_submodule_is_seen(project, change):
     project.suite(TWO)
     project.write("vendor/kernel.cu", "one")
@@ -146,6 +153,7 @@ def test_cells_must_be_of_one_source_but_may_have_their_own_arguments(project):
 
 
 @pytest.mark.parametrize("in_git", [True, False])
+@SLOW_IN_DOCKER
 def test_what_tests_and_ci_write_is_no_change(anywhere, in_git):
     anywhere.suite("""
         @pytest.mark.parametrize("n", range(4))

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from support.marks import SLOW_IN_DOCKER
 from support.plugins import take_trace, use_plugins
 
 NOTING = """
@@ -24,6 +25,7 @@ def test_history_never_changes_the_order_and_so_no_result(project):
     assert (take_trace(project), run.outcomes["test_new"]) == (["test_fills", "test_red", "test_new"], "failed")
 
 
+@SLOW_IN_DOCKER
 def test_the_process_is_the_one_that_imported_and_may_make_its_own_group(anywhere):
     anywhere.suite("""
         importer, forks = os.getpid(), []

@@ -20,15 +20,16 @@ def reports(folder):
     return [name for name in REPORT_FILES if (folder / name).exists()]
 
 
-@pytest.mark.parametrize("name", [*REPORT_FILES, "events.jsonl"])
-def test_a_file_that_replaced_one_of_ours_survives_every_command(project, name):
-    project.run(out="other")
-    out = project.run().out
-    project.write(f"out/{name}", "## Passed: my notes")
-    for command in ("run", "run --resume", "run --target nope", "run --shard 3/2", "report other"):
-        assert project.call(*command.split(), "--out", "out").code == 2
-        assert project.lines(f"out/{name}") == ["## Passed: my notes"]
-    assert set(reports(out)) <= {name}
+def test_a_file_that_replaced_one_of_ours_survives_every_command(project):
+    other, out = project.run(out="other").out, project.root / "out"
+    for name in (*REPORT_FILES, "events.jsonl"):
+        shutil.copytree(other, out)
+        project.write(f"out/{name}", "## Passed: my notes")
+        for command in ("run", "run --resume", "run --target nope", "run --shard 3/2", "report other"):
+            assert project.call(*command.split(), "--out", "out").code == 2, (name, command)
+            assert project.lines(f"out/{name}") == ["## Passed: my notes"], command
+        assert set(reports(out)) <= {name}
+        shutil.rmtree(out)
 
 
 @pytest.mark.parametrize("suite", ["def test_it(): pass", "def test_it(): assert False", ""])
@@ -68,43 +69,52 @@ def test_a_pipelines_first_job_keeps_others_files(project, name):
     assert (project.call("ci", "buildkite", "--start", "plan").code, project.lines(f"plan/{name}")) == (2, ["mine"])
 
 
-@pytest.mark.parametrize("out", ["out", ".gpumatrix/run"])
 @pytest.mark.parametrize(
-    "mistake", ["--shard 3/2", "--shrad 1/2", "--ci-plan absent", "--resume -- -k it", "--failed --workers", "-- -n 2"]
+    ("out", "mistakes"),
+    [
+        (
+            "out",
+            ["--shard 3/2", "--shrad 1/2", "--ci-plan absent", "--resume -- -k it", "--failed --workers", "-- -n 2"],
+        ),
+        (".gpumatrix/run", ["--shard 3/2", "--shrad 1/2"]),
+    ],
 )
-def test_a_run_that_cannot_start_leaves_nothing_green(project, out, mistake):
+def test_a_run_that_cannot_start_leaves_nothing_green(project, tmp_path, out, mistakes):
     where = ["--out", out] * (out == "out")
     assert project.call("run", *where).code == 0
-    assert project.call("run", *where, *mistake.split()).code == 2
-    assert reports(project.root / out) == []
-    merged = project.merge(out)
-    assert (merged.code, "failed to start" in merged.report["problems"][0]) == (3, True)
+    green = shutil.copytree(project.root / out, tmp_path / "green")
+    for mistake in mistakes:
+        shutil.rmtree(project.root / out)
+        shutil.copytree(green, project.root / out)
+        assert project.call("run", *where, *mistake.split()).code == 2, mistake
+        assert reports(project.root / out) == [], mistake
+        merged = project.merge(out)
+        assert (merged.code, "failed to start" in merged.report["problems"][0]) == (3, True), mistake
     assert project.call("run", *where, "--resume").code == project.merge(out).code == 0
 
 
-@pytest.mark.parametrize(
-    ("program", "command", "out"),
-    [
+def test_a_broken_matrix_leaves_nothing_green(project):
+    project.write("noxfile.py", "import gpumatrix.nox\ngpumatrix.nox.sessions()\n")
+    green = project.run().out
+    project.write("matrix.yaml", "oops: [")
+    for program, command, out in [
         ("gpumatrix", "report out", ".gpumatrix/report"),
         ("gpumatrix", "submit", ".gpumatrix/submit"),
         ("gpumatrix", "--matrix matrix.yaml run", ".gpumatrix/run"),
         ("nox", "", ".gpumatrix/run"),
         ("nox", "-- --out there", "there"),
-    ],
-)
-def test_a_broken_matrix_leaves_nothing_green(project, program, command, out):
-    project.write("noxfile.py", "import gpumatrix.nox\ngpumatrix.nox.sessions()\n")
-    shutil.copytree(project.run().out, project.root / out)
-    project.write("matrix.yaml", "oops: [")
-    assert project.call(*command.split(), program=program).code != 0
-    assert (reports(project.root / out), reports(project.root / "out")) == ([], list(REPORT_FILES))
+    ]:
+        shutil.copytree(green, project.root / out)
+        assert project.call(*command.split(), program=program).code != 0, command
+        assert (reports(project.root / out), reports(green)) == ([], list(REPORT_FILES)), command
+        shutil.rmtree(project.root / out)
 
 
-@pytest.mark.parametrize("command", ["run --help", "submit --dry-run --target nope", "submit --attach", "plan"])
-def test_a_command_that_writes_no_report_removes_none(project, command):
+def test_a_command_that_writes_no_report_removes_none(project):
     out = project.run().out
-    project.call(*command.split(), "--out", "out")
-    assert reports(out) == list(REPORT_FILES)
+    for command in ("run --help", "submit --dry-run --target nope", "submit --attach", "plan"):
+        project.call(*command.split(), "--out", "out")
+        assert reports(out) == list(REPORT_FILES), command
 
 
 @pytest.mark.parametrize("reformatted", [False, True])

@@ -9,6 +9,7 @@ from collections import Counter
 
 import pytest
 
+from support.marks import slow
 from support.plugins import take_trace
 from support.project import wait_for
 from support.random_suites import SHARED_TEARDOWN, random_suite
@@ -67,15 +68,13 @@ def under_gpumatrix(project):
 
 
 @pytest.fixture
-def project(project, tmp_path_factory):
-    # An interpreter that may not write bytecode can spend most of each run compiling pytest.
-    project.env.pop("PYTHONDONTWRITEBYTECODE", None)
-    project.env["PYTHONPYCACHEPREFIX"] = str(tmp_path_factory.getbasetemp() / "bytecode")
+def project(project):
+    del project.env["PYTHONDONTWRITEBYTECODE"]  # each suite is imported many times
     project.write("pytest.ini", "[pytest]\naddopts = --continue-on-collection-errors\n")
     return project
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", [0, 1, 2, *map(slow, range(3, SEEDS))])
 def test_one_worker_gives_pytests_outcomes_exit_code_order_and_fixtures(project, seed):
     suite = random_suite(seed, any_order=False)
     leave_history(project, suite.earlier)

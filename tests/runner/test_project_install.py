@@ -15,6 +15,7 @@ from gpumatrix.images.recipe import make_recipe
 from gpumatrix.matrix.image import ImageSpec, Install
 from gpumatrix.runtimes.docker import DockerRuntime
 from support.containers import HOPPER, matrix_in, write
+from support.marks import slow
 from support.terminal import Watch
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cuda-extension"
@@ -78,7 +79,7 @@ def passes(project, *arguments):
 
 @pytest.mark.parametrize(
     ("anywhere", "package"),
-    [("docker", "demo"), pytest.param("process", "demo", marks=pytest.mark.slow), ("process", "src/demo")],
+    [("docker", "demo"), slow("process", "demo"), slow("process", "src/demo")],
     indirect=["anywhere"],
 )
 def test_edits_are_live_and_the_build_is_the_targets(anywhere, package):

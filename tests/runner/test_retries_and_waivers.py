@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from support.marks import SLOW_IN_DOCKER
+
 NETWORK = "raise OSError('socket.gaierror: [Errno -3] Temporary failure in name resolution')"
 
 
@@ -96,6 +98,7 @@ def test_never_ran_blocks_only_once_every_target_has_run(project):
     assert project.run("--strict").code == 3
 
 
+@SLOW_IN_DOCKER
 def test_a_repro_command_runs_just_its_test(anywhere):
     anywhere.suite("""
         ids = ["a b", "it's", '"$(touch owned)"', "x::y[0]", "-k", "é\\n", "a", "a]b"]

@@ -39,15 +39,19 @@ def test_a_repro_command_clears_only_its_own_test_and_the_other_logs_stay(projec
     assert not (first.out / "gpumatrix-logs").exists()
 
 
-@pytest.mark.parametrize(
-    "between",
-    ["--group other", "-- -k healthy", "--failed -- -k zzz", "--failed -- -x", "--shard 2/3", "--target nope"],
-)
-def test_no_narrower_run_makes_it_forget(project, between):
+def test_no_narrower_run_makes_it_forget(project):
     project.matrix({"groups": {"unit": {"tests": "tests"}, "other": {"commands": ["true"]}}})
     project.suite(FOUR)
     project.run()
-    project.run(*between.split())
+    for each in (
+        "--group other",
+        "-- -k healthy",
+        "--failed -- -k zzz",
+        "--failed -- -x",
+        "--shard 2/3",
+        "--target x",
+    ):
+        project.run(*each.split())
     assert project.run("--failed").outcomes == cases("failed", "abcd")
 
 
@@ -149,6 +153,7 @@ def test_a_shards_failures_are_not_split_again(project):
         assert project.run("--shard", "1/2", "--failed").outcomes == red
 
 
+@pytest.mark.slow
 def test_very_many_failures_run_and_nothing_else(project):
     project.suite("def test_ok(): pass\n" + "".join(f"def test_{n}(): assert False\n" for n in range(210)))
     project.run("--", "--tb=no")

@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from gpumatrix.agent.sanitizer import log, tool
 from support.fleet import SOURCES
+from support.marks import slow
 from support.project import wait_for
 from support.services import apptainer_env
 
@@ -142,7 +143,7 @@ def test_containers_that_share_a_network_but_no_process_ids_take_turns(in_docker
 
 
 @pytest.mark.usefixtures("queue_to_itself")
-@pytest.mark.parametrize(("runtime", "network", "numberings"), [("docker", "none", 2), ("apptainer", "host", 1)])
+@pytest.mark.parametrize(("runtime", "network", "numberings"), [("docker", "none", 2), slow("apptainer", "host", 1)])
 def test_containers_whose_tools_cannot_meet_run_together(in_docker, tmp_path_factory, runtime, network, numberings):
     if runtime == "apptainer":
         in_docker.env |= apptainer_env(in_docker.env["PATH"], tmp_path_factory)
@@ -157,7 +158,7 @@ def test_containers_whose_tools_cannot_meet_run_together(in_docker, tmp_path_fac
 
 @pytest.mark.parametrize(
     ("arguments", "kernel", "code"),
-    [("--kernel-name kns=mylib", "mylib_fill", 0), ("--kernel-name kns=mylbi", "mylib_fill", 3), ("", None, 3)],
+    [("--kernel-name kns=mylib", "mylib_fill", 0), ("--kernel-name kns=mylbi", "mylib_fill", 3), slow("", None, 3)],
 )
 def test_a_group_in_which_no_kernel_is_checked_is_not_green(checked, arguments, kernel, code):
     checked.matrix(sanitizer="memcheck", sanitizer_args=arguments)

@@ -6,6 +6,8 @@ from collections import Counter
 
 import pytest
 
+from support.marks import slow
+
 COUNTED = """
     @pytest.mark.parametrize("n", range(9))
     def test_n(n):
@@ -25,6 +27,7 @@ def test_every_case_runs_in_exactly_one_shard(project):
     assert (merged.code, merged.cell["counts"], merged.results["test_n[0]"]["attempts"]) == (0, {"passed": 9}, 1)
 
 
+@pytest.mark.parametrize("either_way", [slow("forked after collection"), "collecting in each worker"], indirect=True)
 def test_unstable_parameters_run_exactly_once_by_value(either_way):
     either_way.matrix(workers=2)
     either_way.suite("""
@@ -73,7 +76,7 @@ def test_an_absent_or_cut_shard_makes_the_merge_incomplete(project):
     assert (cut.code, cut.cell["counts"]) == (3, {"passed": 8, "missing": 1})
 
 
-@pytest.mark.parametrize("change", ["commit", "source", "plan", "collection"])
+@pytest.mark.parametrize("change", ["commit", slow("source"), "plan", "collection"])
 def test_shards_that_disagree_make_the_merge_incomplete(project, change):
     project.suite(COUNTED + "    if os.environ.get('MORE'): test_more = lambda: None\n")
     project.commit()

@@ -4,6 +4,8 @@ import subprocess
 
 import yaml
 
+from support.marks import SLOW_IN_DOCKER
+
 FAILING = {
     "plain": ("true\nfalse\ntouch went-on", "code 1 at line 2 (false)"),
     "one line": ("false; touch went-on", "code 1"),
@@ -16,6 +18,7 @@ FAILING = {
 }
 
 
+@SLOW_IN_DOCKER
 def test_a_command_stops_at_its_first_failing_line_and_its_shell_lives_on(anywhere):
     first = "KEPT=1; fails() { (exit 3); touch went-on; }; sleep 1000 &"
     last = 'test "$KEPT" && declare -F fails && kill %1'

@@ -9,6 +9,7 @@ import yaml
 
 from gpumatrix.runtimes.standby import _may_outdate
 from support.containers import write_wheel
+from support.marks import SLOW_IN_DOCKER
 from support.project import wait_for
 from support.terminal import Watch
 
@@ -34,6 +35,7 @@ def once_loaded(watch):
     return len(watch.project.lines("imports.log"))
 
 
+@SLOW_IN_DOCKER
 def test_the_daily_loop(anywhere):
     project = anywhere
     with_library(project)

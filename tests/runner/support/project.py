@@ -90,6 +90,7 @@ class Project:
         self.env = {
             **inherited,
             "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
+            "PYTHONDONTWRITEBYTECODE": "1",  # bytecode hides an edit that keeps a file's size, within a second
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "CUDA_VISIBLE_DEVICES": "",
             "COLUMNS": "120",
