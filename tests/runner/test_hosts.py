@@ -15,7 +15,7 @@ import pytest
 from support.hosts import Hosts, script
 from support.marks import SLOW_IN_DOCKER
 from support.project import wait_for
-from support.services import require_service
+from support.services import folder_of_all_workers, require_service
 from support.terminal import Terminal, Watch
 
 LAPTOP = "without_linux"
@@ -39,10 +39,7 @@ def hosts(request, tmp_path, tmp_path_factory):
     (tmp_path / "laptop").mkdir()
     shutil.copy(Path(__file__).with_name("support") / f"{LAPTOP}.py", tmp_path / "laptop")
     project.env["PYTHONPATH"] = str(tmp_path / "laptop")
-    own = tmp_path_factory.getbasetemp()
-    with Hosts(
-        tmp_path / "hosts", project.env, (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "ssh"
-    ) as hosts:
+    with Hosts(tmp_path / "hosts", project.env, folder_of_all_workers(tmp_path_factory) / "ssh") as hosts:
         yield hosts
         wait_for(lambda: not project.processes(), "the hosts' processes to end")
 

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from support.marks import SLOW_IN_DOCKER
+
 
 def prepare(project):
     groups = {"unit": {"tests": "tests/test_a.py"}, "dcp": {"tests": "tests/test_b.py"}}
@@ -36,6 +38,7 @@ def test_the_sessions_and_their_tags(project):
     assert "test(cpu-nightly)" not in listed(project, "-t", "cpu")
 
 
+@SLOW_IN_DOCKER
 def test_plain_nox_builds_runs_and_prints_the_table(anywhere):
     run = nox(prepare(anywhere))
     assert (run.code, run.statuses["cpu/dcp"], run.statuses["hopper/dcp"]) == (0, "passed", "unavailable"), run

@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.marks import slow
 from support.plugins import use_plugins
 
 NO_SKIPS = """
@@ -52,7 +53,7 @@ LATE_ERRORS = {
 }
 
 
-@pytest.mark.parametrize("group", [{}, {"workers": 2}, {"isolate": "test"}], ids=str)
+@pytest.mark.parametrize("group", [{}, {"workers": 2}, slow({"isolate": "test"})], ids=str)
 @pytest.mark.parametrize("said", LATE_ERRORS)
 def test_an_error_in_pytests_last_clean_up_fails_the_cell(project, group, said):
     project.matrix(args="-W error", **group)

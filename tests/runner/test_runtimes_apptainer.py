@@ -109,7 +109,8 @@ def test_what_it_cannot_do_is_refused(bench):
         bench.runtime().start(Launch(bench.runtime().prepare(CPU, bench.tiny(), print), (), "no shell"))
 
 
-def test_an_image_is_converted_once_and_then_needs_no_engine(bench, no_engine):
+def test_an_image_is_converted_once_and_then_needs_no_engine(bench, no_engine, monkeypatch):
+    monkeypatch.setenv("GPUMATRIX_SIF_DIR", str(bench.folder / "sif"))  # where no other test leaves a .part
     spec = bench.tiny("WORKDIR /app")
     built = bench.runtime().prepare(HOPPER, spec, print)
     in_docker = DockerRuntime(matrix_in(bench.root), connect()).prepare(HOPPER, spec, print)

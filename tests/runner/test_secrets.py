@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpumatrix.events.secrets import Masker
+from support.marks import slow
 from support.services import apptainer_env
 
 MINE, THEIRS = "mine/Q4ZEBRA+café 0123", "theirs-OKAPI7-0123456789"
@@ -93,7 +94,7 @@ def test_a_secret_on_the_command_line_is_not_stored(project):
         assert (run.code, "OKAPI7" in stored(run)) == (1, False), stored(run)
 
 
-@pytest.mark.parametrize("command", [["run", "--out", "out"], ["build"], ["doctor", "--build"]], ids=" ".join)
+@pytest.mark.parametrize("command", [["run", "--out", "out"], slow(["build"]), ["doctor", "--build"]], ids=" ".join)
 def test_a_build_shows_no_secret(project, command):
     project.env["THEIRS"] = THEIRS
     project.matrix({"image": {"install": {"options": "--no-build-isolation"}}}, secrets="THEIRS")

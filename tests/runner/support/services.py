@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -24,11 +25,16 @@ def require_service(name: str) -> str:
     return os.environ[variable]
 
 
+def folder_of_all_workers(tmp_path_factory) -> Path:
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
 def apptainer_env(path: str, tmp_path_factory) -> dict[str, str]:
     """All tests keep their images in one folder, so that the base is converted once."""
     return {
         "PATH": os.pathsep.join([require_service("apptainer"), path]),
-        "GPUMATRIX_SIF_DIR": str(tmp_path_factory.getbasetemp() / "sif"),
+        "GPUMATRIX_SIF_DIR": str(folder_of_all_workers(tmp_path_factory) / "sif"),
     }
 
 
