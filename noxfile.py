@@ -30,7 +30,7 @@ BENCHMARK_NEEDS = {
 
 
 def install(session, *arguments):
-    """With uv, in a fifth of pip's time. nox's own uv backend would set variables that reach the tests' uv."""
+    """With uv, which is much the quicker. nox's own uv backend would set variables that reach the tests' uv."""
     uv = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", session.virtualenv.location]
     session.run_install(*uv, *arguments, external=True)
 

@@ -10,7 +10,7 @@ import pytest
 from support.engine import require_engine
 from support.marks import slow
 from support.project import Project
-from support.services import apptainer_env, use_podman
+from support.services import apptainer_env, folder_of_all_workers, use_podman
 
 # What `-m quick` runs: the files that start few processes, and one that runs gpumatrix from end to end.
 QUICK = re.compile(
@@ -42,7 +42,7 @@ def pytest_sessionstart(session):
 def compiled_pip(tmp_path_factory):
     """New environments link to one compiled pip. A copy of their own would be compiled each time that it starts."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VIRTUALENV_OVERRIDE_APP_DATA", str(tmp_path_factory.mktemp("virtualenv")))
+        patch.setenv("VIRTUALENV_OVERRIDE_APP_DATA", str(folder_of_all_workers(tmp_path_factory) / "virtualenv"))
         patch.setenv("VIRTUALENV_SYMLINK_APP_DATA", "1")
         yield
 
