@@ -120,13 +120,13 @@ def test_a_clean_install_runs_a_suite_in_docker_and_as_a_process(in_docker, tmp_
     wanted = build("wheel", ROOT, tmp_path / "dist") if way == "wheel" else f"git+{repository(tmp_path).as_uri()}"
     programs = install(wanted, tmp_path / "clean")
     assert call(programs / "gpumatrix", "--version", cwd=tmp_path) == f"gpumatrix {__version__}\n"
-    in_docker.with_gpus("H100")
-    for runtime in ("docker", "process"):
-        run_the_suite(in_docker, programs / "gpumatrix", "--runtime", runtime)
-    if way == "wheel":
+    if way == "wheel":  # first, since they leave bytecode for the runs
         check_every_module_imports(programs, tmp_path)
         (tmp_path / "plain").mkdir()
         check_plain_pytest(programs, tmp_path / "plain")
+    in_docker.with_gpus("H100")
+    for runtime in ("docker", "process"):
+        run_the_suite(in_docker, programs / "gpumatrix", "--runtime", runtime)
 
 
 @pytest.mark.slow
