@@ -31,6 +31,7 @@ class Request:
     python: str | None = None
     images: Mapping[str | None, str] = field(default_factory=dict)  # by target; None for all
     variables: Variables = field(default_factory=Variables)
+    releases: tuple[str, ...] = ()  # from --with
     workers: Workers | None = None
     retries: int | None = None
     shard: tuple[int, int] | None = None
@@ -132,6 +133,11 @@ class Request:
                 images[target] = ImageSpec(name=name, network=spec.network, cuda=cuda, entrypoint=spec.entrypoint)
             elif self.refresh_name or self.in_pipeline:
                 images[target] = replace(spec, refresh=self.refresh_name, follows_registry=self.in_pipeline)
+        if self.releases:
+            from gpumatrix.images.releases import with_releases
+
+            targets = [name for name in images if self.selection.names(matrix.targets[name])] or images
+            group = with_releases(group, self.releases, [images[name] for name in targets], matrix.root)
         if self.selection.narrowing.debugs:
             group = replace(group, timeout=None, time_limit=None, collect_timeout=math.inf, setup_timeout=math.inf)
             return replace(group, images=images, workers=1, retries=self.retries or 0)

@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with _no_stale_reports(arguments):
             options = parse(arguments)
-            if options.command != "run" and getattr(options, "on", None):
+            if options.command not in ("run", "bisect") and getattr(options, "on", None):
                 from gpumatrix.cli.to_request import to_request
                 from gpumatrix.remote.hosts.call import call_on_each
 

@@ -73,6 +73,13 @@ def add_env(parser: argparse.ArgumentParser) -> None:
     add_repeatable(parser, "--env", "NAME[=VALUE]", "set this variable for setup and tests, or pass on yours")
 
 
+def add_releases(parser: argparse.ArgumentParser) -> None:
+    text = "install this release over the image's, before the tests (repeatable)"
+    parser.add_argument(
+        "--with", type=_release, action="append", default=[], dest="releases", metavar="NAME==VERSION", help=text
+    )
+
+
 def add_reporting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--baseline", type=path, metavar="REPORT", help="an earlier report.json, to tell what is new")
     parser.add_argument("--strict", action="store_true", help="exit 3 on audit findings that no waiver covers")
@@ -136,6 +143,12 @@ def _host(text: str) -> str:
 
     if not re.fullmatch(HOST, text):
         raise argparse.ArgumentTypeError(f'expected {HOST_FORM}, not "{text}"')
+    return text
+
+
+def _release(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]*==[\w.+!-]+", text):
+        raise argparse.ArgumentTypeError(f'expected NAME==VERSION such as triton==3.4.0, not "{text}"')
     return text
 
 

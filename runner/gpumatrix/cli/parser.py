@@ -17,7 +17,7 @@ from gpumatrix.errors import GpumatrixError, UsageError, did_you_mean
 
 # In the order of --help. Each is a file in commands/.
 COMMANDS = (
-    *("run", "open", "plan", "report", "build", "shell", "gpus", "ci", "submit", "clean"),
+    *("run", "open", "bisect", "plan", "report", "build", "shell", "gpus", "ci", "submit", "clean"),
     *("init", "doctor", "audit", "import", "schema", "completion"),
 )
 _EPILOG = """\

@@ -39,6 +39,7 @@ def to_request(options: argparse.Namespace) -> Request:
     targets, groups, tags = (tuple(given.get(key, ())) for key in ("target", "group", "tag"))
     selection = Selection(targets, groups, tags, given.get("all", False), given.get("optional", False), narrowing)
     given["on"] = tuple(dict.fromkeys(given.get("on", ())))
+    given["releases"] = tuple(given.get("releases", ()))
     if given["on"] and given.get("ci_plan"):
         raise UsageError("--on cannot go with --ci-plan. Give the pipeline's job a runner that has the GPUs.")
     # The other flags have the names of their fields.

@@ -38,6 +38,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_hosts(parser, "run on this host, over ssh; `local` is this machine (repeatable)")
     flags.add_runtime(parser)
     flags.add_env(parser)
+    flags.add_releases(parser)
     flags.add_cache(parser)
     flags.add_reuse(parser, "record passes in this folder, and leave out the files whose pass still holds")
     flags.add_full(parser)

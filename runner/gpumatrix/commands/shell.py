@@ -34,6 +34,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_hosts(parser)
     flags.add_runtime(parser)
     flags.add_env(parser)
+    flags.add_releases(parser)
     parser.set_defaults(program=[])
     parser.epilog = f"What follows `--` is run in place of the prompt.\n\n{parser.epilog}"
 

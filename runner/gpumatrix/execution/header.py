@@ -41,7 +41,7 @@ def run_header(
         narrowing,
         request.repeat,
         request.images,
-        *filter(None, [request.case]),
+        *filter(None, [request.case, request.releases]),
     )
     header = events.RunEvent(
         id=os.urandom(6).hex(),
@@ -149,4 +149,6 @@ def _same_environment(request: Request, matrix: Matrix) -> list[str]:
         words += ["--image", f"{target}={name}" if target else name]
     for word in request.variables.words:
         words += ["--env", word]
+    for release in request.releases:
+        words += ["--with", release]
     return words

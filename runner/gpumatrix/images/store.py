@@ -22,7 +22,7 @@ def sif_store() -> Path:
 
 
 def venv_store(matrix: Matrix) -> Path:
-    return matrix.state_dir / "environments"
+    return Path(os.path.realpath(matrix.state_dir / "environments"))  # a bisect's worktree links to the user's
 
 
 class ProjectImages:

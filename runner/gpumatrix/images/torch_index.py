@@ -33,6 +33,12 @@ def torch_index(spec: ImageSpec, texts: Iterable[str]) -> dict[str, Any] | None:
     return {"index": f"{indexes.rstrip('/')}/cu{build[0]}{build[1]}", "pinned": is_pinned}
 
 
+def index_of_build(spec: ImageSpec, build: str) -> str | None:
+    """`build` is what follows the + of a version, such as cu128."""
+    indexes = spec.args.get(MIRROR_ARGUMENT, _INDEXES)
+    return f"{indexes.rstrip('/')}/{build}" if indexes and re.fullmatch(r"cu\d+|cpu", build) else None
+
+
 def follows_cuda(spec: ImageSpec, texts: Iterable[str]) -> bool:
     """Whether `cuda` decides which torch is installed."""
     return not spec.lock and bool(spec.args.get(MIRROR_ARGUMENT, _INDEXES) and default_wheels(spec, texts)[0])

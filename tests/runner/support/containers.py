@@ -42,13 +42,13 @@ def matrix_in(root: Path, **keys) -> Matrix:
     return Matrix(root / "matrix.yaml", {}, {}, **keys)
 
 
-def write_wheel(folder: Path, name: str, source: str = "") -> Path:
+def write_wheel(folder: Path, name: str, source: str = "", version: str = "1.0") -> Path:
     """A package of one module, whose function `main` is also a command of the same name."""
     folder.mkdir(parents=True, exist_ok=True)
-    path, info = folder / f"{name}-1.0-py3-none-any.whl", f"{name}-1.0.dist-info"
+    path, info = folder / f"{name}-{version}-py3-none-any.whl", f"{name}-{version}.dist-info"
     files = {
         f"{name}.py": source,
-        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n",
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
         f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
         f"{info}/entry_points.txt": f"[console_scripts]\n{name} = {name}:main\n",
         f"{info}/RECORD": "",

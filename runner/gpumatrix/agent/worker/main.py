@@ -20,7 +20,7 @@ from ..plugins.xdist import XdistRole
 from ..protocol import CollectedMessage, ForkWorkerMessage, PytestSpec, Role
 from ..reaper import fork_under_reaper
 from ..tracing import logs
-from . import controller, forking
+from . import controller, forking, own_code
 from .capture import QuietTerminal
 from .collection import CaseIdentity, CollectionPlugin
 from .debugger import Debugger
@@ -33,6 +33,7 @@ from .run_tests import TestLoop
 
 
 def run_pytest(channel: Channel, spec: PytestSpec, role: Role, arguments: list[str], plugins: list[object]) -> int:
+    own_code.insist_on(spec["root"])
     logs.begin_collection()
     safety = ForkSafety(channel, spec["root"])
     plugin = MainPlugin(channel, spec, role, safety)
