@@ -3,9 +3,11 @@
 import json
 import os
 import re
+import shutil
 import signal
 import site
 import venv
+import zipfile
 
 import pytest
 
@@ -113,6 +115,29 @@ def test_it_finds_a_packages_first_bad_release(project, tmp_path):
     assert (finished.code, "The first bad release is fastmath 1.3\n" in finished.output) == (0, True), finished
     assert "0 of 6 runs with fastmath==1.2" in finished.output
     assert [path.name for path in tmp_path.glob("venv/lib/*/site-packages/fastmath-*")] == ["fastmath-1.4.dist-info"]
+
+
+@slow
+def test_a_commit_that_only_led_to_a_new_build_comes_with_the_release(project, tmp_path):
+    with_fastmath(project)
+    pytests = "\n".join(site.getsitepackages())
+    for minor in range(5):
+        wheel = write_wheel(tmp_path / "later", "fastmath", BAD if minor >= 3 else GOOD, f"1.{minor}")
+        with zipfile.ZipFile(wheel, "a") as archive:
+            archive.writestr("ours.pth", pytests)
+    (tmp_path / "wheels").mkdir()
+    shutil.copy(next(tmp_path.glob("later/fastmath-1.1-*")), tmp_path / "wheels")
+    requirements = f"--no-index\n--find-links {tmp_path}/wheels\nfastmath\n"
+    project.write("requirements.txt", requirements)
+    project.matrix({"image": {"requirements": "requirements.txt"}})
+    History(project.root).count_to(2, {2: {"requirements.txt": f"{requirements}# a comment\n"}})
+    git(project.root, "checkout", "-q", "HEAD~2")
+    assert project.call("run").code == 0
+    git(project.root, "checkout", "-q", "main")
+    shutil.copytree(tmp_path / "later", tmp_path / "wheels", dirs_exist_ok=True)
+    finished = bisect(project)
+    assert blamed(finished) == "commit 2"
+    assert re.search("only led to a new build.\nThe first bad release is fastmath 1.3\n", finished.output), finished
 
 
 def environment_with(tmp_path, **packages):

@@ -12,7 +12,6 @@ from gpumatrix.bisection.repository import short
 from gpumatrix.bisection.runs import Point
 from gpumatrix.reports.escaping import one_line, openable
 from gpumatrix.reports.wording import describe_change, listing
-from gpumatrix.verdict.compare import changes_between
 
 
 def about_commits(found: Commits, judge: Judge, skipped: Mapping[str, str]) -> Iterator[str]:
@@ -53,8 +52,7 @@ def about_releases(found: Releases, judge: Judge) -> Iterator[str]:
 def _evidence(judge: Judge, before: Point, after: Point, good: str, bad: str, package: str = "") -> Iterator[str]:
     yield f"The test failed in {in_runs(judge.tally(after))} {bad}, and in {in_runs(judge.tally(before))} {good}."
     yield from about_failure(judge, after)
-    old, new = judge.last(before).environment, judge.last(after).environment
-    changes = changes_between(old, new) if old and new else []
+    changes = judge.changes_since(judge.last(before).environment, after)
     if packages := [change for change in changes if change.is_package and change.what != package]:
         yield f"These packages change with it: {listing(map(describe_change, packages))}."
 

@@ -28,7 +28,6 @@ class Memory:
     """From one report."""
 
     report: Path
-    groups: frozenset[str]  # that have the test
     last_passed: str | None  # the commit
     passed_on: CellEnvironment | None
     flakes: int
@@ -68,7 +67,7 @@ def _read(path: Path, selection: Selection) -> Memory | None:
         before = _baseline_of(path) if _passed_before(result) else None
         commit = commit or (before.commit if before else None)
         passed_on = _as_before(passed_on, cell, before) if passed_on and before else None
-    return Memory(path, frozenset(key[1] for key, _ in found), commit, passed_on, *_flakes(result.past.outcomes))
+    return Memory(path, commit, passed_on, *_flakes(result.past.outcomes))
 
 
 def _relevance(result: EarlierResult) -> tuple[bool, bool, bool]:

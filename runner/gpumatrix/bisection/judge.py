@@ -18,7 +18,8 @@ from gpumatrix.causes.classify import Causes
 from gpumatrix.errors import GpumatrixError, InfrastructureError
 from gpumatrix.reports.escaping import one_line
 from gpumatrix.reports.wording import duration, listing, plural
-from gpumatrix.verdict.compare import lasting_name
+from gpumatrix.verdict.compare import changes_between, lasting_name
+from gpumatrix.verdict.model import CellEnvironment, EnvironmentChange
 
 _SLOW_SECONDS, _SLOW_RUNS = 30.0, 2  # a steady test that takes this long is confirmed with fewer runs
 _PAUSE_SECONDS = 2.0
@@ -73,6 +74,12 @@ class Judge:
         tries = [each for sample in self._samples[point][since:] for each in sample.tries]
         failures = sum(each.kind in self._kinds for each in tries if each)
         return Tally(failures, failures + tries.count(None))
+
+    def changes_since(self, before: CellEnvironment | None, point: Point) -> list[EnvironmentChange]:
+        """The project's own version is none of them."""
+        now = self.last(point).environment
+        changes = changes_between(before, now) if before and now else []
+        return [change for change in changes if change.what not in self.runs.worktree.distributions]
 
     def why_skipped(self, point: Point) -> str:
         others = self.failures(point)

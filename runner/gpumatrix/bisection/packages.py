@@ -103,7 +103,8 @@ class PackageSearch:
         options = sources([today], [group.images[selection.targets[0]]], matrix.root)
         options += " --pre" * (old.is_prerelease or new.is_prerelease)
         output = runs.shell(
-            Point(self._commit, (today,)), f"{to_root(group)}; pip index versions {shlex.quote(name)} {options}"
+            Point(self._commit, (today,)),
+            f"{to_root(group, matrix.root)}; pip index versions {shlex.quote(name)} {options}",
         )
         if not (listed := re.search(r"Available versions: (.*)", output)):
             return None

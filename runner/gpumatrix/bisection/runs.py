@@ -56,7 +56,8 @@ class Runs:
 
     def keep_to(self, group: str, entry: str | None, runtime: str | None, host: str | None) -> None:
         """Later runs go where the first one went, or else a change of place could be taken for a commit's doing."""
-        narrowing = replace(self.request.selection.narrowing, entries=(entry,) if entry else ())
+        narrowing = self.request.selection.narrowing
+        narrowing = replace(narrowing, entries=(entry,)) if entry else narrowing
         selection = replace(self.request.selection, groups=(group,), narrowing=narrowing)
         on = (host,) if host else self.request.on
         self.request = replace(self.request, selection=selection, on=on, runtime=runtime)  # type: ignore[arg-type]

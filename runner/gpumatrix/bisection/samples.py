@@ -119,11 +119,11 @@ def _of_result(name: str, result: ResultRecord, cell: CellVerdict, out: Path, re
     if not tries or "::" not in name or (is_red and not any(each.outcome in RED for each in tries)):
         tries = [result] * repeat
     for each in tries:
-        message = one_line(each.message or each.outcome.value)
+        message = one_line((each.message or each.outcome.value).partition("\n")[0])
         if each.outcome is Outcome.PASSED:
             sample.tries.append(None)
         elif each.outcome not in RED and each.outcome is not Outcome.WAIVED:
-            sample.why = f"has the test as {each.outcome.value}: {message}"
+            sample.why = f"reports the test as {each.outcome.value}: {message}"
             sample.is_the_machines = each.outcome is Outcome.MISSING
         elif _is_machines_cause(each.cause, causes):
             sample.why, sample.is_the_machines = f"{each.cause}: {message}", True

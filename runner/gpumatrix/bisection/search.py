@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -19,17 +20,18 @@ from gpumatrix.bisection.samples import ABSENT
 from gpumatrix.bisection.worktree import worktree_of
 from gpumatrix.causes.classify import Causes
 from gpumatrix.checkout.git import top_of_checkout
+from gpumatrix.checkout.pytest_settings import settings_of_run
 from gpumatrix.errors import ExitCode, InfrastructureError, UsageError
 from gpumatrix.execution.elsewhere import divide
 from gpumatrix.hardware.gpus import Inventory
 from gpumatrix.hardware.inventory import read_inventory
 from gpumatrix.matrix.model import Matrix
+from gpumatrix.planning.group_files import Survey
 from gpumatrix.planning.selection import Choice, select
 from gpumatrix.reports.escaping import openable
 from gpumatrix.reports.stream import say
 from gpumatrix.reports.wording import describe_change, listing, plural
 from gpumatrix.request import Request
-from gpumatrix.verdict.compare import changes_between
 
 
 def bisect(request: Request, good_ref: str | None, bad_ref: str) -> ExitCode:
@@ -44,13 +46,15 @@ def bisect(request: Request, good_ref: str | None, bad_ref: str) -> ExitCode:
     bad = git.resolve(bad_ref, "--bad")
     good = git.resolve(good_ref, "--good") if good_ref is not None else _last_good(git, request, memories)
     git.check_range(good, bad)
-    if memories and len(groups := memories[0].groups & {cell.group.name for cell in cells}) == 1:
-        request = replace(request, selection=replace(request.selection, groups=tuple(groups)))
     test, target = request.selection.narrowing.tests[0], request.selection.targets[0]
+    file = test.partition("::")[0]
+    having_it = Survey(matrix, [file], settings_of_run(matrix, ())).groups_by_file().get(file, ())
+    if groups := tuple(cell.group.name for cell in cells if cell.group.name in having_it):
+        request = replace(request, selection=replace(request.selection, groups=groups))
     with worktree_of(git, matrix, say) as worktree:
         worktree.is_sent = any(cell.elsewhere for cell in cells)
         say(f"Bisecting {test} on {target}.")
-        if worktree.lend(matrix.root / test.partition("::")[0]):
+        if worktree.lend(matrix.root / file):
             say("Its file is not committed, so every commit gets your copy.")
         known = Tally(memories[0].flakes, memories[0].runs) if memories else Tally(0, 0)
         if known.failures:
@@ -107,7 +111,7 @@ def _reproduce(judge: Judge, bad: Point) -> None:
     if judge.follow(bad):
         return
     git, name = judge.runs.worktree.users, short(bad.commit)
-    changed = git.names("diff", "--name-only", "HEAD", "--") + git.names("ls-files", "--others", "--exclude-standard")
+    changed = [line[3:] for line in git.names("status", "--porcelain", "--no-renames")]
     is_dirty = bool(changed) and bad.commit == git.resolve("HEAD", "HEAD")
     yours = f"bisect tries only commits, so your uncommitted changes are left out: {listing(changed, 5)}." * is_dirty
     if not (runs := judge.tally(bad).runs):
@@ -133,8 +137,30 @@ def _among_commits(judge: Judge, good: str, bad: str) -> ExitCode:
         if search.ends:
             say(f"To go on from here, run it again with --good {short(search.ends[0])} --bad {short(search.ends[1])}")
         raise
-    _conclude(answers.about_commits(found, judge, search.skipped))
+    lines = list(answers.about_commits(found, judge, search.skipped))
+    try:
+        lines += _through_packages(judge, found.before, found.after)
+    finally:
+        _conclude(lines)
     return ExitCode.GREEN if len(found.candidates) == 1 else ExitCode.INCOMPLETE
+
+
+def _through_packages(judge: Judge, before: Point, after: Point) -> list[str]:
+    """A commit may renew a lock, or merely cause a new build, which takes today's releases."""
+    changes = judge.changes_since(judge.last(before).environment, after)
+    if not (packages := [change for change in changes if change.is_package]):
+        return []
+    say(f"{short(after.commit)} comes with other packages, so it is tried with the old ones.")
+    search = PackageSearch(judge, after.commit, packages)
+    with contextlib.suppress(NoAnswer, InfrastructureError):
+        if (as_before := search.all_as_before()) and judge.tells_apart(as_before, after):
+            found = judge.settle(as_before, after, search.find)
+            return [
+                "",
+                "That commit passes with older packages. It either asks for the new ones, or only led to a new build.",
+                *answers.about_releases(found, judge),
+            ]
+    return []
 
 
 def _in_the_environment(judge: Judge, good: Point, bad: Point, memories: list[Memory]) -> ExitCode:
@@ -151,16 +177,14 @@ def _in_the_environment(judge: Judge, good: Point, bad: Point, memories: list[Me
     say(f"The good commit {name} fails too in today's environment.")
     known = [memory for memory in memories if memory.passed_on]
     memory = next((each for each in known if each.last_passed == good.commit), known[0] if known else None)
-    today = judge.last(good).environment
-    if memory is None or memory.passed_on is None or today is None:
+    if memory is None:
         advice = (
             "To find a package that has changed, give the report.json of a run in which the test passed as --baseline. "
             "If it never passed at that commit, give an older one as --good."
         )
         _conclude([*_still_fails(judge, good), advice])
         return ExitCode.INCOMPLETE
-    own = {package.lower().replace("_", "-") for package in judge.runs.worktree.packages}
-    changes = [change for change in changes_between(memory.passed_on, today) if change.what not in own]
+    changes = judge.changes_since(memory.passed_on, good)
     packages = [change for change in changes if change.is_package]
     if packages:
         say(f"Since it passed, {plural(len(packages), 'package')} changed, according to {openable(memory.report)}.")

@@ -15,6 +15,8 @@ import shutil
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from gpumatrix.bisection.repository import Repository
 from gpumatrix.checkout.files import named_inputs, paths_in_groups
 from gpumatrix.checkout.git import SUBMODULE
@@ -27,6 +29,7 @@ from gpumatrix.matrix.model import Matrix
 from gpumatrix.planning.selection import Selection, select
 from gpumatrix.runtimes.scratch import remove_tree
 from gpumatrix.signals import stop_signals
+from gpumatrix.text import read_toml
 
 _SHARED_STATE = ("environments", "images", "builds")  # so that nothing is built twice, and `clean` finds all of it
 _PLACEHOLDER = re.compile(r"\.git\w+|\.keep|README(\.\w+)?")
@@ -65,11 +68,12 @@ class Worktree:
         self.matrix_file = self._place_of(matrix.path)
         self.is_sent = False  # to a host
         self.borrows_matrix = False
-        self._lent = {*_inputs(matrix), *paths_in_groups(matrix)}
+        self._lent = {*_inputs(matrix), *(p for p in paths_in_groups(matrix) if not p.is_relative_to(users.top))}
         self._mounted = {mount.source for mount in matrix.mounts}
         self._copied_folders: list[str] = []
         # By their folders, relative to the matrix's.
         self.packages = dict(self._packages())
+        self.distributions = {canonicalize_name(name) for name in (*self.packages, *_project_names(matrix))}
         for folder in self.packages.values():  # a build writes these, and the package may not import without them
             self._lent |= {(matrix.root / folder).resolve() / name for name in ("_version.py", "version.py")}
 
@@ -190,7 +194,15 @@ def _inputs(matrix: Matrix) -> Iterator[Path]:
             gatherer.include(path, "image.requirements", ())
         yield from gatherer.names
         yield from (install.folder for install in spec.install)
-        yield from filter(None, [spec.context, ((spec.name or "").endswith(".sif") and Path(str(spec.name))) or None])
+        yield from filter(None, [spec.context])
+        if spec.name and spec.name.endswith(".sif"):
+            yield Path(spec.name)
+
+
+def _project_names(matrix: Matrix) -> Iterator[str]:
+    specs = (spec for group in matrix.groups.values() for spec in group.images.values())
+    for folder in {matrix.root, *(install.folder for spec in specs for install in spec.install)}:
+        yield str(read_toml(folder / "pyproject.toml").get("project", {}).get("name", ""))
 
 
 def _switch(git: Repository, commit: str, kept: Collection[str] = ()) -> None:

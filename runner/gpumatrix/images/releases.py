@@ -19,16 +19,16 @@ _INSTALL = "PIP_BREAK_SYSTEM_PACKAGES=1 PIP_ROOT_USER_ACTION=ignore pip install 
 
 
 def with_releases(group: Group, releases: Sequence[str], specs: Sequence[ImageSpec], root: Path) -> Group:
-    install = f"({to_root(group, '$__start')} && {_INSTALL} {shlex.join(releases)} {sources(releases, specs, root)})"
+    install = f"{_INSTALL} {shlex.join(releases)} {sources(releases, specs, root)}"
     # The group's own setup may change the folder. Only root may write to an image's packages.
-    return replace(group, setup=("__start=$PWD", *group.setup, install), user="root")
+    setup = ("__start=$PWD", *group.setup, f'(cd "$__start" && {to_root(group, root)} && {install})')
+    return replace(group, setup=setup, user="root")
 
 
-def to_root(group: Group, workdir: str = ".") -> str:
+def to_root(group: Group, root: Path) -> str:
     """A shell command that goes from the group's working folder to the matrix's."""
-    if os.path.isabs(group.workdir) or group.workdir.startswith(".."):
-        return f'cd "${{GPUMATRIX_PROJECT:-{workdir}}}"'
-    return f'cd "{workdir}/{os.path.relpath(".", group.workdir)}"'
+    way = "." if os.path.isabs(group.workdir) else os.path.relpath(root, root / group.workdir)
+    return f'cd {shlex.quote(way)} && cd "${{GPUMATRIX_PROJECT:-.}}"'
 
 
 def sources(releases: Sequence[str], specs: Sequence[ImageSpec], root: Path) -> str:

@@ -52,4 +52,6 @@ def users_files(root):
     """All of a checkout, with .git and the last run, but not a bisect's own output."""
     left_out = tuple(f".gpumatrix/{name}" for name in ("bisect/", "environments/", "builds/", "images/"))
     files = {str(path.relative_to(root)): path for path in root.rglob("*") if path.is_file()}
-    return {name: path.read_bytes() for name, path in files.items() if not name.startswith(left_out)}
+    contents = {name: path.read_bytes() for name, path in files.items() if not name.startswith(left_out)}
+    # git writes an empty list whenever it deletes a ref, even one of a worktree's own.
+    return contents | {".git/packed-refs": contents.get(".git/packed-refs", b"").partition(b"\n")[2]}
