@@ -291,6 +291,19 @@ def test_a_test_that_cannot_run_twice_in_one_process(project):
 
 
 @slow
+def test_the_reports_own_command_finds_the_commit_that_made_a_metric_worse(project, tmp_path):
+    project.matrix(metrics={"error": {"worse": "higher", "by": "50%", "fail": True, "timing": False}})
+    suite = "import kernels\ndef test_error(record_property): record_property('error', kernels.error())"
+    library(project, suite).count_to(3, {2: {KERNELS: BAD}})
+    git(project.root, "checkout", "-q", "HEAD~3")
+    assert project.run(out="night").code == 0
+    git(project.root, "checkout", "-q", "main")
+    result = project.run("--baseline", "night").results["test_error"]
+    assert result["cause"] == "regression"
+    assert blamed(project.paste(result["bisect"])) == "commit 2"
+
+
+@slow
 def test_the_machines_failure_is_not_blamed_on_a_commit(project, tmp_path):
     """The network is down in the third run, and again from the fifth on."""
     project.env["RUNS"] = str(tmp_path / "runs")

@@ -96,6 +96,7 @@ class Judge:
         if not (failures := self.failures(point)):
             return False
         self._kinds = {Counter(each.kind for each in failures).most_common(1)[0][0]}
+        self._repeats_itself &= "regression" not in self._kinds  # a metric is judged once, over all the repeats
         sample = next(sample for sample in self._samples[point] if any(sample.tries))
         if self._control is None and sample.place:
             self.runs.keep_to(*sample.place)

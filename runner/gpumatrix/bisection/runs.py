@@ -77,7 +77,10 @@ class Runs:
         words += [f"--entry={entry}" for entry in narrowing.entries]
         words += [f"--env={own_code.VARIABLE}={self._own_code}", "--", *narrowing.paths, *narrowing.args]
         words += [word for pair in narrowing.expressions if pair[1] for word in pair]
-        return out, self._gpumatrix("run", point, words)
+        output = self._gpumatrix("run", point, words)
+        out.mkdir(parents=True, exist_ok=True)
+        (out / "output.txt").write_text(output, encoding="utf-8")
+        return out, output
 
     def shell(self, point: Point, script: str) -> str:
         return self._gpumatrix("shell", point, ["--", "bash", "-c", script])

@@ -28,7 +28,7 @@ class History:
         self._stream += f" +0000\ndata {len(name)}\n{name}\n"
         self._stream += f"from :{self._marks[after or self._last]}\n" if self._last else ""
         self._stream += f"merge :{self._marks[merges]}\n" if merges else ""
-        for path, text in {"notes.txt": name, **(files or {})}.items():
+        for path, text in {"notes.md": name, **(files or {})}.items():
             text = text and textwrap.dedent(text)
             self._stream += f"D {path}\n" if text is None else f"M 644 inline {path}\ndata {len(text)}\n{text}\n"
         self._last = name
