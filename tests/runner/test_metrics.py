@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+from playwright.sync_api import expect
 
 from gpumatrix.events.types import Attempt, CellListing, Outcome, RuleListing, RunEvent
 from gpumatrix.verdict.metrics import EarlierMetrics, key_of, metrics_of
@@ -109,6 +110,37 @@ def test_a_timing_that_is_judged_has_its_gpu_to_itself(project):
     assert metrics["tflops"]["value"] == 700
     assert {name for name in metrics if "unjudged" in metrics[name]} == {"latency_tied"}
     assert project.run().results["test_hidden"]["attempts"] == 1, "history knows it now"
+
+
+def test_the_page_sets_the_targets_side_by_side_and_keeps_text_as_text(visit, project):
+    project.with_gpus("L4", "H100")
+    project.matrix(BOTH, tolerances=True, metrics={"*": {"worse": "higher"}})
+    project.suite(
+        """
+        from numpy.testing import assert_allclose
+        @pytest.mark.parametrize("kind", ["steady", "<b>drifts</b>"])
+        def test_kernel(record_property, kind):
+            is_off = "drifts" in kind and os.environ["GPUMATRIX_TARGET"] == "ada"
+            is_off = is_off and Path("first/report.json").exists()
+            record_property("<img src=x>", 15 if is_off else 10)
+            assert_allclose(0.0098 if is_off else 0.002, 0, atol=0.01)
+        """
+    )
+    project.run(out="first")
+    finished = project.run("--baseline", "first")
+    assert finished.code == 0 and finished.output.rstrip().endswith("; 1 metric got worse.")
+    page = visit(finished, viewport={"width": 1280, "height": 720})
+    expect(page.locator("section", has_text="Metrics: 1 worse").locator("tbody")).to_contain_text("<img src=x>15")
+    page.get_by_text("Tolerances: 1 near the limit").click()
+    expect(page.locator("main tbody .reading strong")).to_have_text(["98%", "20%"])
+    page.get_by_text("2 measured").click()
+    page.get_by_role("searchbox").fill("steady")
+    expect(page.locator("main tbody .reading strong")).to_have_text(["20%", "20%"])
+    page.get_by_role("searchbox").fill("")
+    page.locator("main tbody .reading").first.click()
+    expect(page.locator("dialog h2")).to_contain_text("<b>drifts</b>")
+    expect(page.locator("dialog")).to_contain_text("On ada: off by 0.0098 where 0.01 is allowed")
+    expect(page.locator("dialog .sparkline title").nth(2)).to_have_text("Oldest first: 10, 15")
 
 
 def test_only_numbers_are_metrics_and_no_secret_is(project):

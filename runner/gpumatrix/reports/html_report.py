@@ -18,6 +18,7 @@ from gpumatrix.events.types import Attempt
 from gpumatrix.reports import failures, wording
 from gpumatrix.reports.escaping import pasteable, readable, shorten, visible
 from gpumatrix.reports.grid import legend
+from gpumatrix.reports.html_metrics import metric_views
 from gpumatrix.reports.terminal import render_summary
 from gpumatrix.reports.time_spent import describe_time
 from gpumatrix.reports.wholes import wholes_around
@@ -27,9 +28,9 @@ from gpumatrix.verdict.model import LETTERS, OUTCOMES, CellVerdict, Result, Verd
 K = TypeVar("K", bound=Hashable)
 
 _ASSETS = Path(__file__).with_name("html_assets")
-_STYLES = ("base", "views")
+_STYLES = ("base", "views", "metrics")
 # One module, in this order: each file uses what those before it define, and the tabs follow it. See steps.js.
-_SCRIPTS = ("data", "steps", "parts", "overview", "tests", "detail", "timeline", "usage", "records", "main")
+_SCRIPTS = ("data", "steps", "parts", "overview", "tests", "detail", "metrics", "timeline", "usage", "records", "main")
 _ALL_QUOTES = 10_000_000  # characters; the logs have the rest
 _SHORT_MESSAGE = 200
 _LEFT_OUT = "(left out to keep the page small: see the log)"
@@ -115,6 +116,7 @@ def _head(verdict: Verdict, origin: float, groups: Sequence[Sequence[Result]]) -
         "legend": legend(verdict),
         "baseline": _baseline(verdict),
         "coverage": verdict.coverage,
+        "metrics": metric_views(verdict),
     }
 
 
@@ -242,6 +244,7 @@ class Columns:
             "story": self._texts[wording.result_details(result) or None],
             "reused": bool(result.reused),
             "waiver": self._texts[result.waiver],
+            "bisect": self._texts[result.bisect and pasteable(result.bisect)],
             "advised": self._texts[result.advice_command and pasteable(result.advice_command)],
             "changes": [*(result.change.kinds if result.change else ()), *[_NEVER_PASSED] * _never_passed(result)],
             "tries": failures.has_notable_attempts(result) and [self._attempt(attempt) for attempt in result.attempts],

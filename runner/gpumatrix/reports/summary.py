@@ -250,8 +250,13 @@ def _absences(absences: Sequence[AbsentTest], limits: Limits) -> Section:
 def _measurements(title: str, listings: Sequence[Listing], limits: Limits, *, closest_only: bool = False) -> Section:
     """The rows that stand out. Where none does, the first of all."""
 
+    described: set[int] = set()
+
     def mention(row: Row) -> Mention:
-        return Mention(row[0].test, "/".join(filter(None, (row[0].group, row[0].entry))), details=describe_row(row))
+        details = "" if id(row) in described else describe_row(row)
+        described.add(id(row))
+        where = "/".join(filter(None, (row[0].group, row[0].entry)))
+        return Mention(row[0].test, where, "" if details else "as above", details=details)
 
     *kinds, every = listings
     notable = [each for each in kinds if each.rows]

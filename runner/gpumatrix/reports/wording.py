@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from enum import Enum
 
 from gpumatrix.events.types import NOT_RUN, RED, Outcome
+from gpumatrix.matrix.metrics import TOLERANCE
 from gpumatrix.reports.escaping import one_line
 from gpumatrix.verdict import model
 from gpumatrix.verdict.amounts import Amount, amount_of
@@ -132,6 +133,9 @@ def verdict_sentence(verdict: Verdict, quote: Quote = one_line) -> str:
         targets = [name for name in verdict.targets if any(c.reused and c.target == name for c in verdict.cells)]
         amount = plural(reused, "result") if len(targets) > 1 else f"{reused:,}"
         clauses.append(f"{amount} reused on {_where(targets, verdict, quote)}")
+    worse = (m for m in verdict.metrics if m.change == "worse" and not m.fails and m.name != TOLERANCE)
+    if metrics := {(metric.group, metric.entry, metric.test, metric.name) for metric in worse}:
+        clauses.append(f"{plural(len(metrics), 'metric')} got worse")
     if ChangeKind.FIXED in changes:
         clauses.append(f"{changes[ChangeKind.FIXED]:,} fixed")
     if counts[Outcome.MISSING]:

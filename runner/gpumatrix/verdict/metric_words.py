@@ -45,7 +45,8 @@ def describe_reference(metric: Metric) -> str:
     text = f"{describe_value(metric.name, metric.reference)} in {runs}{f' on {metric.gpu}' if metric.gpu else ''}"
     if metric.allowed is not None:
         noise = "not measured yet" if metric.noise is None else describe_value(metric.name, metric.noise)
-        text += f"; it may differ by {describe_value(metric.name, metric.allowed)}, and the noise is {noise}"
+        limits = f"; it may differ by {describe_value(metric.name, metric.allowed)}, and the noise is {noise}"
+        text += limits.replace("%", " points")
     return text
 
 

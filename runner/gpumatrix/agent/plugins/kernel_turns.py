@@ -76,7 +76,11 @@ def _tune_in_turn(module: Any) -> None:
     def describe(tuner: Any, config: object, meta: dict[str, Any]) -> object:
         """None where one process would time it again too, and for a test that measures speed."""
         marker = _Turns.test.get_closest_marker("needs_gpu")
-        if "<locals>" in tuner.base_fn.__qualname__ or _Turns.records_timing or (marker and marker.kwargs.get("exclusive")):
+        if (
+            "<locals>" in tuner.base_fn.__qualname__
+            or _Turns.records_timing
+            or (marker and marker.kwargs.get("exclusive"))
+        ):
             return None
         given = {name: value for name, value in {**tuner.nargs, **meta}.items() if name in tuner.arg_names}
         function = tuner.fn

@@ -85,8 +85,10 @@ function resultDetail(result) {
       "dl",
       facts.map(([name, value]) => [h("dt", name), h("dd", value)]),
     ),
+    metricsOf(result),
     h("h3", "Run it again"),
     command(reproOf(result)),
+    text(moreOf(result).bisect) && [h("h3", "Find the commit"), command(text(moreOf(result).bisect))],
     tries.length > 0 && [h("h3", plural(tries.length, "attempt")), attempts(tries)],
   ];
 }

@@ -8,11 +8,11 @@ const measuredViews = Object.entries(report.metrics);
 
 const metricAddress = ({ test, group, entry }, on = "") => address({ ...chosen(), test, in: group, entry, on });
 
-// The scale is at least a fifth of the values, so that noise looks flat.
-function sparkline(series) {
+// So that noise looks flat, the scale is at least the whole tolerance, or a fifth of the values.
+function sparkline(series, isShare) {
   const values = series.map(([value]) => value);
   const [low, high] = [Math.min(...values), Math.max(...values)];
-  const span = Math.max(high - low, Math.abs(high) / 5) || 1;
+  const span = Math.max(high - low, isShare ? 1 : Math.abs(high) / 5) || 1;
   const points = values.map((value, at) => [2 + (60 * at) / (values.length - 1), 9 - (14 * (value - (low + high) / 2)) / span]);
   const [svg, title, line, dot] = ["svg", "title", "path", "path"].map((name) =>
     document.createElementNS("http://www.w3.org/2000/svg", name),
@@ -30,7 +30,7 @@ function reading({ value, share = 0, tone, remarks, series }, isShare) {
   fill.style.width = `${100 * share}%`;
   return h(
     `span.reading.${tone}`,
-    h("span.head", h("strong", value), series && sparkline(series)),
+    h("span.head", h("strong", value), series && sparkline(series, isShare)),
     isShare && h("span.bar.meter", fill),
     remarks && h("span.small", remarks),
   );

@@ -21,6 +21,7 @@ function overview() {
     failures(report.baseline ? "New failures" : "Failures", fresh, 2),
     failures("Still failing", old, fresh.length ? 0 : 2),
     cellNotes("Needs attention", ["failed", "incomplete"]),
+    notableMetrics(),
     withOutcome("Flaky", "flaky", (result) => text(moreOf(result).message)),
     withOutcome("Waived", "waived", (result) => text(moreOf(result).waiver)),
     report.baseline && otherChanges(),
@@ -178,6 +179,7 @@ function failure([at, members], open) {
     results.length > 1 && h("h4", `The first of these, on ${placeOf(first)}`),
     excerpt && quoted(excerpt),
     command(reproOf(first)),
+    text(moreOf(first).bisect) && [h("h4", "Find the commit"), command(text(moreOf(first).bisect))],
   );
   return h("details.card.entry.bad", { open }, failureSummary(results, pattern), body);
 }

@@ -5,9 +5,9 @@ from support.project import Project
 
 MATRIX = {
     "targets": {name: {"gpu": name} for name in ("ada", "hopper", "blackwell")} | {"rtx": {"gpu": "blackwell-rtx"}},
-    "defaults": {"workers": 2, "isolate": "test"},
+    "defaults": {"workers": 2, "isolate": "test", "metrics": {"tokens_per_s": {"worse": "lower"}}},
     "groups": {
-        "kernels": {"tests": "tests/kernels"},
+        "kernels": {"tests": "tests/kernels", "tolerances": True},
         "models": {"tests": "tests/models", "targets": ["ada", "hopper", "blackwell"]},
     },
     "waivers": [{"test": "*::test_sparse", "targets": "ada", "reason": "the sparse kernel needs capability 9.0"}],
@@ -23,10 +23,14 @@ WORK = """
             stub_gpu.free()
 """
 KERNELS = """
+    from numpy.testing import assert_allclose
+
     @pytest.mark.parametrize("dtype", ["fp16", "bf16"])
     @pytest.mark.parametrize("heads", [8, 32, 64])
     def test_attention(heads, dtype):
         work(heads * 40, heads / 16)
+        error = heads / 64 * {"ada": 0.0098 if BROKEN else 0.004, "hopper": 0.0041, "blackwell": 0.0037}[TARGET]
+        assert_allclose(1 + error * (1 if dtype == "bf16" else 0.125), 1, rtol=0, atol=0.01)
 
     def test_rope():
         work(300)
@@ -55,6 +59,10 @@ MODELS = """
     @pytest.mark.parametrize("batch", [1, 8, 16, 32])
     def test_generate(batch):
         work((19_000 if batch < 16 else 30_000) if BROKEN and batch > 1 else 4000, 3)
+
+    def test_decode_speed(record_property):
+        work(100)
+        record_property("tokens_per_s", {"ada": 1210 if BROKEN else 1815, "hopper": 4105, "blackwell": 7920}[TARGET])
 
     def test_download():
         tried = Path(f"tried-{TARGET}")
