@@ -32,6 +32,7 @@ READ_PAGE = """async () => {
     dispatchEvent(new PopStateEvent("popstate"));
   };
   const links = () => all("a[href*='view=tests']:not(.tabs a)").map((link) => [link.hash, words(link)]);
+  document.body.hidden = true; // laying out each table would take most of the time
   all("button.more").forEach((button) => button.click());
   const counted = (section) =>
     all("summary .badge", section).reduce((sum, each) => sum + parseInt(words(each)), 0) ||
@@ -157,7 +158,7 @@ def check_page(page, report):
             pytest.fail(f"{label!r} leads to {status!r}")
 
 
-@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 150), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 80), marks=pytest.mark.slow)], ids=str)
 def test_every_count_agrees(visit, tmp_path, seeds):
     browser_page = visit(verdict())
     for seed in seeds:

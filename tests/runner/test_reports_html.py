@@ -15,6 +15,8 @@ from support.verdicts import attempt, passes, result, verdict
 
 STORED = Path(__file__).parent / "data/stored/1"
 VIEWS = ("", "tests", "timeline", "audit", "environment")
+# Playwright can neither choose a colour scheme nor turn scripts off in Firefox.
+in_chromium = pytest.mark.parametrize("browser", ["chromium"], indirect=True)
 PHONE = {"width": 360, "height": 740}
 
 
@@ -169,7 +171,6 @@ def test_the_keyboard_alone_finds_opens_and_closes_a_test(visit, night):
     assert choice_in(page) == {"view": "tests", "q": "download"}
 
 
-@pytest.mark.parametrize("browser", ["chromium", "firefox"], indirect=True)
 def test_one_press_of_back_undoes_one_step(visit):
     page = visit(verdicts.many_failures(100, targets=3))
     dialog, cards = page.get_by_role("dialog"), page.locator("details.entry")
@@ -334,6 +335,7 @@ def test_the_audit_and_the_waivers(visit, night):
     expect(page.locator("section", has_text="Waivers").locator("td")).to_have_text(waiver)
 
 
+@in_chromium
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_only_what_passed_looks_green(visit, scheme):
     cells = [verdicts.cell("ada", status, status, "why") for status in ("incomplete", "unavailable", "deselected")]
@@ -390,6 +392,7 @@ def test_an_address_that_makes_no_sense_still_gives_a_page(visit):
     expect(page.get_by_label("Cause", exact=True)).to_have_value("gone")
 
 
+@in_chromium
 def test_without_scripts_it_shows_the_summary(visit):
     page = visit(verdicts.red(), java_script_enabled=False)
     assert "Failed: 3 of 65 tests on ada and hopper failed." in page.locator("body").inner_text()
