@@ -57,11 +57,15 @@ class Checkout:
         self.records, self._clone, self._scratch = scratch / "records", clone, scratch
         subprocess.run(["git", "clone", "-q", "--shared", "--no-checkout", clone, self.root], check=True)
         self._env = {"PYTHONPATH": str((self.root / project.package).parent), "HF_HUB_OFFLINE": "1"}
-        self._leases = {"GPUMATRIX_LEASE_DIR": str(scratch / "leases")}  # so that several checkouts share the GPU
+        self._leases = {"GPUMATRIX_LEASE_DIR": str(scratch / "leases")}  # so that several plans collect at once
         self._writes = 0
 
     def another(self, name: str) -> Checkout:
-        return Checkout(self.project, self._clone, self._scratch / name)
+        """With the same records."""
+        other = Checkout(self.project, self._clone, self._scratch / name)
+        other.records = self.records
+        other.go_to(self.project.commit)
+        return other
 
     def git(self, *arguments: str) -> list[str]:
         done = subprocess.run(["git", *arguments], cwd=self.root, capture_output=True, text=True, check=True)
@@ -87,7 +91,7 @@ class Checkout:
         os.utime(self.root / file, (self._writes, self._writes))
 
     def run(self, *, reuse: bool = True) -> timing.Measure:
-        return timing.gpumatrix(self.root, ["--reuse", str(self.records)] * reuse, self._out, self._leases)
+        return timing.gpumatrix(self.root, ["--reuse", str(self.records)] * reuse, self._out)
 
     def share_that_ran(self) -> float:
         results = json.loads((self._out / "report.json").read_bytes())["results"]
@@ -110,29 +114,20 @@ class Checkout:
         return None if ran.code is None else set(_FAILED_FILE.findall(ran.output)) or ({"all"} if ran.code else set())
 
 
-def replay(checkout: Checkout, count: int, jobs: int) -> None:
+def replay(checkout: Checkout, count: int) -> None:
     """Each commit runs with the records of those before it, and its tests count by their times."""
-    commits = checkout.git("rev-list", "--first-parent", "--reverse", f"-{count + 1}", checkout.project.commit)
-    ends = [(len(commits) - 1) * job // jobs for job in range(jobs + 1)]
-    stretches = [commits[start : end + 1] for start, end in itertools.pairwise(ends)]
-    checkouts = [*(checkout.another(str(number)) for number in range(1, jobs)), checkout]
-    with ThreadPoolExecutor(jobs) as pool:
-        shares = [share for each in pool.map(_replay_stretch, checkouts, stretches) for share in each]
-    print(f"{statistics.mean(shares):.0%} of the test time ran, on average over {len(shares)} commits")
+    first, *commits = reversed(checkout.git("rev-list", "--first-parent", f"-{count + 1}", checkout.project.commit))
+    checkout.go_to(first)
     checkout.run()
-    print(f"{checkout.share_that_ran():.1%} ran on the last of them again")
-
-
-def _replay_stretch(checkout: Checkout, commits: list[str]) -> list[float]:
-    """The first only makes the records."""
     shares = []
     for commit in commits:
         checkout.go_to(commit)
         why = "".join(re.findall(r"reuse: (.*)", checkout.run().output))
-        if commit != commits[0]:
-            shares.append(checkout.share_that_ran())
-            print(f"  {commit[:8]} {shares[-1]:4.0%} {why}\n", end="")
-    return shares
+        shares.append(checkout.share_that_ran())
+        print(f"  {commit[:8]} {shares[-1]:4.0%} {why}")
+    print(f"{statistics.mean(shares):.0%} of the test time ran, on average over {len(shares)} commits")
+    checkout.run()
+    print(f"{checkout.share_that_ran():.1%} ran on the last of them again")
 
 
 def try_edits(checkout: Checkout, count: int, seed: int, kinds: list[str], jobs: int) -> int:
@@ -140,9 +135,6 @@ def try_edits(checkout: Checkout, count: int, seed: int, kinds: list[str], jobs:
     checkout.go_to(checkout.project.commit)
     limit = 30 + 5 * checkout.run().seconds
     checkouts = [checkout, *(checkout.another(str(number)) for number in range(1, jobs))]
-    for other in checkouts[1:]:
-        other.records = checkout.records
-        other.go_to(checkout.project.commit)
     with ThreadPoolExecutor(2) as pool:
         failing, planned = pool.submit(checkout.failing_files, 10 * limit), pool.submit(checkouts[-1].files_to_run)
     already = failing.result() or set()
@@ -183,7 +175,13 @@ def _try(checkout: Checkout, edit: Edit, limit: float, already: set[str]) -> tup
         if not failing:
             return None
         planned = checkout.files_to_run()
-        return ([], 1.0) if planned is None else (sorted(failing - planned[0].keys()), len(planned[0]) / planned[1])
+        if planned is None:
+            return [], 1.0
+        skipped = failing - planned[0].keys()
+        again = checkout.failing_files(limit) if skipped else None
+        if flaky := set() if again is None else skipped - again:
+            print(f"  with {edit.file}:{edit.line}, these failed once and then passed: {sorted(flaky)}")
+        return (sorted(skipped - flaky), len(planned[0]) / planned[1]) if failing - flaky else None
     finally:
         checkout.write(edit.file, original)
 
@@ -207,7 +205,7 @@ def main() -> None:
     parser.add_argument("--count", type=int, help="of commits (40), breaking edits (100) or rounds (3)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--kinds", nargs="+", default=[], help="only these kinds of edit, such as kernel")
-    parser.add_argument("--jobs", type=int, default=1, help="how many edits, or stretches of the replay, run at once")
+    parser.add_argument("--jobs", type=int, default=1, help="how many edits are tried at once")
     parser.add_argument("--keep", type=Path, help="a folder for the checkout, its records and the last report")
     parser.add_argument("--commit", help="the one to measure, or the last to replay, in the place of the usual")
     parser.add_argument("--paths", nargs="+", default=[], help="the group's `paths`")
@@ -218,7 +216,7 @@ def main() -> None:
         os.environ.setdefault("TRITON_CACHE_DIR", str(scratch / "triton"))  # shared with plain pytest
         checkout = Checkout(project, given.clone.resolve(), (given.keep or scratch).resolve())
         if given.measure == "replay":
-            replay(checkout, given.count or 40, given.jobs)
+            replay(checkout, given.count or 40)
         elif given.measure == "cost":
             cost(checkout, given.count or 3)
         elif try_edits(checkout, given.count or 100, given.seed, given.kinds, given.jobs):
