@@ -16,6 +16,7 @@ from gpumatrix.matrix.image import ImageSpec, Install
 from gpumatrix.runtimes.docker import DockerRuntime
 from support.containers import HOPPER, matrix_in, write
 from support.marks import slow
+from support.reuse import Reusing, files, red_files
 from support.terminal import Watch
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "cuda-extension"
@@ -119,6 +120,31 @@ def test_a_watch_builds_again_only_for_native_sources(anywhere):
         assert watch.finish().code == 0
     assert [line.split()[0] for line in anywhere.lines("seen")] == ["first", "second", "second"]
     assert "two" in anywhere.lines("seen")[-1]
+
+
+@pytest.mark.slow
+def test_reuse_follows_the_live_python_and_the_build(anywhere):
+    demo_project(anywhere, "src/demo", "first", defaults={"paths": ["tests/**"]})
+    anywhere.write("src/demo/__init__.py", "from demo._built import made")
+    (anywhere.root / "tests/test_suite.py").unlink()
+    anywhere.write("kernel.cu", "one")
+    anywhere.write("src/demo/extra.py", "N = 1\ndef f(): return 1")
+    anywhere.env["CUDAARCHS"] = ""
+    anywhere.suite("import demo\ndef test(): assert 'one' in demo.made", "tests/test_native.py")
+    anywhere.suite("from demo import extra\ndef test(): assert extra.f() == 1", "tests/test_body.py")
+    anywhere.suite("from demo import extra\ndef test(): assert extra.N == 1", "tests/test_constant.py")
+    anywhere.write("src/demo/copied.py", "import os\ndef text(): return open(os.path.realpath(__file__)).read()\n#1")
+    anywhere.suite("from demo import copied\ndef test(): assert '#1' in copied.text()", "tests/test_copy.py")
+    reusing = Reusing(anywhere, None if anywhere.base_image else sys.executable)
+    assert reusing.run().code == 0
+    assert reusing.reasons() == {}
+    reusing.edit("src/demo/extra.py", "N = 1\ndef f(): return 1", "N = 2\ndef f(): return 2")
+    finished = reusing.run()
+    assert red_files(finished) == files(finished) == {"body", "constant"}
+    reusing.edit("src/demo/copied.py", "#1", "#2")
+    assert red_files(reusing.run()) == {"body", "constant", "copy"}
+    reusing.edit("kernel.cu", "one", "two")
+    assert red_files(reusing.run()) == {"body", "constant", "copy", "native"}
 
 
 def test_a_pure_package_under_another_name_with_setup_on_top(project):

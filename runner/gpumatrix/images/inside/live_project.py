@@ -131,12 +131,19 @@ def _entries(source: str, extra: dict[str, str]) -> dict[str, str | bytes]:
 def _link_or_copy(path: str) -> str | bytes:
     """A module that resolves its own path would follow a link back to the checkout. pytest insists on a test's."""
     name = os.path.basename(path)
-    if name.endswith(".py") and not name.startswith(("test_", "conftest")) and os.path.isfile(path):
+    if name.endswith(".py") and not name.startswith(("test_", "conftest")) and _resolves_its_path(path):
         with open(path, "rb") as file:
-            text = file.read()
-        if b"__file__" in text and (b"resolve(" in text or b"realpath(" in text):
-            return text
+            return file.read()
     return path
+
+
+def _resolves_its_path(path: str) -> bool:
+    """The recorder of --reuse knows this name, and does not take the file for data. It does take a copied one."""
+    if not os.path.isfile(path):
+        return False
+    with open(path, "rb") as file:
+        text = file.read()
+    return b"__file__" in text and (b"resolve(" in text or b"realpath(" in text)
 
 
 def activate() -> None:

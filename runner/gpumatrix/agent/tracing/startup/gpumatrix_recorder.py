@@ -47,6 +47,7 @@ _GO_BETWEENS = (
     "/contextlib.py",
     "/dis.py",
 )
+_INSTALL, _SKIMS = "_gpumatrix_project", "_resolves_its_path"  # under `image.install`, at every module
 _WRITE_METHODS = ("/dataclasses.py", "/collections/__init__.py", "/attr/_make.py")  # which name only fields
 _FILTERS = ("cat", "head", "tail", "less", "more", "wc", "sort")  # given no file, they read only their input
 _GIT_FACTS = ("version", "rev-parse", "describe", "config", "branch", "log")  # as for a version number
@@ -208,6 +209,8 @@ class Recorder:
 
     def _opened(self, caller: FrameType | None, path: Any, _: object, flags: int) -> None:
         if isinstance(path, int) or path is self.log:
+            return
+        if caller is not None and caller.f_code.co_name == _SKIMS and caller.f_globals.get("__name__") == _INSTALL:
             return
         if flags & _WRITES:
             self._note_path("wrote", path)
