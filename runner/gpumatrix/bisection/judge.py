@@ -19,6 +19,7 @@ from gpumatrix.errors import GpumatrixError, InfrastructureError
 from gpumatrix.reports.escaping import one_line
 from gpumatrix.reports.wording import duration, listing, plural
 from gpumatrix.verdict.compare import changes_between, lasting_name
+from gpumatrix.verdict.metrics import CAUSE as BY_METRIC
 from gpumatrix.verdict.model import CellEnvironment, EnvironmentChange
 
 _SLOW_SECONDS, _SLOW_RUNS = 30.0, 2  # a steady test that takes this long is confirmed with fewer runs
@@ -96,7 +97,7 @@ class Judge:
         if not (failures := self.failures(point)):
             return False
         self._kinds = {Counter(each.kind for each in failures).most_common(1)[0][0]}
-        self._repeats_itself &= "regression" not in self._kinds  # a metric is judged once, over all the repeats
+        self._repeats_itself &= BY_METRIC not in self._kinds  # that is judged once, over all the repeats of a run
         sample = next(sample for sample in self._samples[point] if any(sample.tries))
         if self._control is None and sample.place:
             self.runs.keep_to(*sample.place)
@@ -173,7 +174,7 @@ class Judge:
 
     def _distrust(self) -> None:
         if not self.is_flaky:
-            self.is_flaky = True
+            self.is_flaky, self._repeats_itself = True, BY_METRIC not in self._kinds
             self._say("The test is flaky: it has both passed and failed with the same code, so it is repeated.")
 
     def _steady_runs(self, point: Point) -> int:
@@ -191,7 +192,8 @@ class Judge:
         started = time.monotonic()
         samples = [self._in_spite_of_the_machine(point, repeat if self._repeats_itself else 1)]
         first, *later = [each is None for each in samples[0].tries] or [False]
-        if len(later) > 2 and first not in later:  # as when it leaves something behind, or needs a cold cache
+        # As when it leaves something behind, or needs a cold cache. In a flaky test, that is chance.
+        if later and first not in later and not self.is_flaky:
             self._repeats_itself, samples[0].tries = False, samples[0].tries[:1]
             self._say("Its first run in a process differs from the later ones, so each run now gets its own.")
         while not self._repeats_itself and len(samples) < repeat and samples[-1].tries:
