@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from enum import Enum
 from typing import Protocol, TypeVar
 
@@ -211,7 +212,7 @@ class Judge:
         control = self._control
         if sample.is_the_machines and (control is None or control == point or not self._sample(control, 1).tries):
             raise InfrastructureError(f"The machine has failed, so the search stops and blames nothing: {sample.why}")
-        return sample
+        return replace(sample, why=f"cannot be tried here: {sample.why}") if sample.is_the_machines else sample
 
     def _sample(self, point: Point, repeat: int) -> Sample:
         try:

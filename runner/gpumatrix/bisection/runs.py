@@ -15,6 +15,7 @@ from typing import NamedTuple
 from gpumatrix.agent.worker import own_code
 from gpumatrix.bisection.worktree import Worktree
 from gpumatrix.checkout.state import state_folder
+from gpumatrix.errors import ExitCode, UsageError
 from gpumatrix.matrix.load import load_matrix
 from gpumatrix.matrix.model import Matrix
 from gpumatrix.reports.ci_summary import CI_SUMMARY_VARIABLE
@@ -129,6 +130,9 @@ class Runs:
             finally:
                 if process.stdout:
                     process.stdout.close()
-        if process.returncode == 130:
+        output = "".join(lines)
+        if process.returncode == ExitCode.INTERRUPTED:
             raise KeyboardInterrupt
-        return "".join(lines)
+        if process.returncode == ExitCode.USAGE and self._count == 1:  # later, it is some commit's
+            raise UsageError(output.rpartition("gpumatrix: ")[2].strip())
+        return output

@@ -56,7 +56,7 @@ def bisect(request: Request, good_ref: str | None, bad_ref: str) -> ExitCode:
         say(f"Bisecting {test} on {target}.")
         if worktree.lend(matrix.root / file):
             say("Its file is not committed, so every commit gets your copy.")
-        known = Tally(memories[0].flakes, memories[0].runs) if memories else Tally(0, 0)
+        known = max((Tally(each.flakes, each.runs) for each in memories), key=lambda t: t.runs, default=Tally(0, 0))
         if known.failures:
             say(f"It was flaky in {in_runs(known)} before, so it is repeated.")
         judge = Judge(Runs(request, matrix, worktree, (good, bad), say), Causes(matrix.causes), known, say)

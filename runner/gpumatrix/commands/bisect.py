@@ -41,7 +41,7 @@ def main(options: argparse.Namespace) -> ExitCode:
     from gpumatrix.cli.to_request import to_request
     from gpumatrix.signals import ending_signals, interrupted_by
 
-    for flag in ("test", "target", "group", "entry", "on"):
+    for flag in ("test", "target", "group", "on"):
         if len(getattr(options, flag)) > 1:
             raise UsageError(f"bisect follows one test in one place. Give --{flag} once.")
     if {"--pdb", "--trace"} & {*options.pytest_args}:
