@@ -99,20 +99,20 @@ def with_fastmath(project):
 
 
 def test_it_finds_a_packages_first_bad_release(project, tmp_path):
-    """The user's own environment was upgraded."""
+    """The user's own environment was upgraded, and the commit is the same."""
     with_fastmath(project)
     project.matrix({"image": {"requirements": "requirements.txt"}})
-    History(project.root).count_to(2, {})
-    releases(project, last=4)
-    write_wheel(project.root / "wheels", "colours")
-    python = environment_with(tmp_path, fastmath=("1.1", GOOD), colours=("1.0", ""))
+    History(project.root).write()
+    releases(project, last=3)
+    python = environment_with(tmp_path, fastmath=("1.1", GOOD))
     assert project.run("--python", python, out=tmp_path / "night").code == 0
-    environment_with(tmp_path, fastmath=("1.4", BAD), colours=("4.0", ""))
+    environment_with(tmp_path, fastmath=("1.4", BAD))
 
     finished = bisect(project, "--python", os.path.relpath(python, project.root), "--baseline", tmp_path / "night")
 
     assert (finished.code, "The first bad release is fastmath 1.3\n" in finished.output) == (0, True), finished
     assert "0 of 6 runs with fastmath==1.2" in finished.output
+    assert " --with fastmath==1.3" in max(project.root.glob(".gpumatrix/bisect/*/output.txt")).read_text()
     assert [path.name for path in tmp_path.glob("venv/lib/*/site-packages/fastmath-*")] == ["fastmath-1.4.dist-info"]
 
 
@@ -173,6 +173,7 @@ def test_what_stops_it_before_any_run(project, tmp_path):
     assert (shallow.code, "git fetch --unshallow" in shallow.output) == (2, True), shallow
 
 
+@slow
 def test_a_failure_of_uncommitted_work_is_no_commits(project):
     library(project).count_to(2, {})
     project.write(KERNELS, BAD)
