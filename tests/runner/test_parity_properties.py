@@ -86,7 +86,7 @@ def test_one_worker_gives_pytests_outcomes_exit_code_order_and_fixtures(project,
     assert trace == expected_trace
 
 
-@pytest.mark.parametrize("seed", range(SEEDS // 2))
+@pytest.mark.parametrize("seed", [0, *map(slow, range(1, SEEDS // 2))])
 def test_several_workers_give_xdists_outcomes_and_exit_code(project, seed):
     suite = random_suite(seed, any_order=True)
     project.env["PYTEST_ADDOPTS"] = "-p xdist.plugin"
