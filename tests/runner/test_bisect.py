@@ -95,11 +95,19 @@ def releases(project, *, last):
 def with_fastmath(project):
     project.suite("import fastmath\ndef test_error(): assert fastmath.error() < 0.01")
     project.write("requirements.txt", "--no-index\n--find-links wheels\nfastmath\ncolours\n")
-    project.write(".gitignore", "wheels\n")
 
 
-def test_it_finds_a_packages_first_bad_release(project, tmp_path):
+@pytest.fixture
+def gpu1(project, tmp_path, tmp_path_factory):
+    with Hosts(tmp_path / "hosts", project.env, tmp_path_factory.getbasetemp() / "ssh") as hosts:
+        yield hosts.add("gpu1", "L4")
+
+
+@pytest.mark.parametrize("host", ["local", pytest.param("gpu1", marks=slow)])
+def test_it_finds_a_packages_first_bad_release(project, tmp_path, request, host):
     """The user's own environment was upgraded, and the commit is the same."""
+    if host != "local":
+        request.getfixturevalue(host)
     with_fastmath(project)
     project.matrix({"image": {"requirements": "requirements.txt"}})
     History(project.root).write()
@@ -108,7 +116,8 @@ def test_it_finds_a_packages_first_bad_release(project, tmp_path):
     assert project.run("--python", python, out=tmp_path / "night").code == 0
     environment_with(tmp_path, fastmath=("1.4", BAD))
 
-    finished = bisect(project, "--python", os.path.relpath(python, project.root), "--baseline", tmp_path / "night")
+    python = os.path.relpath(python, project.root) if host == "local" else python
+    finished = bisect(project, "--on", host, "--python", python, "--baseline", tmp_path / "night")
 
     assert (finished.code, "The first bad release is fastmath 1.3\n" in finished.output) == (0, True), finished
     assert "0 of 6 runs with fastmath==1.2" in finished.output
@@ -427,16 +436,14 @@ def test_an_installed_copy_of_the_project_is_refused(project, tmp_path):
 
 
 @slow
-def test_through_ssh(project, tmp_path, tmp_path_factory):
+def test_through_ssh(project, gpu1):
     project.matrix(TARGETS)
     library(project).count_to(8, {3: {KERNELS: ONLY_ON_ADA}})
-    with Hosts(tmp_path / "hosts", project.env, tmp_path_factory.getbasetemp() / "ssh") as hosts:
-        box = hosts.add("gpu1", "L4")
-        assert blamed(bisect(project, "--good", "HEAD~8", "--on", "gpu1", target="ada")) == "commit 3"
-        assert len(box.copies) == 1
-        box.close()
-        lost = bisect(project, "--good", "HEAD~8", "--on", "gpu1", target="ada")
-        assert (blamed(lost), "The machine has failed" in lost.output) == (None, True), lost
+    assert blamed(bisect(project, "--good", "HEAD~8", "--on", "gpu1", target="ada")) == "commit 3"
+    assert len(gpu1.copies) == 1
+    gpu1.close()
+    lost = bisect(project, "--good", "HEAD~8", "--on", "gpu1", target="ada")
+    assert (blamed(lost), "The machine has failed" in lost.output) == (None, True), lost
 
 
 BACKEND = """
@@ -481,6 +488,7 @@ def test_a_release_that_a_new_image_took_in_docker(in_docker, tmp_path):
     """The last run had a baseline, and so knows the old packages."""
     project = in_docker
     with_fastmath(project)
+    project.write(".gitignore", "wheels\n")
     project.matrix({"image": {"base": project.base_image, "network": "host", "requirements": "requirements.txt"}})
     History(project.root).count_to(2, {})
     try:
