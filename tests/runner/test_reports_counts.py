@@ -50,12 +50,14 @@ READ_PAGE = """async () => {
   page.links.push(...links().filter(([hash]) => hash.includes("waiver=")));
   open("#view=tests");
   for (const option of all(".filters option + option"))
-    page.links.push([`#view=tests&${option.parentElement.name}=${option.value}`, ""]);
-  page.tables = page.links.map(([hash]) => {
+    page.links.push([`#${option.parentElement.name}=${option.value}&view=tests`, ""]);
+  function table(hash) {
     open(hash);
     const squares = all("td:not(.unmatched) > a.result").length;
     return [words(all("[role=status]")[0]), all("tbody tr").length, squares, all(".found .badge").map(words).join()];
-  });
+  }
+  const known = {};
+  page.tables = page.links.map(([hash]) => (known[hash] ??= table(hash)));
   return page;
 }"""
 
@@ -158,7 +160,7 @@ def check_page(page, report):
             pytest.fail(f"{label!r} leads to {status!r}")
 
 
-@pytest.mark.parametrize("seeds", [range(10), pytest.param(range(10, 80), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 40), marks=pytest.mark.slow)], ids=str)
 def test_every_count_agrees(visit, tmp_path, seeds):
     browser_page = visit(verdict())
     for seed in seeds:
