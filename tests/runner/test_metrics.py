@@ -57,6 +57,30 @@ def test_a_slower_kernel_fails_until_it_is_mended_or_accepted(project):
     assert outcomes(last) == {"ada": "passed", "hopper": "failed"}, "hopper's past outlasts two runs without it"
 
 
+def test_no_rule_holds_for_want_of_a_number_or_by_reuse(project):
+    project.with_gpus("H100")
+    project.matrix(metrics={"loss": {"worse": "higher", "fail": True, "timing": False}}, tolerances=True)
+    recording = "def test_{0}(record_property): record_property('loss', Path('{0}').read_text())\n"
+    project.suite("".join(map(recording.format, ("diverges", "vanishes", "grows"))))
+    project.suite("import numpy\ndef test_close(): numpy.testing.assert_allclose(1, 1)", "tests/test_other.py")
+    for name in ("diverges", "vanishes", "grows"):
+        project.write(name, "1")
+    project.write(".gitignore", "first\nout\n")
+    project.commit()
+    project.run("--reuse", ".gpumatrix/reuse", out="first")
+    for name, text in {"diverges": "nan", "vanishes": "None", "grows": "200"}.items():
+        project.write(name, text)
+    for _ in range(2):
+        finished = project.run("--baseline", "first", "--reuse", ".gpumatrix/reuse")
+        red = {name: each["message"] for name, each in finished.results.items() if each["outcome"] != "passed"}
+        assert red.keys() == {"test_diverges", "test_grows"} and red["test_diverges"] == "loss is nan"
+    assert finished.findings("not-judged") == {
+        "tests/test_suite.py::test_vanishes": "loss could not fail: the test no longer records it"
+    }
+    (reused,) = (each for each in finished.report["metrics"] if each.get("reused"))
+    assert (reused["name"], reused["past"]) == ("tolerance", [0])
+
+
 def test_another_model_of_gpu_is_not_held_against_the_first(project):
     project.with_gpus("H200")
     project.matrix(metrics=FAILING | {"latncy": {"worse": "higher", "fail": True}})
@@ -109,7 +133,10 @@ def test_a_timing_that_is_judged_has_its_gpu_to_itself(project):
     assert metrics["benchmark"]["value"] >= 0.001 and metrics["benchmark"]["samples"] >= 5
     assert metrics["tflops"]["value"] == 700
     assert {name for name in metrics if "unjudged" in metrics[name]} == {"latency_tied"}
-    assert project.run().results["test_hidden"]["attempts"] == 1, "history knows it now"
+    assert "was run again alone, for its timing" in (finished.out / "report.html").read_text()
+    again = project.run()
+    assert again.results["test_hidden"]["attempts"] == 1, "history knows them now"
+    assert not any("unjudged" in each for each in again.report["metrics"])
 
 
 def test_the_page_sets_the_targets_side_by_side_and_keeps_text_as_text(visit, project):
@@ -154,7 +181,7 @@ def test_only_numbers_are_metrics_and_no_secret_is(project):
             for name, value in {**odd, "text": " 2.50 ", "numpy": numpy.float32(0.1), "tolerance": -1e-3}.items():
                 record_property(name, value)
             record_property("account", int(os.environ["ACCOUNT"]))
-            for sample in (1, 2, 90): record_property("loop", sample)
+            for sample in range(300): record_property("loop", 1 if sample < 120 else 2 if sample < 290 else 90)
         """
     )
     finished = project.run()
@@ -168,6 +195,7 @@ def test_only_numbers_are_metrics_and_no_secret_is(project):
         ({"latency": {"by": "10%"}}, '"worse"'),
         ({"latency": {"worse": "up"}}, "one of higher, lower"),
         ({"latency": {"worse": "higher", "by": "10 ms"}}, "a share such as 10%, or an amount such as 0.5"),
+        ({"tolerance": {"worse": "higher", "by": 10}}, "such as 10% for ten points"),
         (["latency"], "a mapping from each metric's name to its rule"),
     ],
 )
@@ -180,12 +208,12 @@ def test_a_mistake_in_a_rule_is_named(project, metrics, complaint):
 # Chains of nightly runs, which would take too long as processes
 
 
-def nights(values, *, fail=True, ruled=True):
+def nights(values, *, fails_from=0, ruled=True):
     """What each night makes of its value, or of its list of samples."""
-    rules = {"latency": RuleListing("higher", 0.1, True, fail, True)} if ruled else {}
-    listing = CellListing("ada", "unit", 0, "selected", None, True, False, False, False, metrics=rules)
     earlier, changes = EarlierMetrics("", {}), []
     for night, value in enumerate(values):
+        rules = {"latency": RuleListing("higher", 0.1, True, night >= fails_from, True)} if ruled else {}
+        listing = CellListing("ada", "unit", 0, "selected", None, True, False, False, False, metrics=rules)
         given = dict.fromkeys(RunEvent.__struct_fields__) | {"id": str(night), "time": 0, "repeat": 1, "gpus": []}
         samples = tuple(("latency", str(each)) for each in (value if isinstance(value, list) else [value]))
         attempts = (Attempt(Outcome.PASSED, properties=samples),)
@@ -202,7 +230,10 @@ def nights(values, *, fail=True, ruled=True):
         ([10, 11, 10, 10], {}, "...."),  # exactly what is allowed
         ([10, 10, *[15] * 12, 10, 15], {}, f"..{'w' * 12}.w"),  # it stays red, and leaves no mark on the noise
         ([10, 15, 15.1, 14.9, 15, 15.2, 10, 15], {}, ".wwwww.w"),  # even against a single earlier run
-        ([10, 10, *[15] * 5], {"fail": False}, "..www.."),  # a report gets used to it
+        ([10, 10, 10, 15, 20, 30, 30], {}, "...wwww"),  # getting worse still is no noise
+        ([10, 10.9, 16, 16], {}, "..ww"),  # nor does one gap show the noise
+        ([10 * 1.05**night for night in range(8)], {}, "....wwww"),  # nor a drift
+        ([10, 10, *[15] * 5], {"fails_from": 99}, "..www.."),  # a report gets used to it
         ([10, 10, 5, 5, 5, 5, 7.5], {}, "..bbb.w"),  # a gain is kept
         ([10, 10, 5, 10, 10], {}, "..b.."),  # one lucky night is not
         ([[8, 10, 12], [11, 13, 15]], {}, ".."),  # within the noise of its own samples
@@ -217,6 +248,7 @@ def test_a_chain_of_runs(values, options, expected):
 def test_noise_seldom_raises_an_alarm_and_a_real_change_does(noise, most_alarms):
     draw, alarms, caught = random.Random(1), 0, 0
     for _ in range(100):
-        changes = nights([draw.gauss(level, noise) for level in [1] * 30 + [1 + max(0.5, 6 * noise)]])
+        levels = [1] * 30 + [1 + max(0.5, 6 * noise)]
+        changes = nights([draw.gauss(level, noise) for level in levels], fails_from=10 * (noise > 0.1))
         alarms, caught = alarms + changes[10:30].count("w"), caught + (changes[30] == "w")
     assert alarms <= most_alarms * 100 * 20 and caught >= 90, (alarms, caught)

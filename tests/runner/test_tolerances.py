@@ -52,6 +52,13 @@ def test_numpy_comparisons_give_their_worst_share_of_what_was_allowed(project):
             assert False
         @pytest.mark.xfail
         def test_known(): assert_allclose(1.1, 1, atol=1); assert_allclose(9, 1)
+        @pytest.fixture(scope="module")
+        def shared(): yield assert_allclose(1.9, 1, atol=1); assert_allclose(1.9, 1, atol=1)
+        def test_with_a_shared_fixture(shared): assert_allclose(1.1, 1, atol=1, rtol=0)
+        def test_fails_earlier_in_a_loop():
+            for turn in range(2):
+                assert not turn
+                with pytest.raises(AssertionError): assert_allclose(9, 1)
         def test_other_shapes(): assert_allclose([1, 2, 3], [1, 2])
         """
     )
@@ -67,11 +74,12 @@ def test_numpy_comparisons_give_their_worst_share_of_what_was_allowed(project):
         "test_large": 0.25,
         "test_meant_to_fail": 0.3,
         "test_in_a_fork": 0.7,
+        "test_with_a_shared_fixture": 0.1,
         "test_too_far": 97.5,
     }
     assert shares(finished) == pytest.approx(expected)
     red = {name for name, outcome in finished.outcomes.items() if outcome == "failed"}
-    assert red == {"test_too_far", "test_fails_for_another_reason", "test_other_shapes"}
+    assert red == {"test_too_far", "test_fails_for_another_reason", "test_fails_earlier_in_a_loop", "test_other_shapes"}
     assert "hopper" not in finished.output and "gpumatrix_agent" not in finished.log("test_too_far")
     assert "cpu 98%; off by 0.0098 where 0.01 is allowed, at tests/test_suite.py:10" in finished.output
 
@@ -123,6 +131,17 @@ def test_defaults_of_the_dtype(): assert_close(on([0.000005]), on([0.0]))
 def test_half(): assert_close(on([1.25], dtype=torch.bfloat16), on([1], dtype=torch.bfloat16), rtol=0.5, atol=0)
 def test_nested(): assert_close({"a": [on([1.1]), on([1.6])]}, {"a": [on([1.0]), on([1.0])]}, rtol=0, atol=1)
 def test_numbers(): assert_close(1.4, 1.0, rtol=0, atol=1)
+def test_tolerance_of_another_type(): assert_close(1.25, 1.0, rtol=0, atol=torch.tensor(1.0))
+def test_no_share(): assert_close(0.0, 0.0, rtol=torch.inf, atol=1)
+def test_operations_are_as_many():
+    from torch.utils._python_dispatch import TorchDispatchMode
+    class Counts(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            seen.append(str(function))
+            return function(*args, **kwargs or {})
+    seen, x = [], on([1.0])
+    with Counts(): assert_close(x, x); allclose(x, x)
+    Path(f"operations-{os.environ['GPUMATRIX_GROUP']}").write_text(str(seen))
 def test_sparse(): assert_close(on([0, 1.2]).to_sparse(), on([0, 1.0]).to_sparse(), rtol=0, atol=1)
 def test_with_gradients(): assert_close(on([1.3], requires_grad=True), on([1.0]), rtol=0, atol=1)
 def test_nan(): assert_close(on([torch.nan, 1.1]), on([torch.nan, 1]), rtol=0, atol=1, equal_nan=True)
@@ -169,6 +188,8 @@ TORCH_SHARES = {
     "test_half": 0.5,
     "test_nested": 0.6,
     "test_numbers": 0.4,
+    "test_tolerance_of_another_type": 0.25,
+    "test_operations_are_as_many": 0,
     "test_sparse": 0.2,
     "test_with_gradients": 0.3,
     "test_nan": 0.1,
@@ -192,4 +213,5 @@ def test_torch_comparisons_are_measured_and_behave_as_before(on_real_gpu, gpu):
     assert shares(finished) == pytest.approx(TORCH_SHARES, rel=1e-5), finished
     red = [(each["test"], each["message"]) for each in finished.report["results"] if each["outcome"] != "passed"]
     assert [test.rpartition("::")[2] for test, _ in red] == ["test_too_far"] * 2, finished
-    assert project.lines("graphs-measured") == project.lines("graphs-plain") != []
+    for seen in ("graphs", "operations"):
+        assert project.lines(f"{seen}-measured") == project.lines(f"{seen}-plain") != []

@@ -400,6 +400,7 @@ class Attempt(CellEvent, tag="attempt", gc=False):
     gpus: Unmasked[tuple[str, ...]] = ()
     shared: bool = False  # other tests ran on its GPU meanwhile
     crowded: bool = False  # it ran out of memory or time, or was timed, while sharing; so it does not count
+    timed: bool = False  # it recorded a timing that is judged
     peak_memory_mib: Count | None = None
     inherited_peak: bool = False  # its worker's previous test had the same, and may have left it behind; never stored
     peak_ram_mib: Count | None = None

@@ -61,6 +61,8 @@ _rule = kinds.or_none(mapping_of(MetricRule))
 def _rules(value: YamlValue, form: str) -> dict[str, MetricRule | None]:
     found = {name: child.read(_rule) for name, child in value.pairs(form).items()}
     if rule := found.get(TOLERANCE):
+        if rule.by.amount >= 1:
+            raise ValueError('expected a "by" below 100% for tolerance, such as 10% for ten points')
         # It is a share itself, so that 10% can only mean ten points.
         found[TOLERANCE] = replace(rule, by=Allowance(rule.by.amount, False), timing=False)
     return found

@@ -74,7 +74,7 @@ def _add_cell(history: History, cell: CellVerdict, results: Sequence[Result], da
         crowded_by = None
         for attempt in result.attempts:
             spans[attempt.gpus].append((attempt.started, attempt.duration))
-            if attempt.crowded:
+            if attempt.crowded or attempt.timed:
                 crowded_by = attempt.cause or "time"
         # A skip says nothing of the memory that the test takes when it runs.
         if before is None or result.outcome not in NOT_RUN:

@@ -234,7 +234,8 @@ def result_details(result: Result) -> str:
     phrases = [next((attempt.remark for attempt in reversed(result.attempts) if attempt.remark), None)]
     if result.outcome is Outcome.PASSED and (crowded := [each for each in result.attempts if each.crowded]):
         lacked = "time" if crowded[-1].outcome is Outcome.TIMEOUT else "memory"
-        phrases.append(f"ran out of {lacked} beside other tests, and then passed")
+        told = f"ran out of {lacked} beside other tests, and then passed"
+        phrases.append("was run again alone, for its timing" if crowded[-1].timed else told)
     if result.reused:
         phrases.append(f"reused from {describe_run(model.RunStamp(result.reused.commit, result.reused.time))}")
     if result.change is not None:

@@ -29,7 +29,7 @@ from gpumatrix.reuse.records import VERSION, FileRecord, Pack, RecordedTest, Tra
 from gpumatrix.reuse.settings import first_difference
 from gpumatrix.reuse.store import Store
 from gpumatrix.scheduling.ports import Job, ReuseDecision
-from gpumatrix.scheduling.timed import may_be_timed
+from gpumatrix.scheduling.timed import rules_of
 
 _CLEAN = (Outcome.PASSED, Outcome.SKIPPED, Outcome.XFAILED, Outcome.UNFIT)
 # What stays true of a pass on another day.
@@ -157,8 +157,6 @@ class CellReuse:
             return "coverage is measured"
         if any(test.settled and test.settled["outcome"] == "failed" for test in tests):
             return "it cannot be collected"
-        if any(may_be_timed(self._now.choice.group, test) for test in tests):
-            return "its timing is judged"
         return next((test.no_reuse for test in tests if test.no_reuse), None)
 
     def _check(self, pack: Pack, record: FileRecord) -> str | None:
@@ -191,6 +189,8 @@ class CellReuse:
             self._logs[self._file(test)][attempt.worker] = logs
         if attempt.test >= len(self._tests):
             self._refusals[self._file(test)] = "some of its cases exist only on more GPUs"
+        if any(rule.fail or rule.timing for rule in rules_of(self._now.choice.group, attempt)):
+            self._refusals[self._file(test)] = "it has a timing, or a metric that may fail"
         self._attempts[attempt.test].append(attempt)
 
     def note_traces(self, entry: int, traced: TracedMessage) -> None:

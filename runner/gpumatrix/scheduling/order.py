@@ -69,7 +69,8 @@ class TestOrder:
         if group.workers == 1:  # every test is alone, so an exclusive one need not wait for the others
             fits = {place: replace(fit, alone=False) if fit.alone else fit for place, fit in fits.items()}
         else:
-            alone = (at for at in fits if self._estimates.must_be_alone(at) or may_be_timed(group, tests[at]))
+            timed = (at for at in fits if may_be_timed(group, tests[at], is_new=self._estimates.is_new(at)))
+            alone = itertools.chain(filter(self._estimates.must_be_alone, fits), timed)
             fits |= {place: replace(fits[place], alone=True) for place in alone}
         early = set() if keeps_order else self._early(list(fits))
         one_by_one = not self._sessions.side_by_side and group.isolate != "file"

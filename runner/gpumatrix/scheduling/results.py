@@ -17,6 +17,7 @@ from gpumatrix.scheduling.container import HeldTest, WorkerState
 from gpumatrix.scheduling.ports import World
 from gpumatrix.scheduling.retries import RERUN_RULES, RerunReason, Reruns, explain
 from gpumatrix.scheduling.sessions import Sessions
+from gpumatrix.scheduling.timed import was_timed
 
 # A result's field is copied to the attempt's field that is stored under the same name, unless it means something else.
 _COPIED = {
@@ -79,7 +80,7 @@ class Results:
                 self._world.journal.add(self._job.choice.key, RemarkEvent(test.place, _PASSES_ALONE))
             return None
         attempt = self._describe(worker, test.place, result)
-        reason = self._reruns.decide(worker, test, result, attempt.cause)
+        reason = self._reruns.decide(worker, test, result, attempt)
         if reason is RerunReason.NOT_IMPORTED:  # it never ran
             return None
         for earlier in result.get("earlier", ()):  # a rerun plugin's tries
@@ -95,6 +96,8 @@ class Results:
         attempt.worker, attempt.gpus, attempt.shared = worker.number, tuple(worker.container.uuids), worker.shared
         attempt.used_gpu |= worker.memory.seen_on_gpu
         attempt.peak_memory_mib = worker.memory.peak_mib or None
+        if attempt.properties or attempt.timing:
+            attempt.timed = was_timed(self._job.choice.group, attempt)
         if attempt.outcome in RED:
             cause, attempt.message = explain(self._world.causes, result, worker.container.gpus)
             attempt.cause = result.get("cause", cause)

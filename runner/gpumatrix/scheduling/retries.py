@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from gpumatrix.agent.protocol import AskRetryMessage, TryResult
 from gpumatrix.causes.capability import needed_capability
 from gpumatrix.causes.classify import Causes
-from gpumatrix.events.types import RED, Outcome
+from gpumatrix.events.types import RED, Attempt, Outcome
 from gpumatrix.hardware.gpus import Gpu
 from gpumatrix.matrix.model import Group
 from gpumatrix.scheduling.container import HeldTest, PendingRetry, WorkerState
@@ -19,7 +19,6 @@ from gpumatrix.scheduling.order import TestOrder
 from gpumatrix.scheduling.ports import World
 from gpumatrix.scheduling.queue import Unit
 from gpumatrix.scheduling.sessions import Sessions
-from gpumatrix.scheduling.timed import was_timed
 
 OUT_OF_MEMORY = ("cuda-oom", "host-oom")
 _FIRST_PAUSE_SECONDS = 1.0
@@ -106,11 +105,11 @@ class Reruns:
             return PendingRetry(self._due(test, RerunReason.RETRY_IN_PLACE), alone, frees_gpu=False)
         return None
 
-    def decide(self, worker: WorkerState, test: HeldTest, result: TryResult, cause: str | None) -> RerunReason | None:
+    def decide(self, worker: WorkerState, test: HeldTest, result: TryResult, attempt: Attempt) -> RerunReason | None:
         """For a try that has ended. Queues the test, unless it stays in its worker."""
         if worker.retry is not None:
             return RerunReason.LEFTOVERS if worker.retry.frees_gpu else RerunReason.RETRY_IN_PLACE
-        reason = None if self._is_stopped else self._reason(worker, test, result, cause)
+        reason = None if self._is_stopped else self._reason(worker, test, result, attempt)
         if reason is not None:
             self.enqueue(test, reason)
         elif Outcome(result["outcome"]) not in RED:
@@ -132,13 +131,14 @@ class Reruns:
     def _due(self, test: HeldTest, reason: RerunReason) -> float:
         return self._world.clock() + (self._retries.pause_for(test.place) if RERUN_RULES[reason].pause else 0)
 
-    def _reason(self, worker: WorkerState, test: HeldTest, result: TryResult, cause: str | None) -> RerunReason | None:
+    def _reason(self, worker: WorkerState, test: HeldTest, result: TryResult, attempt: Attempt) -> RerunReason | None:
+        cause = attempt.cause
         if result["outcome"] == "missing" and self._sessions.side_by_side and not test.lane.fit.alone:
             return RerunReason.NOT_IMPORTED
         if reason := self._blame_sharing(worker, test, result, cause):
             return reason
         # One that runs together with others may not pass a second time, or without them.
-        if _had_company(worker, test) and was_timed(self._group, result) and not self._is_tied(test.place):
+        if attempt.timed and _had_company(worker, test) and not self._is_tied(test.place):
             return RerunReason.TIMED
         # A clean try disproves no finding of a sanitizer.
         if Outcome(result["outcome"]) not in RED or self._job.repeat > 1 or cause == "sanitizer":

@@ -7,29 +7,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 
-from gpumatrix.events.types import NOT_RUN, RED, Outcome
-from gpumatrix.matrix.metrics import BENCHMARK, TOLERANCE, rule_for
+from gpumatrix.events.types import NOT_RUN, RED, Metric, Outcome
 from gpumatrix.matrix.model import Waiver
 from gpumatrix.verdict.cells import JudgedCell, used_gpu
 from gpumatrix.verdict.cuda import CellCuda
 from gpumatrix.verdict.merge import MergedTest
-from gpumatrix.verdict.metrics import DID_NOT_PASS
-from gpumatrix.verdict.model import CellStatus, Finding, FindingKind, Result
+from gpumatrix.verdict.model import Finding, FindingKind, Result
+from gpumatrix.verdict.unjudged import unjudged
 from gpumatrix.verdict.waivers import applies, covering, is_expired, matches
 
 TestFiles = Mapping[str, Sequence[str]]  # with the groups that name each
 _SKIPPED_OR_UNFIT = frozenset({Outcome.SKIPPED, Outcome.UNFIT})
-_NO_COMPARISON = "`tolerances` saw no call of assert_close, allclose or assert_allclose that allows a difference"
 _DESELECTED, _MOST_DESELECTED = "every group's args deselect it", 10
 
 
 def audit(
-    cells: Sequence[JudgedCell], files: TestFiles, waivers: Sequence[Waiver], today: date, strict: bool
+    cells: Sequence[JudgedCell],
+    files: TestFiles,
+    carried: Sequence[Metric],
+    waivers: Sequence[Waiver],
+    today: date,
+    strict: bool,
 ) -> list[Finding]:
     """Each check marks as blocking what it is sure of; that stands only under `strict`, and without a waiver."""
     findings = []
     used = set()
-    per_cell = (finding for judged in cells for finding in (*_skips_and_leaks(judged), *_unjudged(judged)))
+    per_cell = (finding for judged in cells for finding in (*_skips_and_leaks(judged), *unjudged(judged, carried)))
     for finding in (*_never_ran(cells), *_no_group(cells, files), *_unused_gpus(cells), *_other_cuda(cells), *per_cell):
         waiver = covering(waivers, today, finding.test or "", finding.target, finding.group)
         # A waiver for some targets or groups says nothing of a test that runs nowhere at all.
@@ -108,26 +111,6 @@ def _no_group(cells: Sequence[JudgedCell], files: TestFiles) -> Iterator[Finding
         groups = files.get(name) or files.get(name.partition("::")[0], ())
         if collected.issuperset(groups):
             yield Finding(FindingKind.NO_GROUP, name, why, blocking=unsure.isdisjoint(groups))
-
-
-def _unjudged(judged: JudgedCell) -> Iterator[Finding]:
-    """A rule that could not have failed, or that names nothing, looks just like one that held."""
-    cell, listing = judged.cell, judged.merged.parts[-1].listing if judged.merged else judged.listing
-    rules = {name: rule for name, rule in listing.metrics.items() if rule}
-    for metric in judged.metrics:
-        rule = rule_for(listing.metrics, metric.name)
-        if rule and rule.fail and metric.allowed is None and metric.unjudged != DID_NOT_PASS:
-            why = metric.unjudged or f"no baseline has it{f' for {metric.gpu}' if metric.gpu else ''}"
-            yield Finding(FindingKind.NOT_JUDGED, metric.test, f"{metric.name} could not fail: {why}", *cell.key)
-    if cell.whole and cell.status is CellStatus.PASSED:
-        names = {metric.name for metric in judged.metrics}
-        if listing.tolerances and TOLERANCE not in names:
-            yield Finding(FindingKind.NOT_JUDGED, None, _NO_COMPARISON, *cell.key)
-        for pattern, rule in rules.items():
-            is_asked_for = rule.fail or pattern not in (BENCHMARK, TOLERANCE)
-            if is_asked_for and not any(rule_for({pattern: rule}, name) for name in names):
-                detail = f'no test recorded a number for "{pattern}" of `metrics`'
-                yield Finding(FindingKind.NOT_JUDGED, None, detail, *cell.key, blocking=rule.fail)
 
 
 def _unused_gpus(cells: Sequence[JudgedCell]) -> Iterator[Finding]:

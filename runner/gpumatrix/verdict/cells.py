@@ -64,7 +64,7 @@ def judge_cell(
     for test, result in zip(merged.tests, results, strict=True):
         if (last := test.attempts and test.attempts[-1]) and (last.tolerance or last.timing or last.properties):
             measured.append((result, list(metrics_of(result, test.part, earlier))))
-            if fail(*measured[-1]):
+            if fail(*measured[-1], test.part.listing.metrics) and earlier.source:
                 result.repro = with_flags(result.repro, test.part, f" --baseline {shlex.quote(earlier.source)}")
     for result in results if waivers else ():
         if result.outcome in RED and (waiver := covering(waivers, today, result.test, target, group)):

@@ -53,7 +53,9 @@ def judge(runs: Sequence[Run], criteria: Criteria) -> Verdict:
     waivers, today = _waivers(runs, criteria)
     cells = judge_cells(runs, criteria)
     files = {file: groups for run in runs for file, groups in run.test_files.items()}
-    findings = audit(cells, files, waivers, today, criteria.strict)
+    measured = [metric for judged in cells for metric in judged.metrics]
+    carried = metrics.carried(_earlier_metrics(runs, criteria), measured, runs[0].header.time if runs else 0)
+    findings = audit(cells, files, carried, waivers, today, criteria.strict)
     problems = [*criteria.problems, *_problems_of_runs(runs, cells), *_unmet_requests(runs, cells, criteria.only)]
     problems += [problem for run in runs for problem in no_longer_collected(run, cells)]
     interrupted = not criteria.merging and any(run.interrupted and not run.resumed for run in runs)
@@ -66,7 +68,6 @@ def judge(runs: Sequence[Run], criteria: Criteria) -> Verdict:
         status = RunStatus.PASSED
     commits = {run.header.commit for run in runs}
     rows = {judged.cell.group: judged.listing.row for judged in cells}
-    measured = [metric for judged in cells for metric in judged.metrics]
     advice = {cause: advice.text for run in runs for cause, advice in run.advice.items()}
     verdict = Verdict(
         status=status,
@@ -85,7 +86,7 @@ def judge(runs: Sequence[Run], criteria: Criteria) -> Verdict:
         waivers=_waiver_uses(waivers, cells, today),
         warnings=gather_warnings(cells),
         metrics=measured,
-        carried_metrics=metrics.carried(_earlier_metrics(runs, criteria), measured, runs[0].header.time if runs else 0),
+        carried_metrics=carried,
         only_failed=any(run.scope.failed for run in runs),
     )
     # The merge was told why these have no run, so their tests have not been dropped.

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import combinations
+from itertools import combinations, pairwise
 from statistics import median
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ _ENOUGH = 3  # values to measure the noise between runs, or to show a new level
 _SIGMAS = 3
 _QN_TO_NORMAL, _MOST_SAMPLES = 2.219, 100
 _UNRULED_SHARE = 0.1
+_NOT_FINITE = re.compile(r"\s*[-+]?(nan|inf|infinity)\s*", re.IGNORECASE)
 _CARRIED_SECONDS = 30 * 24 * 3600
 
 MetricKey = tuple[str, str, str | None, str, str, str]
@@ -49,7 +51,8 @@ def metrics_of(result: Result, part: RunPart, earlier: EarlierMetrics) -> Iterat
     """Under --repeat each attempt is a sample. Otherwise only the last counts, so that a retried job measures anew."""
     header = part.run.header
     attempts = [each for each in result.attempts if not each.crowded and each.outcome not in NOT_RUN][-header.repeat :]
-    gpu = ", ".join(models(each.name for each in header.gpus if each.uuid in result.gpus))
+    uuids = part.gpus if result.reused else result.gpus  # a pass is reused only on the same model
+    gpu = ", ".join(models(each.name for each in header.gpus if each.uuid in uuids))
     for name, measured in _measured(attempts):
         metric = Metric(
             result.target, result.group, result.entry, result.test, name, gpu, header.id, header.time, *measured
@@ -110,21 +113,29 @@ def _spread(values: Sequence[float]) -> float:
     return _QN_TO_NORMAL * gaps[math.comb(len(values) // 2 + 1, 2) - 1] if gaps else 0.0
 
 
+def _noise(past: Sequence[float]) -> float:
+    """A steady drift widens the spread of the values, but not that of the steps between them."""
+    steps = [after - before for before, after in pairwise(past)]
+    return min(_spread(past), _spread(steps)) if len(steps) >= _ENOUGH else _spread(past)
+
+
 def _judge(metric: Metric, rule: RuleListing | None) -> None:
     if metric.reference is None or (rule is None and len(metric.past) < _ENOUGH):
         return
-    # Until several runs show how much they differ, a run is taken to differ as much as its own samples do.
-    within = metric.spread / math.sqrt(metric.samples if len(metric.past) >= _ENOUGH else 1)
-    # A short past may be a lucky one, which shows when the values since then scatter widely.
-    since = metric.pending if len(metric.past) <= _ENOUGH <= len(metric.pending) else ()
-    if metric.samples > 1 or len(metric.past) > 1 or since:
-        metric.noise = max(within, _spread(metric.past), _spread(since))
-    amount, is_share = (rule.by, rule.is_share) if rule else (_UNRULED_SHARE, True)
-    metric.allowed = max(amount * (abs(metric.reference) if is_share else 1), _SIGMAS * (metric.noise or 0.0))
+    if len(metric.past) >= _ENOUGH:
+        metric.noise = max(_noise(metric.past), metric.spread / math.sqrt(metric.samples))
+    elif metric.samples > 1:  # a run is taken to differ as much as its own samples do
+        metric.noise = metric.spread
+    metric.allowed = max(allowed_by(rule, metric.reference), _SIGMAS * (metric.noise or 0.0))
     growth = metric.value - metric.reference
     if abs(growth) > metric.allowed and not math.isclose(abs(growth), metric.allowed):
         metric.change = "moved" if rule is None else "worse" if (growth > 0) == (rule.worse == "higher") else "better"
         metric.fails = bool(rule and rule.fail and metric.change == "worse")
+
+
+def allowed_by(rule: RuleListing | None, reference: float) -> float:
+    amount, is_share = (rule.by, rule.is_share) if rule else (_UNRULED_SHARE, True)
+    return amount * (abs(reference) if is_share else 1)
 
 
 def _learned(metric: Metric) -> tuple[tuple[float, ...], tuple[float, ...]]:
@@ -150,10 +161,14 @@ def _learned(metric: Metric) -> tuple[tuple[float, ...], tuple[float, ...]]:
     return (pending, ()) if len(pending) >= _ENOUGH and not metric.fails else (past, pending)
 
 
-def fail(result: Result, metrics: Iterable[Metric]) -> bool:
+def fail(result: Result, metrics: Iterable[Metric], rules: Mapping[str, RuleListing | None]) -> bool:
     """Makes it red if one of its metrics says so."""
-    if reasons := [describe_regression(metric) for metric in metrics if metric.fails]:
-        result.outcome, result.cause, result.message = Outcome.FAILED, CAUSE, "\n".join(reasons)
+    reasons = [describe_regression(metric) for metric in metrics if metric.fails]
+    for name, text in result.attempts[-1].properties if result.outcome in PASSES else ():
+        if _NOT_FINITE.fullmatch(text) and (rule := rule_for(rules, name_of_property(name))) and rule.fail:
+            reasons.append(f"{name} is {text.strip()}")
+    if reasons:
+        result.outcome, result.cause, result.message = Outcome.FAILED, CAUSE, "\n".join(dict.fromkeys(reasons))
     return bool(reasons)
 
 

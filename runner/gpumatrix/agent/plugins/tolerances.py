@@ -10,7 +10,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Callable, NamedTuple
 
 from ..clipping import read_file
@@ -33,9 +33,9 @@ class _Failure(NamedTuple):
 class Comparisons:
     """The running test's worst. One that failed counts only if the test ended there: it may be meant to fail."""
 
-    def __init__(self, path: str, root: str) -> None:
+    def __init__(self, path: str, root: str, is_shared: Callable[[], bool]) -> None:
         self._path, self._root, self._pid = path, root, os.getpid()  # a fork leaves its worst in that file
-        self._file = ""
+        self._is_shared, self._file = is_shared, ""
         self._worst: ToleranceUse | None = None
         self._failure: _Failure | None = None
         self._ended_there = False
@@ -47,12 +47,14 @@ class Comparisons:
     def begin_test(self, file: str) -> None:
         self._file, self._worst, self._failure, self._ended_there = file, None, None, False
 
-    def note_error(self, traceback: types.TracebackType | None) -> None:
-        while self._failure and traceback:
-            # An `assert` of several lines fails at its first.
-            if traceback.tb_frame.f_code is self._failure.code and traceback.tb_lineno <= self._failure.line:
-                self._ended_there = True
-            traceback = traceback.tb_next
+    def note_error(self, traceback: Iterable[Any]) -> None:
+        """It has pytest's entries."""
+        failure = self._failure
+        with contextlib.suppress(Exception):
+            for entry in traceback if failure else ():
+                if failure and entry.frame.code.raw is failure.code:
+                    # An `assert` of several lines fails at its first.
+                    self._ended_there |= 0 <= failure.line - (entry.lineno + 1) < len(entry.statement)
 
     def take(self, outcome: str) -> ToleranceUse | None:
         found = [self._worst] if self._worst else []
@@ -65,18 +67,21 @@ class Comparisons:
 
     def add(self, measure: _Measure, *values: Any, held: bool, asserts: bool = True) -> None:
         """`values` are actual, expected, rtol and atol."""
+        if self._is_shared():
+            return
         self._failure = self._failure if held else None
         with contextlib.suppress(Exception):
             frames = [f for f in _stack() if f.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARY]
             frames = [frame for frame in frames if frame.f_globals is not globals()]
             if not asserts and "-packages" in frames[0].f_code.co_filename and "-packages" not in self._file:
                 return  # a library decides something by it
-            if not (found := measure(*values)) or not (held or found[0] > 1):
+            share, error = map(float, measure(*values) or ())
+            if not (share >= 0 if held else share > 1):  # which a NaN is not
                 return
             frame = next((frame for frame in frames if frame.f_code.co_filename == self._file), frames[0])
             place = f"{frame.f_code.co_filename.removeprefix(self._root + '/')}:{frame.f_lineno}"
             # Half precision rounds its own limit, and so lets through a little more.
-            use: ToleranceUse = {"share": min(found[0], 1.0 if held else _MOST), "error": found[1], "place": place}
+            use: ToleranceUse = {"share": min(share, 1.0 if held else _MOST), "error": error, "place": place}
             if not held:
                 self._failure = _Failure(use, frame.f_code, frame.f_lineno)
             elif self._worst is None or use["share"] > self._worst["share"]:
@@ -132,7 +137,7 @@ class _TorchHooks:
     def install(self, torch: Any) -> None:
         around, self._torch = self._comparisons.around, torch
         with contextlib.suppress(AttributeError, RuntimeError):  # a release that lacks them is left as it is
-            pairs = torch.testing._comparison
+            pairs, self._isclose = torch.testing._comparison, torch.isclose
             tensors, numbers = pairs.TensorLikePair._compare_regular_values_close, pairs.NumberPair.compare
 
             def compare_tensors(pair: Any, actual: Any, expected: Any, **given: Any) -> Any:
@@ -169,7 +174,7 @@ class _TorchHooks:
     ) -> Any:
         """As torch's own kernel, with the defaults of its schema."""
         __tracebackhide__ = True
-        held = self._torch.isclose(actual, expected, rtol, atol, equal_nan).all().item()
+        held = self._isclose(actual, expected, rtol, atol, equal_nan).all().item()
         self._comparisons.add(_of_tensors, actual, expected, rtol, atol, held=held, asserts=False)
         return held
 
@@ -207,14 +212,15 @@ def _of_tensors(actual: Any, expected: Any, rtol: float, atol: float) -> tuple[f
     if not (rtol or atol) or not {type(actual), type(expected)} <= {torch.Tensor, torch.nn.Parameter}:
         return None
     kind = actual.dtype if actual.is_floating_point() or actual.is_complex() else torch.float64
-    kind, found = torch.promote_types(kind, torch.float32), []
-    for left, right in _pieces(*torch.broadcast_tensors(actual.detach(), expected.detach())):
-        right = right.to(kind)
-        errors = (left.to(kind) - right).abs().flatten()
-        shares = (errors / right.abs().mul_(rtol).add_(atol).flatten()).nan_to_num_(nan=0.0, posinf=_MOST)
-        share, at = shares.max(0)
-        found.append(torch.stack((share, errors.take(at))))
-    return _worst_of(torch.stack(found).tolist())  # the only wait for the GPU
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():  # a test may be counting operations
+        kind, found = torch.promote_types(kind, torch.float32), []
+        for left, right in _pieces(*torch.broadcast_tensors(actual.detach(), expected.detach())):
+            right = right.to(kind)
+            errors = (left.to(kind) - right).abs().flatten()
+            shares = (errors / right.abs().mul_(rtol).add_(atol).flatten()).nan_to_num_(nan=0.0, posinf=_MOST)
+            share, at = shares.max(0)
+            found.append(torch.stack((share, errors.take(at))))
+        return _worst_of(torch.stack(found).tolist())  # the only wait for the GPU
 
 
 def _pieces(left: Any, right: Any) -> Iterator[tuple[Any, Any]]:

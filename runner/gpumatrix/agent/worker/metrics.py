@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import types
-from typing import Any
+from typing import Any, Callable
 
 import pytest
 
@@ -29,17 +28,20 @@ def metric_fixtures(item: pytest.Item) -> list[str]:
 
 
 class TestMetrics:
-    def __init__(self, channel: Channel, config: pytest.Config, root: str, *, tolerances: bool) -> None:
+    def __init__(
+        self, channel: Channel, config: pytest.Config, root: str, is_shared: Callable[[], bool], *, tolerances: bool
+    ) -> None:
+        """`is_shared` says that what runs now belongs to no one test."""
         self._benchmarks = NewBenchmarks(config)
-        self._comparisons = Comparisons(channel.path("compared-in-child"), root) if tolerances else None
+        self._comparisons = Comparisons(channel.path("compared-in-child"), root, is_shared) if tolerances else None
 
     def begin_test(self, item: pytest.Item) -> None:
         if self._comparisons:
             self._comparisons.begin_test(str(item.path))
 
-    def note_error(self, traceback: types.TracebackType) -> None:
+    def note_error(self, error: pytest.ExceptionInfo[BaseException]) -> None:
         if self._comparisons:
-            self._comparisons.note_error(traceback)
+            self._comparisons.note_error(error.traceback)
 
     def add_to(self, result: TryResult) -> None:
         for timed in self._benchmarks.take(with_data=False)[-1:]:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
+from collections import defaultdict
 from collections.abc import Generator, Iterable
-from itertools import islice
 from typing import Any
 
 import pytest
@@ -107,7 +108,15 @@ class ResultBuilder:
 
 
 def properties_as_text(pairs: Iterable[tuple[object, object]]) -> list[tuple[str, str]]:
-    return [(_property_text(name), _property_text(value)) for name, value in islice(pairs, _PROPERTIES_KEPT)]
+    """Of too many, each name keeps some from all of its values, since they may be samples."""
+    named = [(_property_text(name), value) for name, value in pairs]
+    if len(named) > _PROPERTIES_KEPT:
+        by_name = defaultdict(list)
+        for pair in named:
+            by_name[pair[0]].append(pair)
+        most = max(1, _PROPERTIES_KEPT // len(by_name))
+        named = [pair for own in by_name.values() for pair in own[:: math.ceil(len(own) / most)]]
+    return [(name, _property_text(value)) for name, value in named[:_PROPERTIES_KEPT]]
 
 
 def _property_text(value: Any) -> str:

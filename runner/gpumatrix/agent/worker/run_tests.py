@@ -58,10 +58,12 @@ class TestLoop:
         self._lookahead = Lookahead(channel, session, places, stays=lambda: self._retry.is_granted(self._builder))
         self._warning_log = WarningLog(spec["root"])
         self._extras = extras if (extras := ReportExtras(session.config)).is_wanted else None
-        self._metrics = TestMetrics(channel, session.config, spec["root"], tolerances=spec["tolerances"])
+        self._metrics = TestMetrics(
+            channel, session.config, spec["root"], self._is_in_shared_code, tolerances=spec["tolerances"]
+        )
         self._hidden_skips = _HiddenSkips(channel)
         self._builder = ResultBuilder()
-        self._retired = False
+        self._retired = self._tearing_down = False
         self.failures = 0
 
     def run(self, seconds_to_collect: float) -> bool:
@@ -198,8 +200,12 @@ class TestLoop:
         if artifacts := self._channel.set_artifacts_aside():
             details["artifacts"] = artifacts
 
+    def _is_in_shared_code(self) -> bool:
+        """Which test that runs in depends on their order."""
+        return self._tearing_down or self._fixtures.is_setting_up
+
     def _phase(self, item: pytest.Item, phase: str) -> Generator[None, Any, None]:
-        pid = os.getpid()
+        pid, self._tearing_down = os.getpid(), phase == "teardown"
         outcome = yield
         if os.getpid() != pid:
             _end_stray_child(outcome.excinfo[1] if outcome.excinfo else None)
@@ -227,7 +233,7 @@ class TestLoop:
         self._lookahead.note(call.when, passed=not outcome.excinfo and outcome.get_result().passed)
         if call.excinfo is None or outcome.excinfo is not None:
             return
-        self._metrics.note_error(call.excinfo.tb)
+        self._metrics.note_error(call.excinfo)
         report, error = outcome.get_result(), call.excinfo.value
         if isinstance(error, pytest.skip.Exception):
             self._builder.skipped_by_marker = pytest_private.is_skip_by_marker(error)
@@ -276,6 +282,10 @@ class _SharedFixtures:
             self.renewal += time.monotonic() - started
         if outcome.excinfo:
             self._failed.append((fixturedef, request))
+
+    @property
+    def is_setting_up(self) -> bool:
+        return self._depth > 0
 
     def pytest_fixture_post_finalizer(self, fixturedef: Any) -> None:
         self._leaks.disown(fixturedef)

@@ -111,7 +111,7 @@ function fileLink(path, label) {
 function attempts(tries) {
   const telling = tries.findLast((each) => RED.has(each.outcome) && !each.crowded) ?? tries.at(-1);
   function draw(tried) {
-    const shown = tried.crowded ? "crowded" : tried.outcome;
+    const shown = tried.crowded && tried.outcome !== "passed" ? "crowded" : tried.outcome;
     const facts = dotted(
       duration(tried.ms ?? 0),
       tried.peak && `${memory(tried.peak)} of GPU memory`,

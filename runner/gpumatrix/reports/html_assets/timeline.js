@@ -14,7 +14,7 @@ const allTracks = once(() => {
       tracks.get(key).targets.add(target);
       tracks.get(key).bars.push({
         result,
-        outcome: crowded ? "crowded" : outcome,
+        outcome: crowded && outcome !== "passed" ? "crowded" : outcome,
         again,
         start,
         end: start + ms,
