@@ -147,7 +147,7 @@ def test_a_test_opens_to_all_that_is_known_of_it(visit, night):
     expect(dialog.get_by_role("img", name="Oldest first: passed, failed")).to_be_visible()
     assert "assert 0.031" in (night.out / dialog.get_by_text("Full log").get_attribute("href")).read_text()
     assert (night.out / dialog.get_by_role("link", name="errors.csv").get_attribute("href")).read_text() == "4095,0.031"
-    dialog.get_by_role("button", name="Copy").click()
+    dialog.get_by_role("button", name="Copy").first.click()
     expect(dialog.get_by_role("button", name="Copied")).to_be_visible()
     (failure,) = (r for r in night.report["results"] if (r["target"], r["test"][-4:]) == ("hopper", "rope"))
     assert page.evaluate("navigator.clipboard.readText()") == failure["repro"]
