@@ -23,7 +23,7 @@ WITNESS = """
 def assert_rows_close(actual, expected, tolerance, compare=assert_rows_close):
     import json, os
     compare(actual, expected, tolerance)
-    test = os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]
+    test = os.environ["GPUMATRIX_TARGET"] + " " + os.environ["PYTEST_CURRENT_TEST"].rpartition(" ")[0]
     with open("witness.jsonl", "a") as file:
         print(json.dumps([test, row_errors(actual, expected).max().item() / tolerance]), file=file)
 """
@@ -40,7 +40,8 @@ def check(folder: Path, out: Path) -> bool:
     true: dict[str, float] = {}
     for test, share in map(json.loads, (folder / "witness.jsonl").read_text().splitlines()):
         true[test] = max(share, true.get(test, 0.0))
-    reported = {each["test"]: each["value"] for each in json.loads((out / "report.json").read_text())["metrics"]}
+    metrics = json.loads((out / "report.json").read_text())["metrics"]
+    reported = {f"{each['target']} {each['test']}": each["value"] for each in metrics}
     wrong = [test for test, share in true.items() if not math.isclose(share, reported.get(test, math.nan))]
     print(f"{len(true) - len(wrong)} of {len(true)} distances are true; the largest is {max(true.values()):.1%}")
     for test in wrong:
@@ -52,7 +53,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--keep", type=Path, help="a folder for the report of the run that is checked")
-    parser.add_argument("arguments", nargs="*", help="for `gpumatrix run`, after --; name one target")
+    parser.add_argument("arguments", nargs="*", help="for `gpumatrix run`, after --")
     given = parser.parse_args()
     with timing.scratch_folder() as scratch:
         folder, out = scratch / "example", (given.keep or scratch / "checked").resolve()

@@ -16,6 +16,6 @@ with tempfile.TemporaryDirectory() as folder, launched("chromium") as browser:
     page = browser.new_page(viewport={"width": 1100, "height": 800}, color_scheme="light")
     page.goto((run.out / "report.html").as_uri())
     page.locator("details.entry").evaluate_all("all => all.forEach(each => each.open = false)")
-    last = page.locator("details.entry").last.bounding_box()
+    last = page.locator("section", has_text="near the limit").bounding_box()
     page.set_viewport_size({"width": 1100, "height": round(last["y"] + last["height"]) + 16})
     page.screenshot(path=HERE.parents[3] / "docs/report.png")
