@@ -124,8 +124,8 @@ def _judge(metric: Metric, rule: RuleListing | None) -> None:
         return
     if len(metric.past) >= _ENOUGH:
         metric.noise = max(_noise(metric.past), metric.spread / math.sqrt(metric.samples))
-    elif metric.samples > 1:  # a run is taken to differ as much as its own samples do
-        metric.noise = metric.spread
+    elif metric.samples > 1:  # many samples of one run still say little of the next
+        metric.noise = metric.spread / math.sqrt(min(metric.samples, _ENOUGH))
     metric.allowed = max(allowed_by(rule, metric.reference), _SIGMAS * (metric.noise or 0.0))
     growth = metric.value - metric.reference
     if abs(growth) > metric.allowed and not math.isclose(abs(growth), metric.allowed):
