@@ -2,12 +2,14 @@ import compileall
 import contextlib
 import os
 import re
+import shutil
 import signal
 from importlib.util import find_spec
 
 import pytest
 
 from support.engine import require_engine
+from support.libraries import IN_CI
 from support.marks import slow
 from support.project import Project
 from support.services import apptainer_env, folder_of_all_workers, use_podman
@@ -24,6 +26,16 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if QUICK.match(item.path.name):
             item.add_marker("quick")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """Many tests start git or the C compiler, which a bare machine lacks."""
+    report, error = (yield), call.excinfo and call.excinfo.value
+    if isinstance(error, FileNotFoundError) and error.filename in ("git", "cc"):
+        if not (IN_CI or shutil.which(error.filename)):
+            report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"Skipped: it needs {error.filename}")
+    return report
 
 
 def pytest_configure():

@@ -11,7 +11,7 @@ import pytest
 
 from gpumatrix.agent.compilers import COMPILERS
 from gpumatrix.checkout.imports import joined_by_imports
-from support.libraries import needs
+from support.libraries import needs, needs_git
 from support.project import wait_for
 
 # A compiler that never looks at the code again, in a suite that may register a custom op.
@@ -93,6 +93,7 @@ def test_the_command_lines_own_options_and_variables_count(project):
     assert found(project, "--env", "FACTOR=3", "--", "--factor", "3") == COLD
 
 
+@needs_git
 def test_groups_and_entries_share_none_and_unknown_scripts_keep_none(project):
     entries = [{"name": mode, "tests": "tests", "env": {"MODE": mode}} for mode in "ab"]
     groups = {

@@ -19,6 +19,7 @@ from support.ci.buildkite import DynamicBuildkite, interpolate, uploaded
 from support.ci.site import Api, commit_all, runners, tool
 from support.containers import write_wheel
 from support.engine import require_engine
+from support.libraries import needs_git
 from support.services import local_registry
 
 ROOT = Path(__file__).parents[2]
@@ -292,6 +293,7 @@ def test_history_and_a_nightly_groups_past_outlast_the_days_pipelines(project):
     assert pasts == {"test_unit": "ppp", "test_slow": "ff"} and "has never passed" in merged.output
 
 
+@needs_git
 def test_submodules_are_checked_out_and_gitlab_starts_the_jobs_that_they_may_concern(project):
     project.write(".gitmodules", '[submodule "cutlass"]\npath = third party/cutlass\nurl = ../cutlass')
     project.matrix(paths="*.cuh")

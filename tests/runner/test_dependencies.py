@@ -140,7 +140,8 @@ def test_what_an_edit_costs(project, file, installs, downloads):
     project.write(file, "")
     project.matrix(paths="/nothing")
     image(project, install=[{"inputs": ["!data/", "!*-docs.txt", "data/table.csv"]}, "plugin"])
-    subprocess.run("git init -q && git add .", shell=True, cwd=project.root, check=True)
+    for words in (["init", "-q"], ["add", "."]):
+        subprocess.run(["git", *words], cwd=project.root, check=True)
     matrix = load_matrix(project.root / "matrix.yaml")
 
     def addresses():

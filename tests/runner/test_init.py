@@ -429,7 +429,8 @@ def test_a_group_that_conflicts_with_a_default_one_is_left_out(init, capsys):
 
 def test_a_lock_that_git_ignores_is_named(init, bare, capsys):
     bare.write("tests/test_a.py", TEST)
-    subprocess.run("git init -q && git add .", shell=True, cwd=bare.root, check=True)
+    for words in (["init", "-q"], ["add", "."]):
+        subprocess.run(["git", *words], cwd=bare.root, check=True)
     assert "lock" not in init({"uv.lock": uv_lock(), ".gitignore": "uv.lock"})["image"]
     assert "Not read: uv.lock, which git ignores." in capsys.readouterr().out
 

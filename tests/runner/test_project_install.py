@@ -222,7 +222,8 @@ def test_what_rebuilds(tmp_path, file, rebuilds, in_git):
         write(tmp_path / name, "")
     write(tmp_path / "setup.py", "from build_tools import flags")
     if in_git:
-        subprocess.run("git init -q && git add .", shell=True, cwd=tmp_path, check=True)
+        for words in (["init", "-q"], ["add", "."]):
+            subprocess.run(["git", *words], cwd=tmp_path, check=True)
     spec = ImageSpec(install=(Install(tmp_path, inputs=("src/*/version.py",)),))
     before = make_recipe(HOPPER, spec, tmp_path)
     address = before.address

@@ -1,13 +1,12 @@
 """The machine's own Chromium and Firefox, driven by Playwright. `.ci/browser` installs them."""
 
 import contextlib
-import os
 import shutil
 
-import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from gpumatrix.reports.formats import write_reports
+from support.libraries import lacking
 
 PROGRAMS = {"chromium": ("chromium", "google-chrome"), "firefox": ("firefox-esr", "firefox")}
 CHANNELS = {"firefox": "moz-firefox"}  # WebDriver BiDi, since Playwright's own protocol needs its own build
@@ -18,8 +17,7 @@ expect.set_options(timeout=30_000)
 def launched(name):
     program = next(filter(None, map(shutil.which, PROGRAMS[name])), None)
     if program is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop(f"the report's page is tested in {name}, and there is none on PATH; run .ci/browser")
+        lacking(f"the report's page is tested in {name}, and there is none on PATH; run .ci/browser")
     with sync_playwright() as playwright:
         browser = getattr(playwright, name).launch(executable_path=program, channel=CHANNELS.get(name))
         with contextlib.closing(browser):

@@ -22,7 +22,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import pytest
+from support.libraries import lacking
 
 SOURCES = Path(__file__).with_name("driver")
 LIBRARIES = {"libnvidia-ml.so.1": "nvml.c", "libcuda.so.1": "cuda.c"}
@@ -63,8 +63,7 @@ PRESETS["MIG"] = mig("H100", "1g.10gb", "3g.40gb")
 def built_libraries() -> Path:
     compiler = shutil.which("cc")
     if compiler is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop("the stub GPU driver needs a C compiler, and there is no cc on PATH")
+        lacking("the stub GPU driver needs a C compiler, and there is no cc on PATH")
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))).hexdigest()
     cache = Path(tempfile.gettempdir(), f"gpumatrix-stub-driver-{os.getuid()}-{digest[:16]}")
     cache.mkdir(mode=0o700, exist_ok=True)

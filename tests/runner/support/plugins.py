@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-import os
 import subprocess
 import sys
 import zlib
 from pathlib import Path
 
-import pytest
 from filelock import FileLock
+
+from support.libraries import lacking
 
 # They are installed without their dependencies, so a later release could need one that is not listed.
 PACKAGES = (
@@ -54,8 +54,7 @@ def _installed() -> Path:
             install = [sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade", "--target", f"{folder}.part"]
             done = subprocess.run([*install, *PACKAGES.split()], capture_output=True, text=True)
             if done.returncode:
-                stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-                stop(f"the plugins could not be installed: {done.stderr}")
+                lacking(f"the plugins could not be installed: {done.stderr}")
             Path(f"{folder}.part").rename(folder)
     return folder
 

@@ -9,19 +9,17 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
-
 from gpumatrix.images.engine import connect
 from support.containers import eventually, write
 from support.engine import require_engine
+from support.libraries import lacking
 
 
 def require_service(name: str) -> str:
     """What `.ci/NAME start` gave. Skips without it, but fails in CI."""
     variable = f"GPUMATRIX_TEST_{name.upper()}"
     if not os.environ.get(variable):
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop(f'no {name}: run `eval "$(sudo .ci/{name} start DIR)"`')
+        lacking(f'no {name}: run `eval "$(sudo .ci/{name} start DIR)"`')
     return os.environ[variable]
 
 

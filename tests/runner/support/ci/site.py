@@ -11,10 +11,10 @@ import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import pytest
 import yaml
 
 from support.fleet import Fleet
+from support.libraries import lacking
 from support.project import PATIENCE, Project
 
 CARDS = {"l4": ["L4"], "h100": ["H100"], "h100x2": ["H100", "H100"]}
@@ -25,8 +25,7 @@ def tool(name):
     """From `.ci/pipelines`. Skips without it, but fails in CI."""
     found = shutil.which(name, path=os.environ.get("GPUMATRIX_TEST_CI_TOOLS", "") + os.pathsep + os.environ["PATH"])
     if found is None:
-        stop = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        stop(f'no {name}: run `eval "$(sudo .ci/pipelines start DIR)"`')
+        lacking(f'no {name}: run `eval "$(sudo .ci/pipelines start DIR)"`')
     return found
 
 
