@@ -32,9 +32,9 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_makereport(item, call):
     """Many tests start git or the C compiler, which a bare machine lacks."""
     report, error = (yield), call.excinfo and call.excinfo.value
-    if isinstance(error, FileNotFoundError) and error.filename in ("git", "cc"):
-        if not (IN_CI or shutil.which(error.filename)):
-            report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"Skipped: it needs {error.filename}")
+    program = isinstance(error, FileNotFoundError) and error.filename
+    if program in ("git", "cc") and not (IN_CI or shutil.which(program)):
+        report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"Skipped: it needs {program}")
     return report
 
 
