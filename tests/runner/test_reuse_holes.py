@@ -170,6 +170,12 @@ def test_only_the_files_that_ran_a_function_depend_on_its_body(traced):
     case(project, "its_text", "assert told.of_f() == 'one'", "import told")
     project.write("hints.py", "import inspect, told\ndef shown(g): return str(inspect.signature(g))\n")
     case(project, "its_hint", "assert 'int' in hints.shown(told.hinted)", "import hints, told")
+    attached = "def auto(cls):\n    def show(self): return str(inspect.signature(cls.__init__))\n"
+    attached += (
+        "    cls.show = show\n    return cls\n@auto\nclass Shown:\n    def __init__(self, x: told.T = 0): pass\n"
+    )
+    project.write("attached.py", f"import inspect, told\n{attached}")
+    case(project, "its_attached_hint", "assert 'int' in attached.Shown().show()", "import attached")
     case(project, "other_text", "assert told.show(len)", "import told")
     for name in ("first", "second"):
         case(project, name, "assert lib.cached() == 1", "import lib")
@@ -182,7 +188,7 @@ def test_only_the_files_that_ran_a_function_depend_on_its_body(traced):
     traced.edit("lib.py", "return 1", "return 2")
     assert traced.reasons() == dict.fromkeys(["first", "second"], "cached in lib.py changed")
     traced.edit("told.py", "int\ndef f(): 'one'", "str\ndef f(): 'two'")
-    assert traced.reasons().keys() == {"first", "second", "its_text", "its_hint"}
+    assert traced.reasons().keys() == {"first", "second", "its_text", "its_hint", "its_attached_hint"}
 
 
 @pytest.mark.slow

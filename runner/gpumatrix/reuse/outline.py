@@ -38,6 +38,7 @@ _READERS = {
     DOCSTRINGS: {"__doc__", "getdoc"},
     ANNOTATIONS: {"__annotations__", "annotation", "get_annotations", "get_type_hints", "signature", "getfullargspec"},
 }
+_INNER = ".<inner>"  # after a function's name: those within it that read annotations
 _SEES_ITS_SCOPE = {("locals",), ("vars",), ("dir",)}
 _NAME_IN_TEXT = re.compile(r"[\w.:-]*\w[.:]\w+")
 
@@ -111,6 +112,8 @@ class Outline:
         for name, function in self.functions.items():
             function.is_wrapped |= name in self._handed_over
             function.uses |= function.annotations if function.is_wrapped else set()
+            if function.is_wrapped and name + _INNER in self.functions:  # a compiler may hide that it ran
+                function.uses.add((ANNOTATIONS,))
 
     def functions_at(self, lines: Iterable[int]) -> set[str]:
         spans = [(name, span) for name, function in self.functions.items() for span in function.lines]
@@ -175,12 +178,17 @@ class Outline:
         first = min(each.lineno for each in (node, *node.decorator_list))
         function.lines.append(range(first, (node.end_lineno or first) + 1))
         defaults = [*node.args.defaults, *filter(None, node.args.kw_defaults)]
-        function.uses |= _uses([*node.body, *node.decorator_list, *defaults])
+        uses, inner = _uses([*node.body, *node.decorator_list, *defaults]), list(_inner_readers(node))
+        reads_itself = (ANNOTATIONS,) in _uses([*node.body, *node.decorator_list, *defaults], inner) if inner else True
+        function.uses |= uses if reads_itself else uses - {(ANNOTATIONS,)}
         function.docstring += ast.get_docstring(node, clean=False) or ""
         function.annotations |= _uses([node.args, *filter(None, [node.returns])])
         effect = self._effect_of_decorators(node)
         function.is_wrapped |= not all(_TRANSPARENT.fullmatch(self._callee(each)) for each in node.decorator_list)
         function.is_registered |= effect is not Effect.NONE
+        for each in inner:
+            reader = self.functions.setdefault(name + _INNER, Function(function.owner, uses={(ANNOTATIONS,)}))
+            reader.lines.append(range(each.lineno, (each.end_lineno or each.lineno) + 1))
         header = copy.copy(node)
         # A method's docstring would otherwise concern all who use the class.
         header.body = node.body[:1] if ast.get_docstring(node) and (not classes or function.is_wrapped) else []
@@ -272,7 +280,16 @@ def _bound_by(node: ast.stmt | ast.expr) -> set[str]:
     return names
 
 
-def _uses(nodes: Iterable[ast.AST]) -> set[Chain]:
+def _inner_readers(node: _Definition) -> Iterator[_Definition]:
+    """A decorator runs on import, and only defines the function that reads annotations. Its own traces tell of that."""
+    for each in ast.walk(node):
+        if isinstance(each, _Definition) and each is not node and not each.decorator_list:
+            is_innermost = not any(isinstance(part, _Definition) for part in ast.walk(each) if part is not each)
+            if is_innermost and (ANNOTATIONS,) in _uses(each.body):
+                yield each
+
+
+def _uses(nodes: Iterable[ast.AST], without_bodies: Sequence[_Definition] = ()) -> set[Chain]:
     found: set[Chain] = set()
     waiting = list(nodes)
     while waiting:
@@ -308,6 +325,8 @@ def _uses(nodes: Iterable[ast.AST]) -> set[Chain]:
                 found.add((TEXT, name))
         elif isinstance(node, ast.ImportFrom):  # it fails if the name has gone
             found.update((name, "") for name, _, _ in _imports(node))
+        elif isinstance(node, _Definition) and node in without_bodies:
+            waiting += [node.args, *filter(None, [node.returns])]
         else:
             waiting += ast.iter_child_nodes(node)
     return found
