@@ -314,7 +314,7 @@ class TestOrder:
         return place in self._locks
 
     def _is_lone(self, unit: Unit) -> bool:
-        return len(unit.tests) == 1 and unit.tests[0] not in self._locks
+        return len(unit.tests) == 1 and not self.is_tied(unit.tests[0])
 
     def _has_sole_worker(self) -> bool:
         return not self._sessions.side_by_side and sum(len(container.workers) for container in self._containers) == 1

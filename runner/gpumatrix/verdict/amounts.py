@@ -26,4 +26,4 @@ def key_of(result: OfTest) -> TestKey:
 
 
 def amount_of(results: Sequence[OfTest]) -> Amount:
-    return Amount(len({(result.group, result.entry, result.test) for result in results}), len(results))
+    return Amount(len(set(map(key_of, results))), len(results))

@@ -13,14 +13,13 @@ import msgspec
 from gpumatrix.events.types import NOT_RUN, RED, Outcome, SessionKey
 from gpumatrix.verdict import model
 from gpumatrix.verdict.metrics import EarlierMetrics
-from gpumatrix.verdict.model import AbsentTest, CellVerdict, ChangeKind, EarlierResult, Result, Verdict
+from gpumatrix.verdict.model import CARRIED_SECONDS, AbsentTest, CellVerdict, ChangeKind, EarlierResult, Result, Verdict
 from gpumatrix.verdict.repro import bisect_command
 from gpumatrix.verdict.runs import CellKey
 
 # A test is much slower or hungrier if it grew by both the factor and the amount.
 _SLOWER_FACTOR, _SLOWER_SECONDS = 2.0, 2.0
 _HUNGRIER_FACTOR, _HUNGRIER_MIB = 1.5, 512
-_CARRIED_SECONDS = 30 * 24 * 3600
 _PASSED = Outcome.PASSED  # looking up a member takes long, for what is done once for each test
 _NEAR_THE_GPU = re.compile(r"torch|triton|jax|tensorflow|cupy|numba|cuda|nccl|flash|transformers|numpy")
 _ADDRESS = re.compile(r"0x[0-9a-f]{6,}")
@@ -161,7 +160,7 @@ def _carried(
 ) -> Iterator[tuple[str, EarlierResult]]:
     for name, before in tests.items():
         since = baseline.started if before.carried_since is None else before.carried_since
-        if now.started - since < _CARRIED_SECONDS:
+        if now.started - since < CARRIED_SECONDS:
             yield name, msgspec.structs.replace(before, carried_since=since)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from gpumatrix.events.types import NOT_RUN, PASSES, Attempt, BaselineEvent, Metric, Outcome, RuleListing, RunEvent
 from gpumatrix.matrix.metrics import BENCHMARK, TOLERANCE, name_of_property, number_in, rule_for
 from gpumatrix.verdict.metric_words import describe_regression
-from gpumatrix.verdict.model import Result, models
+from gpumatrix.verdict.model import CARRIED_SECONDS, Result, models
 from gpumatrix.verdict.runs import RunPart
 
 CAUSE = "regression"
@@ -25,7 +25,6 @@ _SIGMAS = 3
 _QN_TO_NORMAL, _MOST_SAMPLES = 2.219, 100
 _UNRULED_SHARE = 0.1
 _NOT_FINITE = re.compile(r"\s*[-+]?(nan|inf|infinity)\s*", re.IGNORECASE)
-_CARRIED_SECONDS = 30 * 24 * 3600
 
 MetricKey = tuple[str, str, str | None, str, str, str]
 
@@ -147,9 +146,7 @@ def _learned(metric: Metric) -> tuple[tuple[float, ...], tuple[float, ...]]:
     past, pending, value = metric.past, metric.pending, metric.value
     if metric.unjudged or metric.reused:
         return past, pending
-    if metric.waived:
-        return (value,), ()
-    if metric.reference is None:
+    if metric.waived or metric.reference is None:
         return (value,), ()
     growth = median(pending) - metric.reference if pending else 0.0
     if not (metric.change and (growth > 0) == (value > metric.reference)):
@@ -175,4 +172,4 @@ def fail(result: Result, metrics: Iterable[Metric], rules: Mapping[str, RuleList
 def carried(earlier: EarlierMetrics, measured: Iterable[Metric], now: float) -> list[Metric]:
     """Those of other cells, tests and GPU models, whose past must outlast this report."""
     present = set(map(key_of, measured)) if earlier.metrics else set()
-    return [each for key, each in earlier.metrics.items() if key not in present and now - each.time < _CARRIED_SECONDS]
+    return [each for key, each in earlier.metrics.items() if key not in present and now - each.time < CARRIED_SECONDS]

@@ -30,6 +30,7 @@ from gpumatrix.events.types import (
 from gpumatrix.verdict.amounts import Amount, amount_of
 
 KEPT_RUNS = 20  # of a test's past
+CARRIED_SECONDS = 30 * 24 * 3600  # how long a past outlasts the runs that leave its test out
 LETTERS = {outcome: "k" if outcome is Outcome.FLAKY else outcome.value[0] for outcome in Outcome}
 OUTCOMES = {letter: outcome for outcome, letter in LETTERS.items()}
 _NOT_RUN_LETTERS = "".join(LETTERS[outcome] for outcome in NOT_RUN)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -225,9 +226,8 @@ def _of_tensors(actual: Any, expected: Any, rtol: float, atol: float) -> tuple[f
 
 def _pieces(left: Any, right: Any) -> Iterator[tuple[Any, Any]]:
     """Views of two arrays or tensors of one shape."""
-    shape, size = list(left.shape), 1
-    for length in shape:
-        size *= length
+    shape = list(left.shape)
+    size = math.prod(shape)
     if size > _PIECE:
         axis = next(at for at, length in enumerate(shape) if length > 1)
         step = max(1, _PIECE * shape[axis] // size)
